@@ -1,0 +1,1 @@
+"""The Ray actors: thin shells over the broker and the consumer runtime."""

@@ -1,0 +1,1 @@
+"""Places items on members through etcd. Knows nothing of journals or shards."""

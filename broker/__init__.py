@@ -1,0 +1,1 @@
+"""The replication state machine, its I/O shell, and the front door."""

@@ -1,0 +1,1 @@
+"""Start, join and stop a cluster; submit consumers and reach their shards."""

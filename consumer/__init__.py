@@ -1,0 +1,1 @@
+"""Exactly-once consumers: the API, transactions, state stores and the recovery log."""

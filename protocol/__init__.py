@@ -1,0 +1,1 @@
+"""Specs, labels, limits, errors, wire formats and message sequencing. No I/O."""

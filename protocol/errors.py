@@ -1,0 +1,82 @@
+"""The errors that users see. The message names cause and remedy; the class says what to do next.
+
+Every class takes its message as the first argument, so that it crosses processes unchanged.
+"""
+
+from typing import ClassVar
+
+
+class TidingsError(Exception):
+    """The root of every error that Tidings raises on purpose."""
+
+    retryable: ClassVar[bool] = False
+
+
+class InvalidError(TidingsError, ValueError):
+    """The input is malformed or past a limit. Nothing was changed."""
+
+
+class ConflictError(TidingsError):
+    """A spec was changed by someone else since the revision given. Nothing was changed."""
+
+
+class NotFoundError(TidingsError):
+    """No journal, application or shard has that name."""
+
+
+class NotAllowedError(TidingsError):
+    """The journal's flags forbid the operation."""
+
+
+class UnavailableError(TidingsError):
+    """The cluster cannot answer now. An append that ends this way may still have committed."""
+
+    retryable = True
+
+
+class NotPrimaryError(UnavailableError):
+    """The process asked does not lead that journal or shard any more."""
+
+
+class InsufficientBrokersError(UnavailableError):
+    """Fewer brokers are up than the journal's replication needs."""
+
+
+class StoreError(TidingsError):
+    """The fragment store failed or refused a request."""
+
+
+class StoreBehindError(UnavailableError):
+    """So much is waiting for the fragment store that the journal takes no more appends."""
+
+
+class DamagedError(TidingsError):
+    """Stored bytes are missing or fail their checksum. They are never served as data."""
+
+
+class HeadLostError(TidingsError):
+    """The journal's end is unknown, so appends are refused until `reset-head`."""
+
+
+class RefusedError(TidingsError):
+    """An append's condition did not hold. Nothing was written."""
+
+
+class OffsetMismatchError(RefusedError):
+    """The journal does not end at the offset that the append required."""
+
+
+class RegisterMismatchError(RefusedError):
+    """The journal's registers do not match the append's check."""
+
+    def __init__(self, message: str, registers: tuple[tuple[str, str], ...] = ()) -> None:
+        super().__init__(message)
+        self.registers = registers
+
+
+class GapError(TidingsError):
+    """The bytes at the offset read were pruned or lost. The journal goes on at `resume`."""
+
+    def __init__(self, message: str, resume: int = 0) -> None:
+        super().__init__(message)
+        self.resume = resume

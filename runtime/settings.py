@@ -1,0 +1,23 @@
+"""What a broker, and each process beside it, is told when it starts."""
+
+import msgspec
+
+# Everything that Tidings keeps in etcd lies under this prefix. The number is the format version.
+ETCD_ROOT = "/tidings/v1/"
+RAY_NAMESPACE = "tidings"
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    etcd: tuple[str, ...]  # host:port of each etcd member.
+    ray: str  # host:port of Ray's head.
+    store: str  # URL of the store for journals that name none, and for code bundles.
+    address: str  # The brokers' gRPC host:port, joined by commas: what clients connect to.
+    zone: str
+    name: str  # Unique in the cluster, and the same whenever `directory` is.
+    directory: str  # This broker's own folder, for spools and shard state.
+    host: str = "127.0.0.1"
+    grpc_port: int = 0
+    http_port: int = 0
+    replicas: int = 1  # JournalReplica processes.
+    journal_limit: int = 4096
+    lease_s: float = 5.0  # How long a silent process keeps its assignments.

@@ -1,0 +1,1 @@
+"""Spools, fragments, codecs, the fragment index and blob stores."""
