@@ -1,0 +1,31 @@
+"""What every command shares: finding the cluster, and running a coroutine."""
+
+from collections.abc import Coroutine
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+Address = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="HOST:PORT,...",
+        help="The cluster's brokers. Default: $TIDINGS_ADDRESS, else what `tidings up` started.",
+        show_default=False,
+    ),
+]
+
+
+def find_address(address: str | None) -> str:
+    from ..cluster import discovery
+
+    return discovery.find_address(address)
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for `work` on the loop that blocking clients use too. Ctrl-C cancels it."""
+    from ..runtime.loop import shared_loop
+
+    return shared_loop().run(work)

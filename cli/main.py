@@ -1,0 +1,43 @@
+"""The `tidings` command. It exits 0 on success, 1 on an error and 2 on wrong usage.
+
+Command modules import what is slow inside their functions, so that `--help` answers at once.
+"""
+
+import os
+import sys
+
+import typer
+
+from ..protocol.errors import TidingsError
+
+app = typer.Typer(
+    name="tidings",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def root() -> None:
+    """Replicated journals that are also files in a bucket, and exactly-once consumers."""
+
+
+def main() -> None:
+    try:
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has all that it wants. Python flushes again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (TidingsError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
