@@ -80,3 +80,7 @@ class GapError(TidingsError):
     def __init__(self, message: str, resume: int = 0) -> None:
         super().__init__(message)
         self.resume = resume
+
+
+class ProgramError(TidingsError):
+    """A program that Tidings runs, such as etcd or Java, is missing and could not be installed."""
