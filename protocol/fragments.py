@@ -1,0 +1,203 @@
+"""Fragments and markers, their names in a store, and what a store holds of one journal.
+
+A fragment's key is Gazette's: `<journal>/<postfix>/<begin>-<end>-<sha1><extension>`.
+"""
+
+import bisect
+import re
+from collections.abc import Iterable, Sequence
+from typing import Final, Literal
+from urllib.parse import quote
+
+import msgspec
+
+from .errors import DamagedError
+from .specs import Codec
+
+OFFSET_MAX: Final = (1 << 63) - 1
+MARKER_VERSION: Final = 1
+
+EXTENSIONS: Final = {
+    Codec.NONE: ".raw",
+    Codec.GZIP: ".gz",
+    Codec.ZSTANDARD: ".zst",
+    Codec.SNAPPY: ".sz",
+    Codec.GZIP_OFFLOAD_DECOMPRESSION: "",
+    Codec.LZ4: ".lz4",
+}
+_CODECS: Final = {extension: codec for codec, extension in EXTENSIONS.items()}
+_FRAGMENT_NAME: Final = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})-([0-9a-f]{40})(\.\w+|)")
+_MARKER_VERSION: Final = re.compile(r"v([0-9]{1,9})-")
+_MARKER_NAME: Final = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.(start|gap|pruned)")
+_FILE_NAME_BYTES_MAX: Final = 240  # File systems allow 255.
+
+
+class Fragment(msgspec.Struct, frozen=True):
+    """The bytes `[begin, end)` of a journal, as one file."""
+
+    journal: str
+    begin: int
+    end: int
+    sha1: bytes  # Of the uncompressed bytes.
+    codec: Codec
+    store: str = ""
+    postfix: str = ""
+    mod_time: int = 0  # Unix seconds.
+
+    @property
+    def name(self) -> str:
+        return f"{self.begin:016x}-{self.end:016x}-{self.sha1.hex()}{EXTENSIONS[self.codec]}"
+
+    @property
+    def key(self) -> str:
+        return fragment_directory(self.journal, self.postfix) + self.name
+
+
+def fragment_directory(journal: str, postfix: str = "") -> str:
+    return f"{journal}/{postfix}/" if postfix else f"{journal}/"
+
+
+def parse_key(journal: str, key: str, store: str = "", mod_time: int = 0) -> Fragment | None:
+    """The fragment of `journal` at `key`, or None if the key is anything else.
+
+    A folder beneath the journal's is a postfix only if its first level has an `=`, as in
+    `date=2030-01-02`. Any other is a journal of its own, whose name extends this one's.
+    """
+    if not key.startswith(f"{journal}/"):
+        return None
+    *levels, name = key[len(journal) + 1 :].split("/")
+    if levels and ("=" not in levels[0] or {"", ".", ".."}.intersection(levels)):
+        return None
+    match = _FRAGMENT_NAME.fullmatch(name)
+    if match is None or match[4] not in _CODECS:
+        return None
+    begin, end = int(match[1], 16), int(match[2], 16)
+    if not begin < end <= OFFSET_MAX:
+        return None
+    sha1, codec = bytes.fromhex(match[3]), _CODECS[match[4]]
+    return Fragment(journal, begin, end, sha1, codec, store, "/".join(levels), mod_time)
+
+
+class Marker(msgspec.Struct, frozen=True):
+    """Says that a journal has begun (`begin == end`), or why `[begin, end)` has no files."""
+
+    kind: Literal["start", "gap", "pruned"]
+    begin: int
+    end: int
+
+
+def marker_directory(journal: str) -> str:
+    """One folder for each journal, beneath no other journal's."""
+    quoted = quote(journal, safe="")
+    # A long name is cut into levels. No quoted name has a `+`, so none ends where another is cut.
+    step = _FILE_NAME_BYTES_MAX
+    levels = "+/+".join(quoted[at : at + step] for at in range(0, len(quoted), step))
+    return f"_tidings/markers/{levels}/"
+
+
+def marker_key(journal: str, marker: Marker) -> str:
+    """The name says everything, so one listing reads all of a journal's markers."""
+    name = f"v{MARKER_VERSION}-{marker.begin:016x}-{marker.end:016x}.{marker.kind}"
+    return marker_directory(journal) + name
+
+
+def parse_marker_key(journal: str, key: str) -> Marker | None:
+    """The marker at `key`, or None for a stranger's file. Ignoring a marker could reuse offsets."""
+    name = key.removeprefix(marker_directory(journal))
+    version = _MARKER_VERSION.match(name)
+    if version is None:
+        return None
+    if int(version[1]) != MARKER_VERSION:
+        raise DamagedError(
+            f"marker {key} has format version {version[1]}, and this Tidings reads version "
+            f"{MARKER_VERSION}. Upgrade Tidings."
+        )
+    match = _MARKER_NAME.fullmatch(name, version.end())
+    if match is None:
+        return None
+    return msgspec.convert(
+        {"kind": match[3], "begin": int(match[1], 16), "end": int(match[2], 16)}, Marker
+    )
+
+
+def _begin(fragment: Fragment) -> int:
+    return fragment.begin
+
+
+class Inventory:
+    """What the stores hold of one journal.
+
+    Our files never overlap, but Gazette's may. A file wholly inside another is left out, so both
+    begins and ends rise strictly. Of two with the same range, the first added stays.
+    """
+
+    def __init__(self, fragments: Iterable[Fragment] = (), markers: Iterable[Marker] = ()) -> None:
+        self._fragments: list[Fragment] = []
+        self._markers = sorted(set(markers), key=_marker_order)
+        for fragment in sorted(fragments, key=_begin):
+            self.add(fragment)
+
+    @property
+    def fragments(self) -> Sequence[Fragment]:
+        return self._fragments
+
+    @property
+    def markers(self) -> Sequence[Marker]:
+        return self._markers
+
+    @property
+    def end(self) -> int:
+        """The greatest end of any file or marker, or 0."""
+        files_end = self._fragments[-1].end if self._fragments else 0
+        return max([files_end, *(marker.end for marker in self._markers)])
+
+    def add(self, found: Fragment | Marker) -> None:
+        if isinstance(found, Marker):
+            if found not in self._markers:
+                bisect.insort(self._markers, found, key=_marker_order)
+            return
+        files = self._fragments
+        above = self._above(found.begin)
+        if found.begin == found.end or (above and files[above - 1].end >= found.end):
+            return
+        first = above - 1 if above and files[above - 1].begin == found.begin else above
+        while above < len(files) and files[above].end <= found.end:
+            above += 1
+        files[first:above] = [found]
+
+    def run(self, offset: int, count_max: int) -> list[Fragment]:
+        """Files with no hole between them, from the one covering `offset`; none if none does."""
+        run: list[Fragment] = []
+        while len(run) < count_max and (fragment := self._covering(offset)):
+            run.append(fragment)
+            offset = fragment.end
+        return run
+
+    def covers(self, begin: int, end: int) -> bool:
+        """Whether files hold every byte of `[begin, end)`."""
+        while begin < end and (fragment := self._covering(begin)):
+            begin = fragment.end
+        return begin >= end
+
+    def next_begin(self, offset: int) -> int | None:
+        """Where the first file above `offset` begins."""
+        above = self._above(offset)
+        return self._fragments[above].begin if above < len(self._fragments) else None
+
+    def marker_at(self, offset: int) -> Marker | None:
+        """The gap or pruned range that holds `offset` and reaches furthest."""
+        holding = (marker for marker in self._markers if marker.begin <= offset < marker.end)
+        return max(holding, key=lambda marker: marker.end, default=None)
+
+    def _above(self, offset: int) -> int:
+        return bisect.bisect_right(self._fragments, offset, key=_begin)
+
+    def _covering(self, offset: int) -> Fragment | None:
+        above = self._above(offset)
+        if above and self._fragments[above - 1].end > offset:
+            return self._fragments[above - 1]
+        return None
+
+
+def _marker_order(marker: Marker) -> tuple[int, int, str]:
+    return marker.begin, marker.end, marker.kind
