@@ -1,0 +1,79 @@
+"""What a cluster says of itself: its brokers, its journals and where their replicas are."""
+
+import msgspec
+
+from .specs import JournalSpec
+
+
+class Process(msgspec.Struct, frozen=True):
+    """A JournalReplica process."""
+
+    id: str  # New at each start.
+    slot: int
+    pid: int
+    link: str  # host:port.
+    journal: str = ""  # Set if the process is dedicated to one journal.
+
+
+class BrokerInfo(msgspec.Struct, frozen=True):
+    name: str
+    zone: str
+    region: str
+    host: str
+    pid: int
+    grpc: str  # host:port.
+    http: str  # host:port.
+    pool: tuple[Process, ...]
+    exiting: bool = False
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """One replica of a journal, and how to reach it."""
+
+    broker: str
+    zone: str
+    slot: int
+    process: str  # Its Process.id.
+    link: str
+    grpc: str
+
+
+class Route(msgspec.Struct, frozen=True):
+    members: tuple[Peer, ...] = ()
+    primary: int = -1  # An index into members, or -1 for none.
+
+
+class Journal(msgspec.Struct, frozen=True):
+    spec: JournalSpec
+    mod_revision: int
+    create_revision: int
+    route: Route
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+class Listing(msgspec.Struct, frozen=True):
+    journals: tuple[Journal, ...]  # In order of name.
+    revision: int
+
+
+class Change(msgspec.Struct, frozen=True):
+    """Exactly one of a spec to store and a name to delete."""
+
+    expect_mod_revision: int = -1  # -1 is unconditional, and 0 means that it must not exist.
+    upsert: JournalSpec | None = None
+    delete: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.upsert.name if self.upsert else self.delete
+
+
+class ClusterInfo(msgspec.Struct, frozen=True):
+    address: str
+    store: str
+    etcd: tuple[str, ...]
+    ray: str
+    brokers: tuple[BrokerInfo, ...]

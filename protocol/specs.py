@@ -1,0 +1,243 @@
+"""A journal's spec: its fields, their defaults and limits, and its stored form."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from .durations import DURATION_S_MAX
+from .errors import InvalidError
+from .labels import Labels, Selector, label_value, make_labels
+from .names import NAME_BYTES_MIN, RESERVED_FOLDER, check_path, quote
+from .postfix import validate_postfix
+
+SPEC_VERSION: Final = 1
+SPEC_BYTES_MAX: Final = 64 << 10
+REPLICATION_MAX: Final = 5
+FRAGMENT_BYTES_MIN: Final = 1 << 10
+FRAGMENT_BYTES_MAX: Final = 1 << 34
+INTERVAL_S_MIN: Final = 1
+REFRESH_S_MAX: Final = 86_400
+STORES_MAX: Final = 8
+JSON_LINES: Final = "application/x-ndjson"
+
+_SINGLE_VALUED: Final = (
+    "content-type",
+    "uuid-field",
+    "app.gazette.dev/message-type",
+    "app.gazette.dev/message-subtype",
+    "app.gazette.dev/managed-by",
+    "app.gazette.dev/instance",
+    "app.gazette.dev/region",
+)
+_MEDIA_TYPE: Final = re.compile(r"[\w.+-]+(/[\w.+-]+)?", re.ASCII)
+
+
+class Codec(IntEnum):
+    NONE = 1
+    GZIP = 2
+    ZSTANDARD = 3
+    SNAPPY = 4
+    GZIP_OFFLOAD_DECOMPRESSION = 5
+    LZ4 = 100
+
+
+class Flags(IntEnum):
+    NOT_SPECIFIED = 0
+    O_RDONLY = 1
+    O_WRONLY = 2
+    O_RDWR = 4
+
+
+class FragmentSpec(msgspec.Struct, frozen=True):
+    """How a journal becomes files. Times are in seconds."""
+
+    length: int = 64 << 20  # A fragment closes once it holds more bytes than this.
+    compression_codec: Codec = Codec.ZSTANDARD
+    stores: tuple[str, ...] = ()  # All are read, and the first is written. Empty: the cluster's.
+    refresh_interval: float = 300
+    retention: float = 0  # 0 keeps for ever.
+    flush_interval: float = 120  # 0 closes fragments by length alone.
+    path_postfix_template: str = ""
+
+
+class JournalSpec(msgspec.Struct, frozen=True):
+    name: str
+    replication: int = 2
+    labels: Labels = ()
+    fragment: FragmentSpec = FragmentSpec()
+    flags: Flags = Flags.NOT_SPECIFIED
+    max_append_rate: int = 0  # Bytes a second; 0 is unlimited.
+    fsync: bool = False
+    dedicated: bool = False  # Each replica has a process to itself.
+    placement: str = ""  # A selector over a broker's `zone` and `region`.
+
+    @property
+    def all_labels(self) -> Labels:
+        """What selectors see: the labels, and `name`."""
+        return tuple(sorted((*self.labels, ("name", self.name))))
+
+    @property
+    def content_type(self) -> str:
+        return label_value(self.labels, "content-type", JSON_LINES)
+
+    @property
+    def readable(self) -> bool:
+        return self.flags != Flags.O_WRONLY
+
+    @property
+    def writable(self) -> bool:
+        return self.flags != Flags.O_RDONLY
+
+
+@contextmanager
+def within(where: str) -> Iterator[None]:
+    """Put the place of the fault, such as a field's path, before an InvalidError's message."""
+    try:
+        yield
+    except InvalidError as error:
+        raise InvalidError(f"{where}: {error}") from None
+
+
+def validate_name(name: str) -> None:
+    check_path(name, "journal name", NAME_BYTES_MIN)
+    if name.partition("/")[0].lower() == RESERVED_FOLDER:
+        raise InvalidError(
+            f"journal name {quote(name)} is under {RESERVED_FOLDER}/, "
+            "where Tidings keeps its own files: choose another name"
+        )
+
+
+def validate_spec(spec: JournalSpec) -> None:
+    """Raise InvalidError, with the field's path, unless the spec can be applied."""
+    validate_name(spec.name)
+    with within(f"journal {spec.name}"):
+        _check_range("replication", spec.replication, 1, REPLICATION_MAX)
+        _check_range("max_append_rate", spec.max_append_rate, 0, (1 << 63) - 1)
+        _check_member("flags", spec.flags, Flags)
+        _check_type("fsync", spec.fsync, bool)
+        _check_type("dedicated", spec.dedicated, bool)
+        _check_type("placement", spec.placement, str)
+        _check_type("fragment", spec.fragment, FragmentSpec)
+        with within("labels"):
+            _check_labels(spec.labels)
+        with within("placement"):
+            _check_placement(spec.placement)
+        _check_fragment(spec.fragment)
+        try:
+            size = len(encode_spec(spec))
+        except UnicodeEncodeError:
+            raise InvalidError("a field is not valid Unicode text: type it again") from None
+        if size > SPEC_BYTES_MAX:
+            raise InvalidError(f"the spec is over {SPEC_BYTES_MAX} bytes: use fewer labels")
+
+
+def with_defaults(spec: JournalSpec, store: str) -> JournalSpec:
+    """Give the cluster's store to a spec that names none."""
+    if spec.fragment.stores:
+        return spec
+    return replace(spec, fragment=replace(spec.fragment, stores=(store,)))
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    spec: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode_spec(spec: JournalSpec) -> bytes:
+    # Every field is written, so that a later change of defaults leaves stored specs alone.
+    return msgspec.json.encode({"version": SPEC_VERSION, "spec": spec})
+
+
+def decode_spec(value: bytes) -> JournalSpec:
+    try:
+        stored = msgspec.json.decode(value, type=_Stored)
+        if stored.version == SPEC_VERSION:
+            return msgspec.json.decode(stored.spec, type=JournalSpec)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidError(f"a stored spec cannot be read ({error}): apply it again") from error
+    raise InvalidError(
+        f"a stored spec has format {stored.version}, and this release reads only "
+        f"{SPEC_VERSION}: upgrade Tidings"
+    )
+
+
+def _check_fragment(fragment: FragmentSpec) -> None:
+    _check_range("fragment.length", fragment.length, FRAGMENT_BYTES_MIN, FRAGMENT_BYTES_MAX)
+    _check_member("fragment.compression_codec", fragment.compression_codec, Codec)
+    _check_seconds("fragment.refresh_interval", fragment.refresh_interval, REFRESH_S_MAX)
+    if fragment.flush_interval != 0:
+        _check_seconds("fragment.flush_interval", fragment.flush_interval, DURATION_S_MAX)
+    if fragment.retention != 0:
+        _check_seconds("fragment.retention", fragment.retention, DURATION_S_MAX)
+    _check_type("fragment.path_postfix_template", fragment.path_postfix_template, str)
+    with within("fragment.path_postfix_template"):
+        validate_postfix(fragment.path_postfix_template)
+    _check_type("fragment.stores", fragment.stores, tuple)
+    if len(fragment.stores) > STORES_MAX:
+        raise InvalidError(f"fragment.stores: there are over {STORES_MAX}: list fewer")
+    for index, store in enumerate(fragment.stores):
+        _check_type(f"fragment.stores[{index}]", store, str)
+    offloaded = fragment.compression_codec == Codec.GZIP_OFFLOAD_DECOMPRESSION
+    if offloaded and fragment.stores and fragment.stores[0].startswith("file:"):
+        raise InvalidError(
+            "fragment.compression_codec: a file:// store cannot offload decompression: use GZIP"
+        )
+
+
+def _check_labels(labels: Labels) -> None:
+    if make_labels(labels) != labels:
+        raise InvalidError("they are not sorted pairs: build them with make_labels()")
+    names = [name for name, _ in labels]
+    for name in ("name", "prefix"):
+        if name in names:
+            raise InvalidError(f"selectors use {name!r} for the journal's name: rename the label")
+    for name in _SINGLE_VALUED:
+        if names.count(name) > 1:
+            raise InvalidError(f"{name!r} has several values: keep one")
+    if not _MEDIA_TYPE.fullmatch(content_type := label_value(labels, "content-type", JSON_LINES)):
+        raise InvalidError(
+            f"content-type {quote(content_type)} is not a media type: use one such as {JSON_LINES}"
+        )
+    for name, needed in (
+        ("app.gazette.dev/message-type", "content-type"),
+        ("app.gazette.dev/message-subtype", "app.gazette.dev/message-type"),
+    ):
+        if name in names and needed not in names:
+            raise InvalidError(f"{name!r} needs the label {needed!r}: add it")
+
+
+def _check_placement(placement: str) -> None:
+    selector = Selector.parse(placement)
+    for term in selector.include + selector.exclude:
+        if term.name not in ("zone", "region"):
+            raise InvalidError(f"brokers have no label {term.name!r}: select by zone or region")
+
+
+def _check_type(field: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InvalidError(f"{field}: {quote(value)} has the wrong type: give a {kind.__name__}")
+
+
+def _check_range(field: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InvalidError(
+            f"{field}: {quote(value)} is not allowed: give a whole number from {least} to {most}"
+        )
+
+
+def _check_seconds(field: str, value: float, most: int) -> None:
+    if type(value) not in (int, float) or not INTERVAL_S_MIN <= value <= most:
+        raise InvalidError(
+            f"{field}: {quote(value)} is not allowed: give from {INTERVAL_S_MIN} to {most} seconds"
+        )
+
+
+def _check_member(field: str, value: object, kind: type[IntEnum]) -> None:
+    if not isinstance(value, kind):
+        choices = ", ".join(member.name for member in kind)
+        raise InvalidError(f"{field}: {quote(value)} is not a {kind.__name__}: use {choices}")
