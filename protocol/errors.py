@@ -84,3 +84,11 @@ class GapError(TidingsError):
 
 class ProgramError(TidingsError):
     """A program that Tidings runs, such as etcd or Java, is missing and could not be installed."""
+
+
+class ShardFailedError(TidingsError):
+    """A shard cannot go on: its consumer keeps raising, or its input or log cannot be read."""
+
+
+class QueryError(TidingsError):
+    """A query raised or passed its deadline. Its shard is unharmed."""
