@@ -29,7 +29,7 @@ def parse_duration(text: str) -> float:
     """Seconds. A number without a unit is refused: Go would read nanoseconds, Python seconds."""
     if len(text) > DURATION_CHARS_MAX or not _WHOLE.fullmatch(text):
         raise InvalidError(
-            f"{quote(text)} is not a duration: give a number and its unit, as in 30s, 5m, 1h30m or 7d"
+            f"{quote(text)} is not a duration: give a number and a unit, as in 30s, 1h30m or 7d"
         )
     total_ns = sum(Fraction(number) * _UNIT_NS[unit] for number, unit in _PART.findall(text))
     if total_ns > DURATION_S_MAX * 10**9:

@@ -70,7 +70,12 @@ def render_postfix(template: str, unix_s: float) -> str:
 
 
 def validate_postfix(template: str) -> None:
-    render_postfix(template, _ANY_TIME_S)
+    path = render_postfix(template, _ANY_TIME_S)
+    if path and "=" not in path.partition("/")[0]:
+        raise InvalidError(
+            f"a folder such as {quote(path)} would be taken for another journal: "
+            "give the first level a name and an '=', as in date=%Y-%m-%d"
+        )
 
 
 def _from_go(template: str) -> str:

@@ -1,8 +1,12 @@
 """What a cluster says of itself: its brokers, its journals and where their replicas are."""
 
+from typing import Final
+
 import msgspec
 
 from .specs import JournalSpec
+
+CHANGES_MAX: Final = 20_000  # In one apply.
 
 
 class Process(msgspec.Struct, frozen=True):

@@ -1,0 +1,129 @@
+"""A spec's fields as people write them, in Python or in YAML, and their exact values."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from enum import IntEnum
+from functools import partial
+from typing import Any, Final
+
+from .durations import parse_duration
+from .errors import InvalidError
+from .labels import make_labels
+from .names import quote
+from .specs import Codec, Flags, FragmentSpec, JournalSpec, validate_spec, within
+
+_INTEGER: Final = re.compile(r"([+-]?(?:0|[1-9][0-9_]{0,30}))(?: ?([KMG]iB))?")
+_UNIT_BYTES: Final = {None: 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_BOOLEANS: Final = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+_OTHER_NAMES: Final = {"ZSTD": "ZSTANDARD"}
+
+
+def to_integer(value: object) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, str) and (found := _INTEGER.fullmatch(value)):
+        return int(found[1].replace("_", "")) * _UNIT_BYTES[found[2]]
+    raise InvalidError(f"{quote(value)} is not a whole number: write one such as 3, or 64MiB")
+
+
+def to_boolean(value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.lower() in _BOOLEANS:
+        return _BOOLEANS[value.lower()]
+    raise InvalidError(f"{quote(value)} is neither true nor false: write one of those")
+
+
+def to_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidError(f"{quote(value)} is not text: give one string")
+    return value
+
+
+def _to_seconds(value: object) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return parse_duration(to_text(value))
+
+
+def _to_member(kind: type[IntEnum], value: object) -> IntEnum:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        word = str(value).upper()
+        for member in kind:
+            if _OTHER_NAMES.get(word, word) in (member.name, str(member.value)):
+                return member
+    raise InvalidError(f"{quote(value)} is unknown: use one of {', '.join(kind.__members__)}")
+
+
+def _to_stores(value: object) -> tuple[str, ...]:
+    return tuple(map(to_text, value)) if isinstance(value, list | tuple) else (to_text(value),)
+
+
+JOURNAL_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
+    "replication": to_integer,
+    "flags": partial(_to_member, Flags),
+    "max_append_rate": to_integer,
+    "fsync": to_boolean,
+    "dedicated": to_boolean,
+    "placement": to_text,
+}
+FRAGMENT_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
+    "length": to_integer,
+    "compression_codec": partial(_to_member, Codec),
+    "stores": _to_stores,
+    "refresh_interval": _to_seconds,
+    "retention": _to_seconds,
+    "flush_interval": _to_seconds,
+    "path_postfix_template": to_text,
+}
+
+
+def unknown_field(name: object, known: Iterable[str]) -> InvalidError:
+    known = list(known)
+    close = difflib.get_close_matches(str(name)[:100].lower(), known, n=1)
+    remedy = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+    return InvalidError(f"there is no field {quote(name)}: {remedy}")
+
+
+def build_spec(name: str, values: Mapping[str, Any]) -> JournalSpec:
+    """A valid spec from exact values, with those of `fragment` among the rest."""
+    fragment = FragmentSpec(**{key: values[key] for key in values if key in FRAGMENT_FIELDS})
+    rest = {key: values[key] for key in values if key not in FRAGMENT_FIELDS}
+    spec = JournalSpec(name, fragment=fragment, **rest)
+    validate_spec(spec)
+    return spec
+
+
+def make_spec(name: str, /, **fields: object) -> JournalSpec:
+    """A valid spec from loosely typed fields. None stands for the default.
+
+    >>> make_spec("clicks/all", labels={"app": "web"}, compression_codec="gzip", retention="7d")
+
+    The fields of `fragment` may be given beside the others, or under it as a mapping or a spec.
+    """
+    readers = {**JOURNAL_FIELDS, **FRAGMENT_FIELDS, "labels": make_labels}
+    values = {}
+    with within(f"journal {quote(name)}"):
+        nested = fields.pop("fragment", None) or {}
+        if isinstance(nested, FragmentSpec):
+            nested = {key: getattr(nested, key) for key in FRAGMENT_FIELDS}
+        if not isinstance(nested, Mapping):
+            raise InvalidError(f"fragment: {quote(nested)} is not a mapping: give a dict")
+        for key, value in [*nested.items(), *fields.items()]:
+            if key not in readers:
+                raise unknown_field(key, readers)
+            if value is not None:
+                with within(key):
+                    values[key] = readers[key](value)
+    return build_spec(name, values)
