@@ -1,10 +1,9 @@
 """Journal specs as gazctl's YAML: a tree in which children inherit from their parents."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Final
 
 import msgspec
@@ -221,8 +220,9 @@ def _written(spec: JournalSpec) -> dict[_Key, Any]:
 def _hoist(leaves: list[_Branch], level: int) -> _Branch:
     if len(leaves) == 1:
         return leaves[0]
-    shared = os.path.commonprefix([leaves[0].name, leaves[-1].name])
-    folder = shared[: shared.rfind("/") + 1]
+    first, last = leaves[0].name.split("/")[:-1], leaves[-1].name.split("/")[:-1]
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    folder = "".join(f"{name}/" for name, _ in shared)
     children = leaves
     if level < _FOLDER_LEVELS_MAX:
         groups = groupby(leaves, lambda leaf: leaf.name[len(folder) :].partition("/")[:2])
