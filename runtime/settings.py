@@ -22,3 +22,4 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int = 1  # JournalReplica processes.
     journal_limit: int = 4096
     lease_s: float = 5.0  # How long a silent process keeps its assignments.
+    logs: str = ""  # The folder for log files. Without one, processes log to stderr.
