@@ -1,0 +1,89 @@
+"""Reads a journal's committed messages."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Final
+
+from ..protocol.errors import DamagedError, InvalidError
+from ..protocol.framing import framing_for
+from ..protocol.records import RecordError, Records, Splitter
+from ..protocol.sequencer import Batch, Replay, Sequencer
+from ..protocol.sequencer_rules import ProducerState
+from ..protocol.sequencer_states import Position
+from ..protocol.specs import JournalSpec
+from .core import AsyncClient
+
+__all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed"]
+
+log = logging.getLogger(__name__)
+
+_START: Final = Position()
+
+
+async def read_committed(
+    client: AsyncClient,
+    spec: JournalSpec,
+    position: Position = _START,
+    *,
+    end: int | None = None,
+    block: bool = False,
+) -> AsyncGenerator[Batch, None]:
+    """The messages that commit after `position`, each once, in the order of their commits.
+
+    It stops at `end`, or at the journal's head unless `block` is set. A `read_through` of -1
+    starts at the head. Pruned or lost bytes raise GapError: nothing is skipped silently.
+    """
+    if position.read_through < 0:
+        position = Position(await client.head(spec.name))
+    sequencer = Sequencer(spec.name, position)
+    async with aclosing(_read_records(client, spec, position.read_through, end, block)) as read:
+        async for records in read:
+            for step in sequencer.feed(records):
+                if isinstance(step, Batch):
+                    yield step
+                    continue
+                async with aclosing(_replay(client, spec, step)) as batches:
+                    async for batch in batches:
+                        yield batch
+
+
+def decode_batch(spec: JournalSpec, batch: Batch, type: Any = Any) -> list[Any]:
+    """The batch's messages as `type`. A malformed one is named by its journal and offset."""
+    try:
+        return framing_for(spec).decode(batch.content, type)
+    except RecordError as error:
+        where = f"journal {batch.journal} at offset {batch.offset_of(error.index)}"
+        raise InvalidError(f"{where}: {error}") from error
+
+
+async def _replay(
+    client: AsyncClient, spec: JournalSpec, replay: Replay
+) -> AsyncGenerator[Batch, None]:
+    async with aclosing(_read_records(client, spec, replay.begin, replay.end, False)) as read:
+        async for records in read:
+            for batch in replay.feed(records):
+                yield batch
+    if replay.read_through != replay.end:
+        raise DamagedError(
+            f"journal {spec.name} no longer holds the transaction at offsets {replay.begin} to "
+            f"{replay.end}. If the journal was deleted and created again, read it from the start."
+        )
+
+
+async def _read_records(
+    client: AsyncClient, spec: JournalSpec, begin: int, end: int | None, block: bool
+) -> AsyncGenerator[Records, None]:
+    splitter = Splitter(framing_for(spec), spec.name, begin)
+    async with aclosing(client.read(spec.name, begin, end=end, block=block)) as chunks:
+        async for chunk in chunks:
+            for records in splitter.feed(chunk.content):
+                yield records
+    for records in splitter.finish():
+        yield records
+    if splitter.unfinished_bytes and end is None:
+        log.warning(
+            "journal %s ends in an unfinished record at offset %d, which was not read",
+            spec.name,
+            splitter.offset,
+        )

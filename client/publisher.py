@@ -1,0 +1,318 @@
+"""Publishes messages: maps them to partitions, frames them in batches and stamps their UUIDs."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import random
+import time
+from collections import abc
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from ..protocol.errors import InvalidError, NotFoundError, UnavailableError
+from ..protocol.frames import APPEND_BYTES_MAX, Appended
+from ..protocol.framing import framing_for
+from ..protocol.labels import Selector
+from ..protocol.mappings import Key, Mapping, check_mapping, keys_of, partitions_of
+from ..protocol.records import RECORD_BYTES_MAX, Draft, Framing, RecordError
+from ..protocol.specs import JournalSpec
+from ..protocol.uuids import Flag, Producer
+from ..runtime.loop import LoopThread
+from .core import AsyncClient
+from .publisher_feed import Pace, Pump, Source, batches
+
+log = logging.getLogger(__name__)
+
+ACKNOWLEDGE_WAIT_S: Final = 120.0  # For the commit of the transaction before.
+DRAFT_BYTES_MAX: Final = 8 << 20  # A larger batch is halved, down to a single message.
+
+assert max(DRAFT_BYTES_MAX, RECORD_BYTES_MAX) <= APPEND_BYTES_MAX
+
+
+class _Write(NamedTuple):
+    journal: str
+    framing: Framing
+    draft: Draft
+
+
+class _Appends:
+    """The outcome of a series of appends."""
+
+    def __init__(self) -> None:
+        self._open: set[asyncio.Future[Appended]] = set()
+        self._ends: dict[str, int] = {}
+        self._error: BaseException | None = None
+
+    def add(self, journal: str, append: asyncio.Future[Appended]) -> None:
+        self._open.add(append)
+        append.add_done_callback(functools.partial(self._settle, journal))
+
+    def _settle(self, journal: str, append: asyncio.Future[Appended]) -> None:
+        self._open.discard(append)
+        if append.cancelled():
+            self._error = self._error or UnavailableError(
+                f"the client was closed during an append to {journal}, which may have committed."
+            )
+        elif error := append.exception():
+            self._error = self._error or error
+        else:
+            self._ends[journal] = max(self._ends.get(journal, 0), append.result().end)
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    async def wait(self) -> dict[str, int]:
+        if self._open:
+            await asyncio.wait(self._open)  # The client gives each append a deadline.
+        self.check()
+        return dict(self._ends)
+
+
+class Publisher:
+    """Writes messages that read-committed readers see exactly once.
+
+    Tasks on the client's loop may share it. Keep one rather than making many, since readers
+    remember each publisher for a day.
+    """
+
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        # A message outside a transaction rolls back its producer's open one, so each has its own.
+        self._outside, self._inside = Producer.new(), Producer.new()
+        self._random = np.random.default_rng()
+        self._turn = random.randrange(1 << 30)
+        self._specs: dict[str, JournalSpec] = {}
+        self._sent = _Appends()
+        self._in_transaction: dict[str, Framing] = {}
+        self._unacknowledged: dict[str, tuple[bytes, asyncio.Event]] = {}
+
+    async def publish(
+        self,
+        selector: Selector | str,
+        messages: Iterable[object] | AsyncIterable[object],
+        *,
+        key: Key | None = None,
+        mapping: Mapping = "modulo",
+    ) -> dict[str, int]:
+        """Publish to the journals that match, and return their end offsets once all is durable.
+
+        Messages with one key go to one journal, in order; without a key they take turns.
+        If a message is refused or the source raises, all before it is published and none after.
+        """
+        _check_messages(messages)
+        return await self._publish(selector, messages, key, mapping)
+
+    def publish_blocking(
+        self,
+        loop: LoopThread,
+        selector: Selector | str,
+        messages: Iterable[object],
+        *,
+        key: Key | None = None,
+        mapping: Mapping = "modulo",
+    ) -> dict[str, int]:
+        """`publish` from outside the client's loop. The calling thread iterates over `messages`."""
+        _check_messages(messages)
+        if isinstance(messages, list | tuple | AsyncIterable):
+            return loop.run(self._publish(selector, messages, key, mapping))
+        pump = Pump(messages)
+        loop.run(asyncio.sleep(0))  # Refuses to run on the loop, where pumping would never end.
+        publishing = loop.spawn(self._publish(selector, pump, key, mapping))
+        publishing.add_done_callback(lambda _: pump.stop())
+        try:
+            pump.run()
+            return publishing.result()
+        finally:
+            publishing.cancel()
+
+    async def _publish(
+        self, selector: Selector | str, source: Source, key: Key | None, mapping: Mapping
+    ) -> dict[str, int]:
+        check_mapping(mapping, key)
+        specs = [journal.spec for journal in await self._client.select(selector)]
+        appends = _Appends()
+        try:
+            await self._write_all(specs, source, key, mapping, appends, pending=False)
+        except Exception:
+            await appends.wait()
+            raise
+        return await appends.wait()
+
+    async def send(
+        self,
+        to: str | Sequence[JournalSpec],
+        messages: Iterable[object],
+        *,
+        key: Key | None = None,
+        mapping: Mapping = "modulo",
+        pending: bool = False,
+    ) -> None:
+        """Queue messages for a journal, or for partitions in name order. `flush` awaits them.
+
+        Pending messages join the open transaction, and stay unseen until `acknowledge`.
+        """
+        _check_messages(messages)
+        check_mapping(mapping, key)
+        if isinstance(to, str):
+            if to not in self._specs:
+                self._specs[to] = (await self._client.journal(to)).spec
+            to = [self._specs[to]]
+        await self._write_all(to, messages, key, mapping, self._sent, pending)
+
+    async def flush(self) -> dict[str, int]:
+        """Wait until all that was sent is durable, and return the end offsets.
+
+        A failed append leaves a hole in what was sent, so from then on this, `send` and
+        `ack_intents` raise its error. Go on with a new publisher.
+        """
+        return await self._sent.wait()
+
+    def ack_intents(self) -> dict[str, bytes]:
+        """End the open transaction, and return the record that commits it in each journal.
+
+        To commit in all journals or none: `flush`, store these durably, then `acknowledge` them,
+        and again after a crash.
+        """
+        self._sent.check()
+        intents = {
+            journal: framing.acknowledgement(self._inside.stamp(1, Flag.ACK_TXN, time.time_ns()))
+            for journal, framing in self._in_transaction.items()
+        }
+        self._in_transaction.clear()
+        for journal, intent in intents.items():
+            self._unacknowledged[journal] = intent, asyncio.Event()
+        return intents
+
+    async def acknowledge(self, intents: abc.Mapping[str, bytes]) -> dict[str, int]:
+        """Write intents, this publisher's or a predecessor's, and return the end offsets."""
+        await self.flush()
+        appends = {}
+        for journal, intent in intents.items():
+            appends[journal] = _Appends()
+            appends[journal].add(journal, self._client.start_append(journal, intent))
+            if journal in self._unacknowledged and self._unacknowledged[journal][0] == intent:
+                self._unacknowledged.pop(journal)[1].set()
+        ends: dict[str, int] = {}
+        for journal, append in appends.items():
+            try:
+                ends |= await append.wait()
+            except NotFoundError:
+                log.warning("journal %s was deleted, so its acknowledgement is dropped", journal)
+        return ends
+
+    async def _write_all(
+        self,
+        specs: Sequence[JournalSpec],
+        source: Source,
+        key: Key | None,
+        mapping: Mapping,
+        appends: _Appends,
+        pending: bool,
+    ) -> None:
+        if not specs:
+            raise NotFoundError("there is no journal to publish to. Create one first.")
+        for spec in specs:
+            framing_for(spec)  # Refused now, not when the first message happens to map to it.
+        pace, written = Pace(), 0
+        async with aclosing(batches(source, pace)) as gathered:
+            async for batch in gathered:
+                writes, count, refusal = self._encode_valid(specs, batch, key, mapping)
+                for write in writes:
+                    await self._write(write, appends, pending)
+                written += count
+                if refusal is not None:
+                    raise InvalidError(
+                        f"the message at index {written} was refused: {refusal}. "
+                        f"The {written:,} before it were published, and none after it."
+                    ) from refusal.__cause__
+                pace.observe(count, sum(len(write.draft.content) for write in writes))
+                await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
+
+    async def _write(self, write: _Write, appends: _Appends, pending: bool) -> None:
+        await self._client.room(write.journal)
+        while pending and write.journal in self._unacknowledged:
+            await self._wait_acknowledged(write.journal)
+        appends.check()
+        # No await from here on: a clock that is queued behind a later one reads as a duplicate.
+        count, now = len(write.draft.slots), time.time_ns()
+        if pending:
+            self._in_transaction[write.journal] = write.framing
+            uuids = self._inside.stamp(count, Flag.CONTINUE_TXN, now)
+        else:
+            uuids = self._outside.stamp(count, Flag.OUTSIDE_TXN, now)
+        content = write.framing.stamp(write.draft, uuids)
+        appends.add(write.journal, self._client.start_append(write.journal, content))
+
+    async def _wait_acknowledged(self, journal: str) -> None:
+        """An acknowledgement that came after the next transaction's messages would drop them."""
+        try:
+            async with asyncio.timeout(ACKNOWLEDGE_WAIT_S):
+                await self._unacknowledged[journal][1].wait()
+        except TimeoutError:
+            raise UnavailableError(
+                f"the last transaction in {journal} is still not acknowledged after "
+                f"{ACKNOWLEDGE_WAIT_S:.0f} s. Pass what ack_intents() returns to acknowledge()."
+            ) from None
+
+    def _encode_valid(
+        self, specs: Sequence[JournalSpec], batch: list[object], key: Key | None, mapping: Mapping
+    ) -> tuple[list[_Write], int, RecordError | None]:
+        """The writes for all messages before the first bad one, their number, and its fault."""
+        refusal = None
+        while batch:
+            try:
+                return list(self._encode(specs, batch, key, mapping)), len(batch), refusal
+            except RecordError as error:
+                batch, refusal = batch[: error.index], error
+        return [], 0, refusal
+
+    def _encode(
+        self, specs: Sequence[JournalSpec], batch: list[object], key: Key | None, mapping: Mapping
+    ) -> Iterator[_Write]:
+        if key is None and len(specs) == 1:
+            yield from _drafts(specs[0], batch, range(len(batch)))
+            return
+        if key is not None:
+            partitions = partitions_of(keys_of(batch, key), [s.name for s in specs], mapping)
+        elif mapping == "random":
+            partitions = self._random.integers(len(specs), size=len(batch))
+        else:
+            partitions = np.arange(self._turn, self._turn + len(batch)) % len(specs)
+            self._turn += len(batch)
+        order = np.argsort(partitions.astype(np.min_scalar_type(len(specs))), kind="stable")
+        messages = np.fromiter(batch, object, len(batch))[order].tolist()
+        indexes = order.tolist()
+        bounds = [0, *np.cumsum(np.bincount(partitions, minlength=len(specs))).tolist()]
+        for spec, (begin, end) in zip(specs, itertools.pairwise(bounds), strict=True):
+            if begin < end:
+                yield from _drafts(spec, messages[begin:end], indexes[begin:end])
+
+
+def _drafts(spec: JournalSpec, messages: list[object], indexes: Sequence[int]) -> Iterator[_Write]:
+    framing = framing_for(spec)
+    try:
+        draft = framing.encode(messages)
+    except RecordError as error:
+        error.index = indexes[error.index]
+        raise
+    if len(draft.content) <= DRAFT_BYTES_MAX or len(messages) == 1:
+        yield _Write(spec.name, framing, draft)
+        return
+    del draft
+    half = len(messages) // 2
+    yield from _drafts(spec, messages[:half], indexes[:half])
+    yield from _drafts(spec, messages[half:], indexes[half:])
+
+
+def _check_messages(messages: object) -> None:
+    iterable = isinstance(messages, Iterable | AsyncIterable)
+    if not iterable or isinstance(messages, str | bytes | abc.Mapping):
+        raise InvalidError(
+            f"messages must be a list or another iterable of them, not a "
+            f"{type(messages).__name__}. To publish one message, put it in a list."
+        )

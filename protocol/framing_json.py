@@ -1,0 +1,227 @@
+"""JSON lines: an object on each line, with the message's UUID as its first field."""
+
+import codecs
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records
+from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
+
+UUID_FIELD: Final = "_uuid"
+
+_PADDING: Final = b" \t\r\n"
+_MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
+_OUR_FIELD: Final = re.compile(rb'\n\{"_uuid":"[^"\n]{36}",?')
+_ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
+_DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def plain_value(value: object) -> object:
+    """NumPy's numbers and arrays, which come with any row of a data frame, as Python's."""
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+
+
+_ENCODER: Final = msgspec.json.Encoder(enc_hook=plain_value)
+_FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class JsonLines:
+    """A `Framing`. Python sees single records only if they are spelled in an unusual way."""
+
+    def __init__(self, uuid_field: str = UUID_FIELD) -> None:
+        self.uuid_field = uuid_field
+        self.identity = f"json-lines {uuid_field}"
+        self._name = msgspec.json.encode(uuid_field)
+        self._opening = b"{" + self._name + b':"'
+
+    def encode(self, messages: Sequence[object]) -> Draft:
+        try:
+            lines = _ENCODER.encode_lines(messages)
+        except _ENCODE_ERRORS:
+            lines = b""
+        bounds = _line_bounds(lines)
+        if len(bounds) - 1 != len(messages) or not self._is_regular(lines, bounds):
+            lines = b"".join(itertools.starmap(self._encode_one, enumerate(messages)))
+            bounds = _line_bounds(lines)
+
+        field = self._opening + b"0" * UUID_CHARS + b'",'
+        growth = len(field) - 1
+        lengths = np.diff(bounds) + growth
+        if len(lines) + growth > RECORD_BYTES_MAX and lengths.max() > RECORD_BYTES_MAX:
+            index = int(np.argmax(lengths > RECORD_BYTES_MAX))
+            raise RecordError(
+                f"it takes {lengths[index]:,} bytes, and the limit is {RECORD_BYTES_MAX >> 20} "
+                "MiB. Split it, or store it elsewhere and publish a reference",
+                index,
+            )
+        content = bytearray(b"\n" + lines).replace(b"\n{", b"\n" + field)
+        del content[0]
+        slots = bounds[:-1] + np.arange(len(messages)) * growth + len(self._opening)
+        # A message with no field of its own must not get the comma.
+        commas = slots[lengths == growth + len(b"{}\n")] + UUID_CHARS + 1
+        np.frombuffer(content, np.uint8)[commas] = ord(" ")
+        return Draft(content, slots)
+
+    def _is_regular(self, lines: bytes, bounds: Offsets) -> bool:
+        """Whether each line is a compact object that has no UUID field yet."""
+        array, starts = np.frombuffer(lines, np.uint8), bounds[:-1]
+        if self._name in lines or not (array[starts] == ord("{")).all():
+            return False
+        return bool(((array[starts + 1] == ord('"')) | (np.diff(bounds) == len(b"{}\n"))).all())
+
+    def _encode_one(self, index: int, message: object) -> bytes:
+        try:
+            fields = _FIELDS.decode(_ENCODER.encode(message))
+        except msgspec.ValidationError:
+            raise RecordError(
+                f"a {type(message).__name__} is not a JSON object, so it cannot carry a UUID. "
+                "Publish a dict, a dataclass or a msgspec.Struct",
+                index,
+            ) from None
+        except _ENCODE_ERRORS as error:
+            raise RecordError(f"it cannot be written as JSON: {error}", index) from error
+        # A message that was read from one journal gets a new identity in the next.
+        earlier = fields.pop(self.uuid_field, None)
+        if earlier is not None and not _is_replaceable(bytes(earlier)):
+            raise RecordError(
+                f"its field {self.uuid_field!r} is where the journal keeps message UUIDs. "
+                "Rename the field, or name another in the journal's uuid-field label",
+                index,
+            )
+        # Only a msgspec.Raw can hold a line break, and only between two tokens.
+        return _ENCODER.encode(fields).replace(b"\n", b" ") + b"\n"
+
+    def stamp(self, draft: Draft, uuids: Bytes) -> bytes:
+        if len(uuids):
+            texts = to_text(uuids).reshape(-1).view(f"V{UUID_CHARS}")
+            _windows(draft.content, UUID_CHARS)[draft.slots] = texts
+        return bytes(draft.content)
+
+    def acknowledgement(self, uuid: Bytes) -> bytes:
+        return self._opening + to_text(uuid).tobytes() + b'"}\n'
+
+    def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
+        return content.rfind(b"\n") + 1
+
+    def terminator(self, unfinished: bytes) -> bytes | None:
+        # An object ends at its brace. Anything else, such as 12, may be the start of more.
+        if line := _unpadded(unfinished):
+            try:
+                _FIELDS.decode(line)
+            except _DECODE_ERRORS:
+                return None
+        return b"\n"
+
+    def split(self, content: bytes, offset: int) -> Records:
+        end = offset + len(content)
+        bounds = _line_bounds(content)
+        offsets = bounds[:-1] + offset
+        if _MAY_BE_PADDING[np.frombuffer(content, np.uint8)[bounds[:-1]]].any():
+            lines = [
+                line.removeprefix(codecs.BOM_UTF8) + b"\n" if _unpadded(line) else b""
+                for line in content.split(b"\n")[:-1]
+            ]
+            content = b"".join(lines)
+            bounds = _line_bounds(content)
+            offsets = offsets[np.fromiter(map(bool, lines), bool, len(lines))]
+        return Records(content, bounds, offsets, unpack(self._find_uuids(content, bounds)), end)
+
+    def _find_uuids(self, content: bytes, bounds: Offsets) -> Bytes:
+        starts = bounds[:-1]
+        if self._name not in content:
+            return np.zeros((len(starts), 16), np.uint8)
+
+        lead = len(self._opening)
+        width = lead + UUID_CHARS + 1
+        padded = content if starts[-1] + width <= len(content) else content + bytes(width)
+        heads = _windows(padded, width)[starts]
+        parts = heads.view([("opening", f"S{lead}"), ("uuid", "u1", UUID_CHARS), ("quote", "u1")])
+        usual = (parts["opening"] == self._opening) & (parts["quote"] == ord('"'))
+        texts: Bytes = parts["uuid"]
+        if not usual.all():
+            others = np.flatnonzero(~usual)
+            texts[others] = 0
+            if content.count(self._name) > len(starts) - len(others):
+                edges = zip(starts[others].tolist(), bounds[others + 1].tolist(), strict=True)
+                found = b"".join(self._parse_uuid(content[begin:end]) for begin, end in edges)
+                texts[others] = np.frombuffer(found, np.uint8).reshape(-1, UUID_CHARS)
+        return from_text(texts)
+
+    def _parse_uuid(self, line: bytes) -> bytes:
+        """The UUID's text from anywhere among the line's fields, as other writers place it."""
+        if self._name in line:
+            with contextlib.suppress(*_DECODE_ERRORS):
+                value = bytes(_FIELDS.decode(line).get(self.uuid_field, b""))
+                if len(value) == UUID_CHARS + 2:
+                    return value[1:-1]
+        return bytes(UUID_CHARS)
+
+    def decode(self, content: bytes, type: Any = Any) -> list[Any]:
+        decoder, ignores_unknown = _decoder(type)
+        if not ignores_unknown and self.uuid_field == UUID_FIELD:
+            content = _OUR_FIELD.sub(b"\n{", b"\n" + content)[1:]
+        with contextlib.suppress(*_DECODE_ERRORS):
+            messages = decoder.decode_lines(content)
+            # decode_lines takes any white space for a line end, and a line end for white space.
+            if len(messages) == np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")):
+                return messages
+        messages = []
+        for index, line in enumerate(filter(_unpadded, content.split(b"\n"))):
+            try:
+                messages.append(decoder.decode(line))
+            except _DECODE_ERRORS as error:
+                raise RecordError(_explain(line, error), index) from error
+        return messages
+
+
+@functools.lru_cache(maxsize=256)
+def _decoder(type: Any) -> tuple[msgspec.json.Decoder[Any], bool]:
+    """A decoder, and whether it passes over the UUID by itself or asks for it by name."""
+    info = msgspec.inspect.type_info(type)
+    if isinstance(info, msgspec.inspect.StructType):
+        asks = any(field.encode_name == UUID_FIELD for field in info.fields)
+        return msgspec.json.Decoder(type), asks or not info.forbid_unknown_fields
+    lenient = isinstance(info, msgspec.inspect.DataclassType | msgspec.inspect.TypedDictType)
+    return msgspec.json.Decoder(type), lenient
+
+
+def _explain(line: bytes, error: Exception) -> str:
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]:
+        return "the record looks like UTF-16, and JSON lines must be UTF-8"
+    if isinstance(error, UnicodeDecodeError):
+        return "the record is not valid UTF-8"
+    if isinstance(error, RecursionError):
+        return "the record is nested too deeply"
+    return str(error)
+
+
+def _is_replaceable(value: bytes) -> bool:
+    """Whether a JSON value is blank or an earlier message UUID, and so not the user's data."""
+    if len(value) != UUID_CHARS + 2:
+        return value in (b"null", b'""')
+    uuid = from_text(np.frombuffer(value[1:-1], np.uint8).reshape(1, -1))
+    return bool(unpack(uuid).clocks[0])
+
+
+def _unpadded(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
+
+
+def _line_bounds(content: bytes) -> Offsets:
+    ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+    return np.concatenate(([0], ends + 1))
+
+
+def _windows(content: bytes | bytearray, width: int) -> NDArray[np.void]:
+    """A view whose element i is content[i : i + width], to copy many short ranges at once."""
+    return np.ndarray((len(content) - width + 1,), f"V{width}", content, strides=(1,))

@@ -1,0 +1,120 @@
+"""Batches of records as a framing hands them over, and what a framing must be able to do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import InvalidError
+from .uuids import Bytes, Stamps
+
+Offsets: TypeAlias = NDArray[np.int64]
+
+RECORD_BYTES_MAX: Final = 16 << 20  # With its UUID and its line end.
+SPLIT_BYTES: Final = 1 << 20  # Spreads the cost of NumPy's calls, and stays in the CPU's cache.
+
+assert SPLIT_BYTES < RECORD_BYTES_MAX, "only a record that spans two slices can be too long"
+
+
+class RecordError(InvalidError):
+    """One record or message of a batch is malformed; `index` says which."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """The whole records in a range of a journal, without the padding between them."""
+
+    content: bytes
+    bounds: Offsets  # Record i is content[bounds[i] : bounds[i + 1]].
+    offsets: Offsets  # Where each begins in the journal.
+    stamps: Stamps
+    end: int  # Where the range ends in the journal.
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Encoded messages with room left for their UUIDs, which are made only at the write."""
+
+    content: bytearray
+    slots: Offsets  # Where each message's UUID goes.
+
+
+class Framing(Protocol):
+    """How messages are laid out in a journal."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for two framings only if they read any bytes alike."""
+
+    def encode(self, messages: Sequence[object]) -> Draft:
+        """Raises RecordError for a message that cannot be written."""
+
+    def stamp(self, draft: Draft, uuids: Bytes) -> bytes: ...
+
+    def acknowledgement(self, uuid: Bytes) -> bytes:
+        """A record that holds nothing but this one UUID."""
+
+    def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
+        """Where the last whole record ends in `content`, or 0. `unfinished` comes before it."""
+
+    def terminator(self, unfinished: bytes) -> bytes | None:
+        """What the last record of a read lacks, if it is plainly whole without it."""
+
+    def split(self, content: bytes, offset: int) -> Records:
+        """Find the records in `content`, which begins and ends on boundaries."""
+
+    def decode(self, content: bytes, type: Any = Any) -> list[Any]:
+        """One message of `type` for each record that `split` gave. Raises RecordError."""
+
+
+class Splitter:
+    """Turns a journal's bytes, cut anywhere, into batches of whole records."""
+
+    def __init__(self, framing: Framing, journal: str, offset: int) -> None:
+        self._framing = framing
+        self._journal = journal
+        self._unfinished = bytearray()
+        self.offset = offset  # Of the first byte that is not yet part of a batch.
+
+    @property
+    def unfinished_bytes(self) -> int:
+        return len(self._unfinished)
+
+    def feed(self, chunk: bytes) -> Iterator[Records]:
+        for begin in range(0, len(chunk), SPLIT_BYTES):
+            content = bytes(chunk[begin : begin + SPLIT_BYTES])
+            if boundary := self._framing.boundary(self._unfinished, content):
+                whole = content
+                if self._unfinished or boundary < len(content):
+                    whole = b"".join((self._unfinished, memoryview(content)[:boundary]))
+                records = self._framing.split(whole, self.offset)
+                if len(whole) > RECORD_BYTES_MAX and len(records.offsets):
+                    self._check_length(int(records.bounds[1]))
+                self._unfinished.clear()
+                self.offset = records.end
+                yield records
+            self._unfinished += content[boundary:]
+            self._check_length(len(self._unfinished))
+
+    def finish(self) -> Iterator[Records]:
+        """At the end of a read, a last record that lacks only its line end."""
+        content = bytes(self._unfinished)
+        if content and (terminator := self._framing.terminator(content)) is not None:
+            found = self._framing.split(content + terminator, self.offset)
+            self._unfinished.clear()
+            self.offset += len(content)
+            yield Records(found.content, found.bounds, found.offsets, found.stamps, self.offset)
+
+    def _check_length(self, length: int) -> None:
+        if length > RECORD_BYTES_MAX:
+            raise InvalidError(
+                f"journal {self._journal} at offset {self.offset}: the record is longer than "
+                f"the limit of {RECORD_BYTES_MAX >> 20} MiB. Check that the journal's "
+                "content-type label fits what it holds, or read it as plain bytes."
+            )

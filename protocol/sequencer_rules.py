@@ -1,0 +1,80 @@
+"""The read-committed rules, stated for a run of messages so that no loop visits each one.
+
+A producer's clocks rise, so a clock that does not is a duplicate. Messages in a transaction are
+pending until an acknowledgement commits those up to its own clock and rolls back the others.
+"""
+
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+import msgspec
+import numpy as np
+
+from .uuids import PRODUCER_BYTES, Flag, Stamps
+
+NOTHING_PENDING: Final = -1
+
+
+class ProducerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What a reader remembers of one producer in one journal."""
+
+    producer: bytes
+    acked: int  # All is settled up to this clock.
+    high: int  # The greatest pending clock, else `acked`.
+    begin: int = NOTHING_PENDING  # The offset of the first pending message.
+
+
+class Run(NamedTuple):
+    """Messages of one producer with one flag and strictly rising clocks, or ones with no UUID.
+
+    An acknowledgement is always a run by itself.
+    """
+
+    producer: bytes
+    flag: int
+    first: int  # A clock; zero if the messages have no UUID.
+    last: int
+
+
+def find_runs(stamps: Stamps) -> Iterator[tuple[Run, int, int]]:
+    """Each run of a batch, with the index of its first message and that after its last."""
+    producers, clocks, flags = stamps
+    if not len(clocks):
+        return
+    breaks = (producers[1:] != producers[:-1]) | (flags[1:] != flags[:-1])
+    breaks |= (flags[1:] == Flag.ACK_TXN.value) | ((clocks[:-1] == 0) != (clocks[1:] == 0))
+    breaks |= (clocks[1:] <= clocks[:-1]) & (clocks[1:] != 0)
+    edges = np.concatenate(([0], np.flatnonzero(breaks) + 1, [len(clocks)]))
+    begins, ends = edges[:-1], edges[1:]
+    columns = (producers[begins], flags[begins], clocks[begins], clocks[ends - 1], begins, ends)
+    for producer, flag, first, last, begin, end in zip(*(c.tolist() for c in columns), strict=True):
+        yield Run(producer.to_bytes(PRODUCER_BYTES), flag, first, last), begin, end
+
+
+def first_state(run: Run) -> ProducerState:
+    """The state of a producer that was not seen before `run`."""
+    return ProducerState(run.producer, run.first - 1, run.first - 1)
+
+
+def duplicates_through(state: ProducerState, run: Run) -> int:
+    """The clock up to which the messages of `run` were seen before."""
+    return state.high if run.flag == Flag.CONTINUE_TXN else state.acked
+
+
+def commits(state: ProducerState, run: Run) -> bool:
+    """Whether `run` commits the pending messages whose clocks do not pass its own."""
+    return run.flag == Flag.ACK_TXN and run.last > state.acked
+
+
+def advance(state: ProducerState, run: Run, offset: int) -> ProducerState:
+    """The state after `run`, whose first new message is at `offset`.
+
+    An old acknowledgement takes the clock back: that is how a recovered producer rolls back.
+    An unknown flag counts as OUTSIDE_TXN.
+    """
+    if run.flag != Flag.ACK_TXN and run.last <= duplicates_through(state, run):
+        return state
+    if run.flag == Flag.CONTINUE_TXN:
+        begin = offset if state.begin == NOTHING_PENDING else state.begin
+        return ProducerState(run.producer, state.acked, run.last, begin)
+    return ProducerState(run.producer, run.last, run.last)
