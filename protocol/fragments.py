@@ -4,6 +4,7 @@ A fragment's key is Gazette's: `<journal>/<postfix>/<begin>-<end>-<sha1><extensi
 """
 
 import bisect
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Final, Literal
@@ -29,7 +30,7 @@ _CODECS: Final = {extension: codec for codec, extension in EXTENSIONS.items()}
 _FRAGMENT_NAME: Final = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})-([0-9a-f]{40})(\.\w+|)")
 _MARKER_VERSION: Final = re.compile(r"v([0-9]{1,9})-")
 _MARKER_NAME: Final = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})\.(start|gap|pruned)")
-_FILE_NAME_BYTES_MAX: Final = 240  # File systems allow 255.
+_FOLDER_BYTES_MAX: Final = 255  # The longest name that file systems allow.
 
 
 class Fragment(msgspec.Struct, frozen=True):
@@ -89,10 +90,10 @@ class Marker(msgspec.Struct, frozen=True):
 def marker_directory(journal: str) -> str:
     """One folder for each journal, beneath no other journal's."""
     quoted = quote(journal, safe="")
-    # A long name is cut into levels. No quoted name has a `+`, so none ends where another is cut.
-    step = _FILE_NAME_BYTES_MAX
-    levels = "+/+".join(quoted[at : at + step] for at in range(0, len(quoted), step))
-    return f"_tidings/markers/{levels}/"
+    if len(quoted) > _FOLDER_BYTES_MAX:  # No quoted name has a `+`.
+        digest = hashlib.sha256(journal.encode()).hexdigest()
+        quoted = f"{quoted[: _FOLDER_BYTES_MAX - 1 - len(digest)]}+{digest}"
+    return f"_tidings/markers/{quoted}/"
 
 
 def marker_key(journal: str, marker: Marker) -> str:

@@ -1,0 +1,198 @@
+"""Fragments and markers in a store: writing, finding and reading them. Every call blocks."""
+
+import contextlib
+import hashlib
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO, Final, cast
+
+import msgspec
+
+from ..protocol.errors import DamagedError, InvalidError, StoreError
+from ..protocol.fragments import (
+    Fragment,
+    Inventory,
+    Marker,
+    fragment_directory,
+    marker_directory,
+    marker_key,
+    parse_key,
+    parse_marker_key,
+)
+from ..protocol.specs import Codec
+from .codecs import BLOCK_BYTES, Bytes, compress, decompress, in_blocks
+from .interface import TransientStoreError
+from .signed import open_signed
+from .stores import open_store
+
+# What one call keeps in memory. The rest waits in an unnamed temporary file.
+WRITE_HELD_BYTES_MAX: Final = 16 << 20
+READ_HELD_BYTES_MAX: Final = 32 << 20
+READ_RETRY_PAUSES_S: Final = (0.05, 0.25, 1.0)
+
+
+def write_fragment(
+    store: str,
+    journal: str,
+    begin: int,
+    end: int,
+    chunks: Iterable[bytes | memoryview],
+    codec: Codec,
+    postfix: str,
+    *,
+    prefix: str = "",
+) -> Fragment:
+    """Store `chunks` as the bytes `[begin, end)` of `journal`, under `prefix` + its key.
+
+    The store sees nothing until all the chunks have been read, since their sum is in the name.
+    """
+    fragment = Fragment(journal, begin, end, bytes(20), codec, store, postfix)
+    if parse_key(journal, fragment.key, store) != fragment:
+        raise InvalidError(
+            f"no listing would find a fragment [{begin}, {end}) of {journal} with postfix "
+            f"{postfix!r}: it needs content, and an `=` in the first level of any postfix"
+        )
+    tally = _Tally()
+    with tempfile.SpooledTemporaryFile(WRITE_HELD_BYTES_MAX) as packed:
+        for piece in compress(codec, map(tally.add, in_blocks(chunks))):
+            with _temporary_space():
+                packed.write(piece)
+        if tally.size != end - begin:
+            raise DamagedError(
+                f"fragment [{begin}, {end}) of {journal} was given {tally.size} bytes instead of "
+                f"{end - begin}, and was not stored"
+            )
+        with _temporary_space():
+            packed.seek(0)
+        fragment = msgspec.structs.replace(fragment, sha1=tally.sha1.digest())
+        encoding = "gzip" if codec == Codec.GZIP_OFFLOAD_DECOMPRESSION else ""
+        open_store(store).put(prefix + fragment.key, cast(BinaryIO, packed), encoding=encoding)
+    return msgspec.structs.replace(fragment, mod_time=int(time.time()))
+
+
+def read_fragment(fragment: Fragment, url: str = "") -> Iterator[bytes]:
+    """The fragment's bytes, from the signed `url` if there is one, and else from its store.
+
+    The first step downloads and checks all of it, so not one damaged byte is yielded. Raises
+    NotFoundError if the file is gone, and DamagedError if it is not what its name says.
+    """
+    with contextlib.closing(_Held()) as held:
+        for pause_s in (*READ_RETRY_PAUSES_S, None):
+            try:
+                _download(fragment, url, held)
+                break
+            except TransientStoreError:
+                if pause_s is None:
+                    raise
+                held.close()
+                time.sleep(pause_s)
+        yield from held.drain()
+
+
+def find_fragment(store: str, journal: str, begin: int, end: int, postfix: str) -> Fragment | None:
+    """The file of exactly that range, if the store has it."""
+    start = f"{fragment_directory(journal, postfix)}{begin:016x}-{end:016x}-"
+    return next(_list_fragments(store, journal, start), None)
+
+
+def write_marker(store: str, journal: str, marker: Marker) -> None:
+    key = marker_key(journal, marker)
+    if parse_marker_key(journal, key) != marker or marker.begin > marker.end:
+        raise InvalidError(f"no listing would find {marker} of {journal}")
+    open_store(store).put(key, b"")
+
+
+def take_inventory(stores: Sequence[str], journal: str) -> Inventory:
+    """List the journal in every store. If one fails, so does this: a part would look like loss."""
+    fragments: list[Fragment] = []
+    markers: list[Marker] = []
+    for store in stores:
+        # Files first: pruning writes its marker before it deletes, so no hole goes unexplained.
+        fragments += _list_fragments(store, journal, fragment_directory(journal))
+        keys = (entry.key for entry in open_store(store).list(marker_directory(journal)))
+        markers += filter(None, (parse_marker_key(journal, key) for key in keys))
+    return Inventory(fragments, markers)
+
+
+def _list_fragments(store: str, journal: str, prefix: str) -> Iterator[Fragment]:
+    for entry in open_store(store).list(prefix):
+        if fragment := parse_key(journal, entry.key, store, entry.mod_time):
+            yield fragment
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.size = 0
+        self.sha1 = hashlib.sha1(usedforsecurity=False)
+
+    def add(self, block: Bytes) -> Bytes:
+        self.size += len(block)
+        self.sha1.update(block)
+        return block
+
+
+class _Held:
+    """Blocks that wait to be checked: the first in memory as they are, and the rest on disk."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._size = 0
+        self._overflow: BinaryIO | None = None
+
+    def add(self, block: bytes) -> None:
+        self._size += len(block)
+        if self._size <= READ_HELD_BYTES_MAX:
+            self._blocks.append(block)
+            return
+        with _temporary_space():
+            self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
+            self._overflow.write(block)
+            self._overflow.flush()
+
+    def drain(self) -> Iterator[bytes]:
+        self._blocks.reverse()
+        while self._blocks:
+            yield self._blocks.pop()
+        if self._overflow:
+            self._overflow.seek(0)
+            while block := self._overflow.read(BLOCK_BYTES):
+                yield block
+
+    def close(self) -> None:
+        """Let go of everything. It can then be filled again."""
+        if self._overflow:
+            with contextlib.suppress(OSError):
+                self._overflow.close()
+        self._blocks, self._size, self._overflow = [], 0, None
+
+
+def _download(fragment: Fragment, url: str, held: _Held) -> None:
+    size, tally = fragment.end - fragment.begin, _Tally()
+    try:
+        with open_signed(url) if url else open_store(fragment.store).get(fragment.key) as source:
+            for block in decompress(fragment.codec, source):
+                tally.add(block)
+                if tally.size > size:
+                    raise DamagedError(f"it holds more than its {size} bytes")
+                held.add(block)
+        if tally.size < size:
+            raise DamagedError(f"it holds {tally.size} of its {size} bytes")
+        if tally.sha1.digest() != fragment.sha1:
+            raise DamagedError(f"its SHA-1 is {tally.sha1.hexdigest()}")
+    except DamagedError as error:
+        raise DamagedError(
+            f"fragment {fragment.key} in {fragment.store} is damaged: {error}. Restore it from a "
+            f"copy, or skip its bytes by reading from offset {fragment.end}."
+        ) from error
+
+
+@contextlib.contextmanager
+def _temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"cannot keep a fragment in a temporary file: {error.strerror}. "
+            "Free some space, or set TMPDIR to a larger folder."
+        ) from error

@@ -1,0 +1,151 @@
+"""What every kind of store must do."""
+
+import io
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tidings.protocol.errors import InvalidError, NotFoundError
+from tidings.storage.s3_store import PART_BYTES
+from tidings.storage.signed import open_signed
+from tidings.storage.stores import open_store, probe_store
+
+
+@pytest.fixture
+def store(store_url):
+    return open_store(store_url)
+
+
+def content_of(store, key):
+    with store.get(key) as file:
+        return file.read()
+
+
+def keys(store, prefix=""):
+    return [entry.key for entry in store.list(prefix)]
+
+
+@pytest.mark.parametrize("key", ["a", "a/b/c.zst", "day=1/é 50%2F+&?#.raw"])
+def test_an_object_comes_back_by_key_listing_and_url(store, key):
+    assert not store.exists(key)
+    store.put(key, b"hello")
+
+    assert store.exists(key)
+    assert content_of(store, key) == b"hello"
+    [entry] = store.list("")
+    assert (entry.key, entry.size) == (key, 5)
+    assert entry.mod_time == pytest.approx(time.time(), abs=3600)
+    with open_signed(store.signed_url(key, 600)) as file:
+        assert file.read() == b"hello"
+
+
+def test_put_replaces_and_takes_an_empty_object(store):
+    store.put("key", b"old")
+    store.put("key", b"")
+    assert content_of(store, "key") == b""
+    assert keys(store) == ["key"]
+
+
+def test_a_file_is_put_from_where_it_stands(store):
+    file = io.BytesIO(b"skip keep")
+    file.seek(5)
+    store.put("key", file)
+    assert content_of(store, "key") == b"keep"
+
+
+def test_a_large_object(store):
+    content = random.Random(1).randbytes(PART_BYTES + 12345)
+    store.put("large", io.BytesIO(content))
+    assert content_of(store, "large") == content
+
+
+def test_a_put_that_fails_midway_changes_nothing(store):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell() >= PART_BYTES:
+                raise ZeroDivisionError
+            return super().read(size)
+
+    store.put("key", b"old")
+    with pytest.raises(ZeroDivisionError):
+        store.put("key", Failing(bytes(PART_BYTES + 1)))
+    assert content_of(store, "key") == b"old"
+    assert keys(store) == ["key"]
+
+
+def test_racing_puts_leave_one_of_them_whole(store):
+    contents = [bytes([writer]) * 200_000 for writer in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda content: store.put("new/folder/key", content), contents))
+    assert content_of(store, "new/folder/key") in contents
+
+
+@pytest.mark.parametrize("key", ["absent", "folder", "folder/ke", "folder/key/beneath"])
+def test_what_is_not_an_object_is_not_found(store, key):
+    store.put("folder/key", b"x")
+    assert not store.exists(key)
+    with pytest.raises(NotFoundError, match=key):
+        store.get(key)
+    with pytest.raises(NotFoundError):
+        open_signed(store.signed_url(key, 600))
+
+
+def test_delete_can_be_repeated(store):
+    store.put("a/gone", b"x")
+    store.put("a/kept", b"x")
+    store.delete("a/gone")
+    store.delete("a/gone")
+    assert keys(store) == ["a/kept"]
+
+
+def test_listing_is_by_text_prefix_recursive_and_sorted(store):
+    assert keys(store) == []
+    everything = ["a-b", "a/b-c", "a/b/c", "a/b/d/e", "a/b0", "a0", "é"]
+    for key in reversed(everything):
+        store.put(key, b"x")
+
+    for prefix in ["", "a", "a/", "a/b", "a/b/", "a/b/d/e", "a/b/d/e/", "none/"]:
+        assert keys(store, prefix) == [key for key in everything if key.startswith(prefix)]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "",
+        "/abs",
+        "../out",
+        "a/../../out",
+        "a//b",
+        "./a",
+        "a/",
+        "a\0",
+        "a\\b",
+        "a/.partial-1",
+        "x/" * 600 + "x",
+    ],
+    ids=lambda key: ascii(key[:12]),
+)
+def test_a_key_cannot_leave_the_store(store, key):
+    for call in (
+        lambda: store.put(key, b"x"),
+        lambda: store.get(key),
+        lambda: store.delete(key),
+        lambda: store.exists(key),
+        lambda: store.signed_url(key, 60),
+    ):
+        with pytest.raises(InvalidError, match="cannot be a key"):
+            call()
+    assert keys(store) == []
+
+
+@pytest.mark.parametrize("prefix", ["/", "../", "a/../../x"])
+def test_a_listing_cannot_leave_the_store(store, prefix):
+    with pytest.raises(InvalidError):
+        keys(store, prefix)
+
+
+def test_a_probe_writes_only_among_our_own_objects(store):
+    probe_store(store.url)
+    assert keys(store) == ["_tidings/health-check"]

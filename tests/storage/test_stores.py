@@ -1,0 +1,164 @@
+"""Store URLs, and what is particular to each kind of store."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tidings.protocol.errors import InvalidError, StoreError
+from tidings.storage import s3_store as s3
+from tidings.storage.file_store import FileStore
+from tidings.storage.signed import open_signed
+from tidings.storage.stores import check_store_url, open_store, probe_store
+
+
+@pytest.mark.parametrize(
+    ("url", "remedy"),
+    [
+        ("", "looks like"),
+        ("/just/a/path", "file:///absolute/dir/"),
+        ("ftp://name:SECRET@127.0.0.1/", "looks like"),
+        ("s3://[", "looks like"),
+        ("file://relative/dir/", "three slashes"),
+        ("file:relative/", "three slashes"),
+        ("file:///a/%2e%2e/b/", "without `..`"),
+        ("file:///a/?token=SECRET", "no arguments"),
+        ("file:///a\n/", "printable"),
+        ("file:///" + "a" * 3000, "at most"),
+        ("s3:///dir/", "s3://bucket/dir/"),
+        ("s3://name:SECRET@bucket/", "credentials come from"),
+        ("s3://bucket/a/../b/", "relative path"),
+        ("s3://bucket/?password=SECRET", "only endpoint, profile"),
+        ("s3://bucket/?region=", "is empty"),
+        ("s3://bucket/?endpoint=127.0.0.1:9000", "https://host:port"),
+        ("s3://bucket/?endpoint=http://name:SECRET@127.0.0.1", "no password"),
+    ],
+    ids=lambda text: ascii(text[:30]),
+)
+def test_a_bad_url_is_refused_without_repeating_secrets(url, remedy):
+    with pytest.raises(InvalidError, match=remedy) as refusal:
+        check_store_url(url)
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_checking_a_url_does_not_load_boto3():
+    script = (
+        "import sys, tidings.storage.bucket, tidings.storage.stores as stores;"
+        "stores.check_store_url('s3://bucket/dir/?Region=eu-west-1');"
+        "sys.exit('boto3' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_missing_last_slash_names_the_same_folder(s3_server, tmp_path):
+    for bare, slashed in [
+        (s3_server.url("slash"), s3_server.url("slash/")),
+        (tmp_path.as_uri(), tmp_path.as_uri() + "/"),
+    ]:
+        open_store(bare).put("key", b"x")
+        assert open_store(slashed).exists("key")
+
+
+def test_a_file_being_written_is_hidden_and_a_failure_removes_it(tmp_path):
+    store, seen = FileStore(tmp_path.as_uri()), []
+
+    class Watching(io.BytesIO):
+        def read(self, size=-1):
+            seen.extend(path.name for path in tmp_path.iterdir())
+            seen.extend(store.list(""))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.put("key", Watching())
+    [name] = seen
+    assert name.startswith(".")  # Which Spark passes over.
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_is_synced_before_its_rename_and_each_new_name_after(tmp_path, monkeypatch):
+    target, synced, fsync = tmp_path / "a/b/key", [], os.fsync
+
+    def record(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, target.exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    FileStore(tmp_path.as_uri()).put("a/b/key", b"x")
+
+    expected = [("", False), ("a", False), ("a/b/key", False), ("a/b", True)]
+    assert synced == [(Path(tmp_path, name).stat().st_ino, shown) for name, shown in expected]
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "plain").touch()
+    with pytest.raises(StoreError, match=r"cannot write .*plain.*Check the folder"):
+        probe_store((tmp_path / "plain").as_uri())
+
+
+def test_a_listing_that_cannot_be_finished_fails_rather_than_looks_empty(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(StoreError, match="cannot list"):
+        list(FileStore(tmp_path.as_uri()).list("loop/"))
+
+
+def test_s3_listings_go_past_one_page(s3_store):
+    store, keys = open_store(s3_store), [f"{number:04}" for number in range(1003)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: store.put(key, b""), keys))
+    assert [entry.key for entry in store.list("")] == keys
+
+
+def test_s3_uploads_carry_their_encoding_and_the_urls_arguments(s3_server):
+    store = open_store(s3_server.url("extra/") + "&StorageClass=REDUCED_REDUNDANCY")
+    store.put("key", b"x", encoding="gzip")
+    head = s3_server.client().head_object(Bucket="tidings", Key="extra/key")
+    assert (head["ContentEncoding"], head["StorageClass"]) == ("gzip", "REDUCED_REDUNDANCY")
+
+
+def test_a_missing_bucket_is_never_taken_for_a_missing_key(s3_server):
+    store = open_store(s3_server.url(bucket="no-such-bucket"))
+    for call in (
+        lambda: store.put("key", b""),
+        lambda: store.get("key"),
+        lambda: store.exists("key"),
+        lambda: list(store.list("")),
+        lambda: open_signed(store.signed_url("key", 60)),
+    ):
+        with pytest.raises(StoreError, match="Create the bucket"):
+            call()
+
+
+def test_wrong_credentials_are_named_but_not_shown(s3_store, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-SECRET")
+    store = open_store(s3_store)
+    with pytest.raises(StoreError, match="Check the credentials") as refusal:
+        store.put("key", b"x")
+    assert "wrong-SECRET" not in str(refusal.value)
+    with pytest.raises(StoreError, match="403") as refusal:
+        open_signed(store.signed_url("key", 60))
+    assert "X-Amz" not in str(refusal.value)
+
+
+def test_credentials_that_arrive_late_are_used(s3_store, monkeypatch):
+    store = open_store(s3_store)
+    with monkeypatch.context() as without:
+        without.delenv("AWS_ACCESS_KEY_ID")
+        without.delenv("AWS_SECRET_ACCESS_KEY")
+        with pytest.raises(StoreError, match="no credentials"):
+            store.put("key", b"x")
+    store.put("key", b"x")
+    assert store.exists("key")
+
+
+def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(s3, "READ_WAIT_S", 0.05)
+    monkeypatch.setattr(s3, "ATTEMPTS_MAX", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        store = s3.S3Store(f"s3://bucket/?endpoint=http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(StoreError, match="timeout"):
+            store.exists("key")
