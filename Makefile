@@ -1,0 +1,77 @@
+# Every target sets up .venv by itself, and passes ARGS to the program that it runs.
+
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+BIN := .venv/bin
+UV := $(BIN)/uv pip
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+# Paths and URLs go by the environment, so that neither make nor the shell reads their $, & or ".
+export DEMO_INPUT := $(value INPUT)
+export DEMO_STORE := $(value STORE)
+unexport INPUT STORE
+
+.PHONY: help install demo test lint bench soak simulate constraints
+
+help:
+	@echo "make demo [INPUT=path] [STORE=url]   count words through journals, a consumer and Spark"
+	@echo "make test                            lint, types and every test"
+	@echo "make install                         put the tidings command in $(BIN)"
+	@echo "make bench | soak | simulate         benchmarks | real faults | simulated faults"
+	@echo "make constraints                     pin what pyproject.toml now needs"
+
+install: .venv/installed
+
+demo: .venv/installed
+	@exec $(BIN)/tidings demo $${DEMO_STORE:+--store "$$DEMO_STORE"} $(ARGS) \
+		$${DEMO_INPUT:+-- "$$DEMO_INPUT"}
+
+test: lint
+	$(BIN)/python -m tidings.cluster.programs etcd java jq minio
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m bench $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak $(ARGS)
+
+simulate: .venv/installed-dev
+	$(BIN)/python -m tests.simulator $(ARGS)
+
+# Pins that still fit are kept. ARGS=--upgrade moves them all.
+constraints: .venv/created
+	$(UV) compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+
+.venv/created:
+	@test -n "$(PYTHON)" || { echo "Tidings needs Python 3.11 or later: give PYTHON=path" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet --constraint constraints.txt uv
+	@touch $@
+
+# uv is several times faster, but only pip knows a mirror or certificate from pip's settings.
+# Ray starts many processes, and each would otherwise compile what it imports.
+define install
+	@echo "Installing Tidings and its dependencies into .venv"
+	@if $(PIP) config list | grep -q index-url \
+		|| ! $(UV) install --quiet --python $(BIN)/python --compile-bytecode \
+			--constraint constraints.txt --editable '$(1)'; \
+	then $(PIP) install --quiet --constraint constraints.txt --editable '$(1)'; fi
+	@$(BIN)/python -m compileall -q tidings/*/
+	@touch .venv/installed $@
+endef
+
+.venv/installed: .venv/created pyproject.toml constraints.txt
+	$(call install,.)
+
+.venv/installed-dev: .venv/created pyproject.toml constraints.txt
+	$(call install,.[dev])
