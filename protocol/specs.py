@@ -136,11 +136,11 @@ def validate_spec(spec: JournalSpec) -> None:
             raise InvalidError(f"the spec is over {SPEC_BYTES_MAX} bytes: use fewer labels")
 
 
-def with_defaults(spec: JournalSpec, store: str) -> JournalSpec:
-    """Give the cluster's store to a spec that names none."""
+def with_defaults(spec: JournalSpec, store: str, *others: str) -> JournalSpec:
+    """Give these stores to a spec that names none."""
     if spec.fragment.stores:
         return spec
-    return replace(spec, fragment=replace(spec.fragment, stores=(store,)))
+    return replace(spec, fragment=replace(spec.fragment, stores=(store, *others)))
 
 
 class _Stored(msgspec.Struct):

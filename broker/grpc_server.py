@@ -1,0 +1,63 @@
+"""The broker's gRPC door. Its handlers only translate: a client inside the broker does the work."""
+
+from types import SimpleNamespace
+from typing import Any, Final
+
+import grpc
+
+from ..client.core import AsyncClient
+from ..protocol.errors import UnavailableError
+from ..protocol.proto import convert
+from ..protocol.proto.cluster_pb2_grpc import add_ClusterServicer_to_server
+from ..protocol.proto.journal_pb2_grpc import add_JournalServicer_to_server
+from ..runtime.settings import Settings
+from .catalog import Catalog
+from .grpc_append import AppendCalls
+from .grpc_read import ReadCalls
+from .grpc_replies import Headers
+from .grpc_specs import SpecCalls
+from .local_directory import LocalDirectory
+
+CALLS_MAX: Final = 20_000
+
+_OPTIONS: Final = (
+    ("grpc.max_receive_message_length", convert.MESSAGE_BYTES_MAX),
+    ("grpc.max_send_message_length", convert.MESSAGE_BYTES_MAX),
+    ("grpc.so_reuseport", 0),  # Or two brokers could share a port unnoticed.
+    # Our pings end the reads and watches of a client that has vanished. Its own are welcome.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+async def start_grpc(
+    settings: Settings, catalog: Catalog, client: AsyncClient
+) -> tuple[grpc.aio.Server, int]:
+    """The running server and its port. The caller stops it."""
+    server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX)
+    endpoint = f"{settings.host}:{settings.grpc_port}"
+    try:
+        port = server.add_insecure_port(endpoint)
+    except RuntimeError:
+        raise UnavailableError(
+            f"cannot listen for gRPC on {endpoint}: free that port, or choose another"
+        ) from None
+    headers = Headers(settings, catalog, port)
+    specs = SpecCalls(LocalDirectory(catalog, settings), catalog, headers)
+    reads = ReadCalls(client, headers)
+    calls: Any = SimpleNamespace(
+        List=specs.list,
+        Apply=specs.apply,
+        Describe=specs.describe,
+        Append=AppendCalls(client, headers).append,
+        Read=reads.read,
+        ListFragments=reads.list_fragments,
+    )
+    add_JournalServicer_to_server(calls, server)
+    add_ClusterServicer_to_server(calls, server)
+    await server.start()
+    return server, port
