@@ -42,6 +42,16 @@ class InsufficientBrokersError(UnavailableError):
     """Fewer brokers are up than the journal's replication needs."""
 
 
+class DiskError(UnavailableError):
+    """A broker's disk is full or failing."""
+
+
+class OutcomeUnknownError(UnavailableError):
+    """An append may or may not have committed, and sending it again could write it twice."""
+
+    retryable = False
+
+
 class StoreError(TidingsError):
     """The fragment store failed or refused a request."""
 

@@ -21,5 +21,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http_port: int = 0
     replicas: int = 1  # JournalReplica processes.
     journal_limit: int = 4096
+    backlog_bytes: int = 4 << 30  # The most that one JournalReplica keeps for a slow store.
     lease_s: float = 5.0  # How long a silent process keeps its assignments.
     logs: str = ""  # The folder for log files. Without one, processes log to stderr.

@@ -1,0 +1,151 @@
+"""A journal's record in etcd, and the rules by which it changes. No I/O.
+
+The ledger names the open epoch, and each closed one until the bucket covers it. It outlives the
+journal's spec, so a name that is used again never hands out an offset twice.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from ..protocol.epochs import Epoch, Grade, Report
+from ..protocol.errors import DamagedError
+from ..protocol.fragments import Inventory, Marker
+from ..protocol.tally import Tally
+
+LEDGER_VERSION: Final = 1
+# No offset is handed out this far past the bucket's end: spools are bounded far below it.
+RESET_DISTANCE: Final = 1 << 40
+CLOSED_MAX: Final = 256
+APPENDS_REMEMBERED_MAX: Final = 8192  # A ledger must fit in one etcd value.
+
+
+class Closed(msgspec.Struct, frozen=True):
+    """Bytes of a closed epoch that may exist only in its members' spools."""
+
+    epoch: int
+    begin: int
+    end: int
+    seats: tuple[str, ...]
+
+
+class Ledger(msgspec.Struct, frozen=True):
+    version: int = LEDGER_VERSION
+    number: int = 0  # Of the latest epoch. Zero if there has been none.
+    head: int = 0  # Where the closed epochs end, and the open one begins.
+    open: Epoch | None = None
+    closed: tuple[Closed, ...] = ()
+    tally: Tally | None = None  # Kept here while no epoch is open.
+    markers: tuple[Marker, ...] = ()  # To be in the bucket before an append is taken.
+    lost: str = ""  # Why the head is unknown, if it is.
+
+    def closed_at(self, offset: int) -> Closed | None:
+        return next((c for c in self.closed if c.begin <= offset < c.end), None)
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+def encode_ledger(ledger: Ledger) -> bytes:
+    return msgspec.json.encode(ledger)
+
+
+def decode_ledger(journal: str, value: bytes) -> Ledger:
+    try:
+        version = msgspec.json.decode(value, type=_Version).version
+        if version == LEDGER_VERSION:
+            return msgspec.json.decode(value, type=Ledger)
+        cause = f"has format version {version}. Upgrade this broker"
+    except msgspec.DecodeError as error:
+        cause = f"is malformed ({error}). Delete that key, then run reset-head"
+    raise DamagedError(f"etcd's record of the epochs of {journal} {cause}.")
+
+
+def choose(epoch: Epoch, reports: Collection[Report]) -> Report | None:
+    """The report that may close `epoch`, if these suffice. It holds all that was acknowledged."""
+    best = max((report.grade for report in reports), default=Grade.MISSING)
+    if best < Grade.TORN or (best == Grade.TORN and len(reports) < len(epoch.seats)):
+        return None
+    least = Grade.LIVE if best == Grade.LIVE else Grade.TORN
+    chosen = max((r for r in reports if r.grade >= least), key=lambda r: (r.end, r.grade, r.mark))
+    return chosen if all(report.mark <= chosen.end for report in reports) else None
+
+
+def resting(ledger: Ledger) -> Report:
+    """What a ledger with no open epoch says in place of a spool."""
+    head = ledger.head
+    return Report(Grade.CLEAN, head, head, head, ledger.tally or Tally())
+
+
+def contradiction(ledger: Ledger, report: Report, inventory: Inventory) -> str:
+    """Why the bucket shows that etcd has forgotten part of the journal's past, if it does."""
+    if ledger.number == 0 and (inventory.fragments or inventory.markers):
+        return "its store has files of it, but etcd has no record of them"
+    if inventory.end > report.mark:
+        return f"its store reaches offset {inventory.end}, but etcd knows only of {report.mark}"
+    return ""
+
+
+def close(ledger: Ledger, report: Report, forget_writers: bool = False) -> Ledger:
+    """End the open epoch with no successor. Only a report with an empty window can."""
+    assert report.mark == report.end, "the window would be dropped"
+    tally = report.tally.trimmed(0 if forget_writers else APPENDS_REMEMBERED_MAX)
+    return replace(_cut(ledger, report), tally=tally)
+
+
+def succeed(ledger: Ledger, report: Report, epoch: Epoch) -> Ledger:
+    """End the open epoch, if any, and open one whose members all hold the report's window."""
+    assert (epoch.number, epoch.begin) == (ledger.number + 1, report.mark)
+    markers = ledger.markers if ledger.number else (Marker("start", 0, 0),)
+    cut = _cut(ledger, report)
+    return replace(cut, number=epoch.number, open=epoch, tally=None, markers=markers)
+
+
+def _cut(ledger: Ledger, report: Report) -> Ledger:
+    closed = ledger.closed
+    if ledger.open and report.oldest < report.mark:
+        closed += (Closed(ledger.open.id, report.oldest, report.mark, ledger.open.seats),)
+    return replace(ledger, head=report.mark, open=None, closed=closed)
+
+
+def settle(ledger: Ledger, epochs: Collection[int]) -> Ledger:
+    """Forget closed epochs that the bucket now covers."""
+    return replace(ledger, closed=tuple(c for c in ledger.closed if c.epoch not in epochs))
+
+
+def reset(ledger: Ledger, inventory: Inventory, kept: Sequence[Closed]) -> Ledger:
+    """Give up on the head: resume past every offset that can have been handed out."""
+    known = max(inventory.end, ledger.head)
+    if ledger.head == 0 and inventory.fragments and not (inventory.markers or ledger.open):
+        # Gazette wrote these files, and no epoch of ours has followed them.
+        head, markers = known, (Marker("start", known, known),)
+    else:
+        head = known + RESET_DISTANCE
+        markers = (*ledger.markers, *gaps(inventory, kept, 0, head))
+    # Numbers restart when etcd is lost. This one is above that of any spool that may turn up.
+    number = max(ledger.number + 1, head)
+    tally = Tally(horizon=head)
+    return Ledger(number=number, head=head, closed=tuple(kept), tally=tally, markers=markers)
+
+
+def gaps(inventory: Inventory, closed: Sequence[Closed], begin: int, end: int) -> Iterator[Marker]:
+    """The parts of `[begin, end)` that no file, closed epoch or marker accounts for."""
+    spans = [(s.begin, s.end) for s in inventory.markers if s.begin < s.end]
+    yield from (Marker("gap", b, e) for b, e in holes(inventory, closed, begin, end, spans))
+
+
+def holes(
+    inventory: Inventory,
+    closed: Sequence[Closed],
+    begin: int,
+    end: int,
+    also: Sequence[tuple[int, int]] = (),
+) -> Iterator[tuple[int, int]]:
+    spans = [(f.begin, f.end) for f in inventory.fragments] + [(c.begin, c.end) for c in closed]
+    for span_begin, span_end in sorted([*spans, *also, (end, end)]):
+        if begin < min(span_begin, end):
+            yield begin, min(span_begin, end)
+        begin = max(begin, span_end)

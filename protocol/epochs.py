@@ -1,0 +1,46 @@
+"""An epoch is one run of one route. These are the facts about it that replicas exchange."""
+
+import enum
+
+import msgspec
+
+from .specs import Codec
+from .tally import Tally
+
+
+class Epoch(msgspec.Struct, frozen=True):
+    id: int  # Random, so that rivals for one number are told apart.
+    number: int
+    begin: int
+    seats: tuple[str, ...]  # The members' disks, the primary's first.
+    primary: str  # The process that opened it. No other ever leads it.
+    fsync: bool
+
+
+class Target(msgspec.Struct, frozen=True):
+    """Where a fragment goes. Fixed by its first append, so every member uploads the same file."""
+
+    store: str
+    codec: Codec
+    postfix: str
+
+
+class Grade(enum.IntEnum):
+    """How far a spool can be trusted to hold everything that was acknowledged."""
+
+    MISSING = 0
+    UNUSABLE = 1  # Committed bytes are damaged, or the kernel restarted before they were synced.
+    TORN = 2  # It ends in a broken record, which was probably never acknowledged.
+    CLEAN = 3
+    LIVE = 4  # The process that wrote it is still running.
+
+
+class Report(msgspec.Struct, frozen=True):
+    """A fenced spool's last word. The bytes from `mark` to `end` travel with it."""
+
+    grade: Grade
+    oldest: int = 0  # The bucket holds the epoch's bytes below this.
+    mark: int = 0
+    end: int = 0
+    tally: Tally = msgspec.field(default_factory=Tally)  # As of `end`.
+    sound: bool = False  # No damage is known in any of its files.

@@ -1,0 +1,234 @@
+"""The messages of the link. Each is a small MessagePack head; journal bytes follow it unparsed."""
+
+from typing import Annotated, Final
+
+import msgspec
+
+from . import errors
+from .epochs import Epoch, Report, Target
+from .fragments import Fragment, Marker
+from .labels import Labels, Selector
+from .tally import Tally
+
+LINK_VERSION: Final = 1
+APPEND_BYTES_MAX: Final = 64 << 20
+APPENDS_IN_FLIGHT_MAX: Final = 256  # For one writer: replicas remember where each one landed.
+HEAD_BYTES_MAX: Final = 32 << 20
+BODY_BYTES_MAX: Final = 96 << 20  # The largest append, on top of a full replication window.
+POLL_S: Final = 3.0  # A request that waits is answered with `Again` after this long.
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """An append's conditions, and its changes to the journal's registers."""
+
+    offset: int | None = None
+    check: Selector | None = None
+    union: Labels = ()
+    subtract: Labels = ()
+    lenient: bool = False  # Gazette's rule: any check passes while there are no registers.
+
+
+class Frame(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """Fields are sent by position: add new ones last, with a default."""
+
+
+class Hello(Frame, frozen=True):
+    version: int
+    process: str  # Whom the caller means to reach; a port may have passed to another process.
+
+
+class Done(Frame, frozen=True):
+    pass
+
+
+class Again(Frame, frozen=True):
+    progress: int = 0
+    reason: str = ""
+
+
+class Failure(Frame, frozen=True):
+    kind: str
+    message: str
+    resume: int = 0
+    registers: Labels = ()
+
+    @classmethod
+    def of(cls, error: errors.TidingsError) -> "Failure":
+        kind = next(k.__name__ for k in type(error).__mro__ if k.__name__ in _ERRORS)
+        return cls(kind, str(error), getattr(error, "resume", 0), getattr(error, "registers", ()))
+
+    def error(self) -> errors.TidingsError:
+        kind = _ERRORS.get(self.kind, errors.TidingsError)
+        if kind is errors.GapError:
+            return errors.GapError(self.message, self.resume)
+        if kind is errors.RegisterMismatchError:
+            return errors.RegisterMismatchError(self.message, self.registers)
+        return kind(self.message)
+
+
+_ERRORS: Final[dict[str, type[errors.TidingsError]]] = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, errors.TidingsError)
+}
+
+
+# From clients.
+
+
+class Request(Frame, frozen=True):
+    journal: str
+    revision: int  # The etcd revision of the caller's route. The replica catches up to it first.
+
+
+class Open(Request, frozen=True):
+    """Start a session: a writer's appends in one epoch, over one connection."""
+
+    writer: Count
+    doubt: int | None  # Appends of unknown outcome will be resent; none landed below this offset.
+
+
+class Opened(Frame, frozen=True):
+    session: int
+    head: int
+
+
+class Append(Frame, frozen=True):
+    session: int
+    seq: Count
+    floor: Count
+    terms: Terms | None = None
+
+
+class Appended(Frame, frozen=True):
+    begin: int
+    end: int
+    registers: Labels = ()
+
+
+class Close(Frame, frozen=True):
+    session: int
+
+
+class Read(Request, frozen=True):
+    offset: Count
+    wait: bool
+
+
+class Content(Frame, frozen=True):
+    """The body holds committed bytes, from the offset asked for."""
+
+
+class Stored(Frame, frozen=True):
+    fragments: tuple[Fragment, ...]
+    urls: tuple[str, ...] = ()
+    markers: tuple[Marker, ...] = ()
+    head: int = 0
+
+
+class Head(Request, frozen=True):
+    pass
+
+
+class Offset(Frame, frozen=True):
+    offset: int
+
+
+class Survey(Request, frozen=True):
+    sign_s: float
+
+
+class Flush(Request, frozen=True):
+    through: int
+
+
+class Reset(Request, frozen=True):
+    pass
+
+
+# Between replicas.
+
+
+class Seed(Frame, frozen=True):
+    """Start a spool for an epoch not yet in etcd. The body is the window carried into it."""
+
+    journal: str
+    epoch: Epoch
+    tally: Tally
+    target: Target | None
+
+
+class Discard(Frame, frozen=True):
+    """The seeded epoch will never be proposed to etcd."""
+
+    epoch: int
+
+
+class Replicate(Frame, frozen=True):
+    """The body is a spool record. With none, this only asks whether the epoch still stands."""
+
+    epoch: int
+
+
+class Roll(Frame, frozen=True):
+    epoch: int
+    tally: Tally
+
+
+class Ack(Frame, frozen=True):
+    watched: bool  # Readers wait here, so the next mark should not wait for another append.
+
+
+class Mark(Frame, frozen=True):
+    epoch: int
+    mark: int
+    rolled: int  # Every member holds the roll at this offset.
+
+
+class Nudge(Frame, frozen=True):
+    """A reader has begun to wait for a mark."""
+
+    epoch: int
+
+
+class Fence(Frame, frozen=True):
+    epoch: int
+
+
+class Fenced(Frame, frozen=True):
+    report: Report
+
+
+class Borrow(Frame, frozen=True):
+    """Read from a spool of a closed epoch, for a replica that was not its member."""
+
+    journal: str
+    offset: Count
+
+
+# From a replica's broker.
+
+
+class Ping(Frame, frozen=True):
+    hurry: bool = False  # Upload without waiting long for other members to do it.
+    stop: bool = False  # Close every epoch, and join no other.
+
+
+class Pong(Frame, frozen=True):
+    spools: int
+    backlog_bytes: int
+    trouble: str
+
+
+AnyFrame = (
+    Hello | Done | Again | Failure
+    | Open | Opened | Append | Appended | Close
+    | Read | Content | Stored | Head | Offset | Survey | Flush | Reset
+    | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
+    | Ping | Pong
+)  # fmt: skip
+
+encode_frame: Final = msgspec.msgpack.Encoder().encode
+decode_frame: Final = msgspec.msgpack.Decoder(AnyFrame).decode

@@ -1,0 +1,60 @@
+"""One shared link to each process that we call."""
+
+import asyncio
+from typing import Final
+
+from ..protocol.errors import TidingsError, UnavailableError
+from ..protocol.frames import LINK_VERSION, Hello
+from .link import Link, OnFrame
+from .tasks import Tasks
+
+DIAL_WAIT_S: Final = 3.0
+
+
+class Dialer:
+    def __init__(self, on_frame: OnFrame | None = None) -> None:
+        self._on_frame = on_frame
+        self._links: dict[str, Link] = {}
+        self._dialing: dict[str, asyncio.Task[Link | TidingsError]] = {}
+        self._tasks = Tasks()
+
+    async def link(self, address: str, process: str) -> Link:
+        if link := self._links.get(process):
+            return link
+        if process not in self._dialing:
+            self._dialing[process] = self._tasks.spawn(self._dial(address, process), "dial")
+        outcome = await asyncio.shield(self._dialing[process])
+        if isinstance(outcome, TidingsError):
+            raise type(outcome)(str(outcome))
+        return outcome
+
+    async def _dial(self, address: str, process: str) -> Link | TidingsError:
+        host, _, port = address.rpartition(":")
+        name = f"replica {process} at {address}"
+        link = None
+        try:
+            async with asyncio.timeout(DIAL_WAIT_S):
+                _, link = await asyncio.get_running_loop().create_connection(
+                    lambda: Link(name, self._on_frame), host.strip("[]"), int(port)
+                )
+                await link.call(Hello(LINK_VERSION, process), DIAL_WAIT_S)
+            if not link.closed:
+                link.on_close = lambda _: self._forget(process)
+                self._links[process] = link
+            return link
+        except OSError as error:
+            return UnavailableError(f"cannot reach {name}: {error.strerror or 'no answer'}")
+        except TidingsError as error:
+            return error
+        finally:
+            del self._dialing[process]
+            if link and process not in self._links:
+                link.close()
+
+    def _forget(self, process: str) -> None:
+        del self._links[process]
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        for link in list(self._links.values()):
+            link.close()

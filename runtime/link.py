@@ -1,0 +1,235 @@
+"""The link: calls and notices as length-prefixed frames on one TCP connection.
+
+A frame is the size of its head, the size of its body and a call number, then head and body.
+The number is positive in a call, negated in its reply, and zero in a notice.
+"""
+
+import asyncio
+import logging
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Final, TypeVar, cast
+
+import msgspec
+
+from ..protocol.errors import InvalidError, TidingsError, UnavailableError
+from ..protocol.frames import (
+    BODY_BYTES_MAX,
+    HEAD_BYTES_MAX,
+    LINK_VERSION,
+    Failure,
+    Frame,
+    Hello,
+    decode_frame,
+    encode_frame,
+)
+
+log = logging.getLogger(__name__)
+
+Body = bytes | memoryview
+OnReply = Callable[[Frame, Body], None]
+OnFrame = Callable[["Link", int, Frame, Body], None]
+F = TypeVar("F", bound=Frame)
+
+PREFIX: Final = struct.Struct("<IIq")
+SCRATCH_BYTES: Final = 64 << 10
+HELLO_BYTES_MAX: Final = 8 << 10
+HELLO_WAIT_S: Final = 10.0
+UNSENT_BYTES_MAX: Final = 1 << 30  # A peer that leaves this much unread is cut off.
+
+
+class _Scratch(threading.local):
+    """Small frames are parsed as they arrive, so the connections of a thread share one buffer."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(bytearray(SCRATCH_BYTES))
+
+
+_scratch: Final = _Scratch()
+
+
+class Link(asyncio.BufferedProtocol):
+    """One end of a connection. The end that accepted it is given its own `process` id."""
+
+    def __init__(self, name: str, on_frame: OnFrame | None = None, process: str = "") -> None:
+        self.name = name
+        self.closed = False
+        self.on_close: Callable[[Link], None] | None = None
+        self._on_frame = on_frame
+        self._process = process
+        self._greeted = False
+        self._transport: asyncio.Transport
+        self._hello_timer: asyncio.TimerHandle
+        self._calls: dict[int, OnReply] = {}
+        self._last_call = 0
+        self._congested = False
+        self._rest = b""  # The start of a small frame.
+        self._large: memoryview | None = None  # A large frame, received in place.
+        self._large_prefix = (0, 0)
+        self._filled = 0
+
+    def send(self, frame: Frame, body: Sequence[Body] = (), call: int = 0) -> None:
+        if self.closed or self._transport.is_closing():
+            return
+        head = encode_frame(frame)
+        if not body:
+            self._transport.write(PREFIX.pack(len(head), 0, call) + head)
+        else:
+            size = sum(map(len, body))
+            self._transport.writelines((PREFIX.pack(len(head), size, call) + head, *body))
+        if self._congested and self._transport.get_write_buffer_size() > UNSENT_BYTES_MAX:
+            self.close()
+
+    def reply(self, call: int, frame: Frame, body: Sequence[Body] = ()) -> None:
+        if call:
+            self.send(frame, body, -call)
+
+    def request(self, frame: Frame, body: Sequence[Body], on_reply: OnReply) -> int:
+        """`on_reply` is called once, later: with the reply, or a Failure if the link closes."""
+        if self.closed:
+            asyncio.get_running_loop().call_soon(on_reply, self._lost(), b"")
+            return 0
+        self._last_call = call = self._last_call + 1
+        self._calls[call] = on_reply
+        self.send(frame, body, call)
+        return call
+
+    async def call(
+        self, frame: Frame, timeout_s: float, body: Sequence[Body] = ()
+    ) -> tuple[Frame, Body]:
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[tuple[Frame, Body] | None] = loop.create_future()
+
+        def settle(reply: Frame | None = None, content: Body = b"") -> None:
+            if not answer.done():
+                answer.set_result(None if reply is None else (reply, content))
+
+        call = self.request(frame, body, settle)
+        timer = loop.call_later(timeout_s, settle)
+        try:
+            result = await answer
+        finally:
+            timer.cancel()
+            self._calls.pop(call, None)
+        if result is None:
+            raise SilenceError(f"{self.name} did not answer within {timeout_s:.1f} s")
+        if isinstance(result[0], Failure):
+            raise result[0].error()
+        return result
+
+    def close(self) -> None:
+        if not self.closed:
+            self._transport.abort()
+
+    def _lost(self) -> Failure:
+        return Failure.of(UnavailableError(f"the connection to {self.name} was lost"))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._hello_timer = asyncio.get_running_loop().call_later(HELLO_WAIT_S, self.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._large = None
+        self._hello_timer.cancel()
+        calls, self._calls = self._calls, {}
+        for on_reply in calls.values():
+            on_reply(self._lost(), b"")
+        if self.on_close:
+            self.on_close(self)
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._large is not None:
+            return self._large[self._filled :]
+        view = _scratch.view
+        if not self._rest:
+            return view
+        view[: len(self._rest)] = self._rest
+        return view[len(self._rest) :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if (large := self._large) is None:
+            self._parse(_scratch.view, len(self._rest) + nbytes)
+            return
+        self._filled += nbytes
+        if self._filled == len(large):
+            self._large = None
+            head_size, call = self._large_prefix
+            self._receive(call, large[:head_size], large[head_size:])
+
+    def _parse(self, view: memoryview, end: int) -> None:
+        at = 0
+        while end - at >= PREFIX.size and not self._transport.is_closing():
+            head_size, body_size, call = PREFIX.unpack_from(view, at)
+            size = head_size + body_size
+            if (
+                head_size > HEAD_BYTES_MAX
+                or body_size > BODY_BYTES_MAX
+                or (not self._greeted and size > HELLO_BYTES_MAX)
+            ):
+                self._refuse("a frame is too large, or this is another protocol")
+                return
+            head = at + PREFIX.size
+            if head + size > end:
+                if size > SCRATCH_BYTES // 2:
+                    self._large = memoryview(bytearray(size))
+                    self._large[: end - head] = view[head:end]
+                    self._large_prefix, self._filled = (head_size, call), end - head
+                    at = end
+                break
+            at = head + size
+            body = bytes(view[at - body_size : at]) if body_size else b""
+            self._receive(call, view[head : head + head_size], body)
+        self._rest = bytes(view[at:end]) if at < end else b""
+
+    def _receive(self, call: int, head: memoryview, body: Body) -> None:
+        try:
+            frame: Frame = decode_frame(head)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            self._refuse(f"a frame is malformed ({error})")
+            return
+        if not self._greeted:
+            self._greet(call, frame)
+        if call < 0:
+            if on_reply := self._calls.pop(-call, None):
+                on_reply(frame, body)
+        elif self._greeted and self._on_frame and not isinstance(frame, Hello):
+            self._on_frame(self, call, frame, body)
+
+    def _greet(self, call: int, frame: Frame) -> None:
+        if self._process:
+            refusal: TidingsError | None = None
+            if not isinstance(frame, Hello) or frame.version != LINK_VERSION:
+                refusal = InvalidError(
+                    f"the broker speaks link version {LINK_VERSION}: use a client of its release"
+                )
+            elif frame.process != self._process:
+                refusal = UnavailableError(f"process {frame.process} has left this port")
+            if refusal:
+                self.reply(call, Failure.of(refusal))
+                self._transport.close()
+                return
+            self.reply(call, frame)
+        self._greeted = True
+        self._hello_timer.cancel()
+
+    def _refuse(self, reason: str) -> None:
+        log.warning("closing the connection with %s: %s", self.name, reason)
+        self.close()
+
+
+class SilenceError(UnavailableError):
+    """A peer neither answered nor closed its connection."""
+
+
+def expect(kind: type[F], frame: Frame) -> F:
+    if not isinstance(frame, kind):
+        raise UnavailableError(f"a peer answered {type(frame).__name__}, not {kind.__name__}")
+    return frame

@@ -1,0 +1,91 @@
+"""The folder that holds one process's spools. The simulator puts a faulty one in its place."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final, Protocol
+
+import psutil
+
+PARTS_PER_WRITE_MAX: Final = 1024  # IOV_MAX.
+
+
+class File(Protocol):
+    def append(self, parts: Sequence[bytes | memoryview]) -> None: ...
+    def read(self, position: int, size: int) -> bytes: ...
+    def size(self) -> int: ...
+    def close(self) -> None: ...
+
+
+class Disk(Protocol):
+    """Every call may raise OSError."""
+
+    boot: str  # Changes whenever the kernel restarts, and unsynced writes may be gone.
+
+    def names(self) -> list[str]: ...
+    def open(self, name: str, create: bool = False) -> File: ...
+    def sync(self, name: str, folder: bool) -> None: ...
+    def remove(self, name: str) -> None: ...
+
+
+class LocalFile:
+    __slots__ = ("_fd",)
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def append(self, parts: Sequence[bytes | memoryview]) -> None:
+        written = os.writev(self._fd, parts[:PARTS_PER_WRITE_MAX])
+        if written < sum(map(len, parts)):
+            rest = memoryview(b"".join(parts))[written:]
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+
+    def read(self, position: int, size: int) -> bytes:
+        return os.pread(self._fd, size, position)
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class LocalDisk:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        for parent in folder.resolve().parents[:3]:
+            if os.access(parent, os.R_OK):
+                _sync_path(parent)
+        self.boot = _boot_id()
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir())
+
+    def open(self, name: str, create: bool = False) -> File:
+        flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT | os.O_EXCL if create else 0)
+        return LocalFile(os.open(self.folder / name, flags, 0o600))
+
+    def sync(self, name: str, folder: bool) -> None:
+        _sync_path(self.folder / name)
+        if folder:
+            _sync_path(self.folder)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+
+def _sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return str(round(psutil.boot_time()))
