@@ -2,41 +2,29 @@
 
 import asyncio
 import functools
-import itertools
 import logging
-import random
 import time
 from collections import abc
-from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Final, NamedTuple
-
-import numpy as np
+from typing import Final
 
 from ..protocol.errors import InvalidError, NotFoundError, UnavailableError
-from ..protocol.frames import APPEND_BYTES_MAX, Appended
+from ..protocol.frames import Appended
 from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
-from ..protocol.mappings import Key, Mapping, check_mapping, keys_of, partitions_of
-from ..protocol.records import RECORD_BYTES_MAX, Draft, Framing, RecordError
+from ..protocol.mappings import Key, Mapping, check_mapping
+from ..protocol.records import Framing
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag, Producer
 from ..runtime.loop import LoopThread
 from .core import AsyncClient
+from .publisher_encoder import Encoded, Encoder
 from .publisher_feed import Pace, Pump, Source, batches
 
 log = logging.getLogger(__name__)
 
 ACKNOWLEDGE_WAIT_S: Final = 120.0  # For the commit of the transaction before.
-DRAFT_BYTES_MAX: Final = 8 << 20  # A larger batch is halved, down to a single message.
-
-assert max(DRAFT_BYTES_MAX, RECORD_BYTES_MAX) <= APPEND_BYTES_MAX
-
-
-class _Write(NamedTuple):
-    journal: str
-    framing: Framing
-    draft: Draft
 
 
 class _Appends:
@@ -54,13 +42,14 @@ class _Appends:
     def _settle(self, journal: str, append: asyncio.Future[Appended]) -> None:
         self._open.discard(append)
         if append.cancelled():
-            self._error = self._error or UnavailableError(
-                f"the client was closed during an append to {journal}, which may have committed."
-            )
+            self.fail(UnavailableError(f"an append to {journal} was cut off, and may have landed."))
         elif error := append.exception():
-            self._error = self._error or error
+            self.fail(error)
         else:
             self._ends[journal] = max(self._ends.get(journal, 0), append.result().end)
+
+    def fail(self, error: BaseException) -> None:
+        self._error = self._error or error
 
     def check(self) -> None:
         if self._error is not None:
@@ -84,8 +73,7 @@ class Publisher:
         self._client = client
         # A message outside a transaction rolls back its producer's open one, so each has its own.
         self._outside, self._inside = Producer.new(), Producer.new()
-        self._random = np.random.default_rng()
-        self._turn = random.randrange(1 << 30)
+        self._encoder = Encoder()
         self._specs: dict[str, JournalSpec] = {}
         self._sent = _Appends()
         self._in_transaction: dict[str, Framing] = {}
@@ -164,6 +152,11 @@ class Publisher:
             to = [self._specs[to]]
         await self._write_all(to, messages, key, mapping, self._sent, pending)
 
+    async def send_encoded(self, writes: Iterable[Encoded], *, pending: bool = False) -> None:
+        """`send` for messages that an `Encoder` has framed already, perhaps on another thread."""
+        for write in writes:
+            await self._write(write, self._sent, pending)
+
     async def flush(self) -> dict[str, int]:
         """Wait until all that was sent is durable, and return the end offsets.
 
@@ -203,6 +196,10 @@ class Publisher:
                 ends |= await append.wait()
             except NotFoundError:
                 log.warning("journal %s was deleted, so its acknowledgement is dropped", journal)
+            except Exception as error:
+                # Written again behind the next transaction, the intent would roll that back.
+                self._sent.fail(error)
+                raise
         return ends
 
     async def _write_all(
@@ -214,14 +211,12 @@ class Publisher:
         appends: _Appends,
         pending: bool,
     ) -> None:
-        if not specs:
-            raise NotFoundError("there is no journal to publish to. Create one first.")
         for spec in specs:
             framing_for(spec)  # Refused now, not when the first message happens to map to it.
         pace, written = Pace(), 0
         async with aclosing(batches(source, pace)) as gathered:
             async for batch in gathered:
-                writes, count, refusal = self._encode_valid(specs, batch, key, mapping)
+                writes, count, refusal = self._encoder.encode_valid(specs, batch, key, mapping)
                 for write in writes:
                     await self._write(write, appends, pending)
                 written += count
@@ -233,7 +228,7 @@ class Publisher:
                 pace.observe(count, sum(len(write.draft.content) for write in writes))
                 await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
 
-    async def _write(self, write: _Write, appends: _Appends, pending: bool) -> None:
+    async def _write(self, write: Encoded, appends: _Appends, pending: bool) -> None:
         await self._client.room(write.journal)
         while pending and write.journal in self._unacknowledged:
             await self._wait_acknowledged(write.journal)
@@ -258,55 +253,6 @@ class Publisher:
                 f"the last transaction in {journal} is still not acknowledged after "
                 f"{ACKNOWLEDGE_WAIT_S:.0f} s. Pass what ack_intents() returns to acknowledge()."
             ) from None
-
-    def _encode_valid(
-        self, specs: Sequence[JournalSpec], batch: list[object], key: Key | None, mapping: Mapping
-    ) -> tuple[list[_Write], int, RecordError | None]:
-        """The writes for all messages before the first bad one, their number, and its fault."""
-        refusal = None
-        while batch:
-            try:
-                return list(self._encode(specs, batch, key, mapping)), len(batch), refusal
-            except RecordError as error:
-                batch, refusal = batch[: error.index], error
-        return [], 0, refusal
-
-    def _encode(
-        self, specs: Sequence[JournalSpec], batch: list[object], key: Key | None, mapping: Mapping
-    ) -> Iterator[_Write]:
-        if key is None and len(specs) == 1:
-            yield from _drafts(specs[0], batch, range(len(batch)))
-            return
-        if key is not None:
-            partitions = partitions_of(keys_of(batch, key), [s.name for s in specs], mapping)
-        elif mapping == "random":
-            partitions = self._random.integers(len(specs), size=len(batch))
-        else:
-            partitions = np.arange(self._turn, self._turn + len(batch)) % len(specs)
-            self._turn += len(batch)
-        order = np.argsort(partitions.astype(np.min_scalar_type(len(specs))), kind="stable")
-        messages = np.fromiter(batch, object, len(batch))[order].tolist()
-        indexes = order.tolist()
-        bounds = [0, *np.cumsum(np.bincount(partitions, minlength=len(specs))).tolist()]
-        for spec, (begin, end) in zip(specs, itertools.pairwise(bounds), strict=True):
-            if begin < end:
-                yield from _drafts(spec, messages[begin:end], indexes[begin:end])
-
-
-def _drafts(spec: JournalSpec, messages: list[object], indexes: Sequence[int]) -> Iterator[_Write]:
-    framing = framing_for(spec)
-    try:
-        draft = framing.encode(messages)
-    except RecordError as error:
-        error.index = indexes[error.index]
-        raise
-    if len(draft.content) <= DRAFT_BYTES_MAX or len(messages) == 1:
-        yield _Write(spec.name, framing, draft)
-        return
-    del draft
-    half = len(messages) // 2
-    yield from _drafts(spec, messages[:half], indexes[:half])
-    yield from _drafts(spec, messages[half:], indexes[half:])
 
 
 def _check_messages(messages: object) -> None:

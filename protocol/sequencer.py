@@ -107,12 +107,14 @@ class Sequencer:
         journal: str,
         position: Position,
         *,
+        prune: bool = True,
         held_bytes_max: int = HELD_BYTES_MAX,
         batch_bytes: int = BATCH_BYTES,
     ) -> None:
         self._journal = journal
         self._states = ProducerStates(position.producers)
         self._read_through = position.read_through
+        self._prune = prune
         self._batch_bytes = batch_bytes
         # All of a producer's pending messages, or it has no entry. Oldest transaction first.
         self._held: dict[bytes, list[_Piece]] = {}
@@ -132,7 +134,7 @@ class Sequencer:
                 self._take(run, records, begin, end)
             else:
                 self._deliver_range(records, begin, end)
-        for producer in self._states.prune():
+        for producer in self._states.prune() if self._prune else ():
             self._drop_held(producer)
         self._read_through = records.end
         yield self._cut_batch(records.end)
