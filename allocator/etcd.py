@@ -1,0 +1,288 @@
+"""An asyncio client for the parts of etcd that we use, with fail-over between its members."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, Final, NamedTuple
+
+import grpc
+from etcd3 import etcdrpc
+
+from ..protocol.errors import InvalidError, UnavailableError
+from .keyspace import Check, Delete, KeyValue, Outcome, Put, Unwritten, Write
+
+__all__ = ["Check", "Delete", "Etcd", "Identity", "KeyValue", "LeaseLostError", "Outcome", "Put"]
+
+CALL_TIMEOUT_S: Final = 5.0
+ATTEMPT_TIMEOUT_S: Final = 2.0  # For a call that can be repeated on another member.
+CONNECT_TIMEOUT_S: Final = 1.0
+RETRY_PAUSE_S: Final = 0.05
+PAGE_KEYS_MAX: Final = 4096
+
+_CHANNEL_OPTIONS: Final = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),  # A revision comes whole, however many keys it has.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+# A member that is cut off from its quorum then refuses calls and ends watches, and we move on.
+_REQUIRE_LEADER: Final = (("hasleader", "true"),)
+
+
+class LeaseLostError(UnavailableError):
+    """The lease has expired or was revoked. The call changed nothing."""
+
+
+class Identity(NamedTuple):
+    cluster_id: int = 0
+    member_id: int = 0
+    raft_term: int = 0
+
+
+class _Endpoint:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self.kv = etcdrpc.KVStub(self.channel)
+        self.lease = etcdrpc.LeaseStub(self.channel)
+        self.watch = etcdrpc.WatchStub(self.channel)
+
+    async def connect(self, timeout_s: float) -> bool:
+        state = self.channel.get_state(try_to_connect=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while state in (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING):
+                    await self.channel.wait_for_state_change(state)
+                    state = self.channel.get_state(try_to_connect=True)
+        return state is grpc.ChannelConnectivity.READY
+
+
+class Etcd:
+    """Bound to the loop that first uses it. Every call ends in time or raises UnavailableError."""
+
+    def __init__(self, endpoints: Sequence[str], *, timeout_s: float = CALL_TIMEOUT_S) -> None:
+        if isinstance(endpoints, str) or not endpoints:
+            raise InvalidError(f"etcd endpoints must be a list of host:port, not {endpoints!r}")
+        self.endpoints = tuple(address.removeprefix("http://") for address in endpoints)
+        self.identity = Identity()  # Of the last reply.
+        self._timeout_s = timeout_s
+        self._opened: dict[str, _Endpoint] = {}
+        self._current = 0
+        self._closed = False
+
+    async def get(self, key: str) -> KeyValue | None:
+        """Linearizable, as is every read here."""
+        reply = await self._range(key=key.encode())
+        return _entry(reply.kvs[0]) if reply.kvs else None
+
+    async def range(self, prefix: str) -> tuple[list[KeyValue], int]:
+        """Every key under `prefix`, in order, and the one revision at which they were read."""
+        key, end = _span(prefix)
+        entries: list[KeyValue] = []
+        revision = 0
+        while True:
+            page = await self._range(key=key, range_end=end, limit=PAGE_KEYS_MAX, revision=revision)
+            revision = revision or page.header.revision
+            entries += map(_entry, page.kvs)
+            if not page.more:
+                return entries, revision
+            key = page.kvs[-1].key + b"\0"
+
+    async def revision(self) -> int:
+        return int((await self._range(key=b"\0", count_only=True)).header.revision)
+
+    async def unchanged(self, prefix: str, since: int, count: int) -> int | None:
+        """The present revision, if `prefix` has `count` keys and none is newer than `since`."""
+        key, end = _span(prefix)
+        reply = await self._range(
+            key=key, range_end=end, min_mod_revision=since + 1, keys_only=True, limit=1
+        )
+        return None if reply.kvs or reply.count != count else int(reply.header.revision)
+
+    async def txn(
+        self,
+        checks: Sequence[Check | Unwritten],
+        ops: Sequence[Put | Delete],
+        otherwise: Sequence[str] = (),
+    ) -> Outcome:
+        """Sent at most once: after UnavailableError it may have committed, or may yet."""
+        request = _txn_request(checks, ops, otherwise)
+        reply = await self._call(lambda to, **how: to.kv.Txn(request, **how), repeatable=False)
+        if reply.succeeded:
+            return Outcome(True, reply.header.revision)
+        found = (_entry(kv) for each in reply.responses for kv in each.response_range.kvs)
+        return Outcome(False, reply.header.revision, tuple(found))
+
+    async def grant(self, ttl_s: float) -> int:
+        """etcd rounds up, to whole seconds and to one and a half election timeouts."""
+        request = etcdrpc.LeaseGrantRequest(TTL=math.ceil(ttl_s))
+        # A lease whose reply is lost holds no key, and expires.
+        return int((await self._call(lambda to, **how: to.lease.LeaseGrant(request, **how))).ID)
+
+    async def renew(self, lease: int, attempt_s: float = ATTEMPT_TIMEOUT_S) -> int:
+        """Restart the lease's clock and return its seconds, or raise LeaseLostError."""
+
+        async def once(to: _Endpoint, **how: Any) -> Any:
+            call = to.lease.LeaseKeepAlive(iter([etcdrpc.LeaseKeepAliveRequest(ID=lease)]), **how)
+            try:
+                replies = [reply async for reply in call]
+            finally:
+                call.cancel()
+            if not replies:
+                raise UnavailableError(f"etcd at {to.address} did not answer a lease renewal")
+            return replies[0]
+
+        reply = await self._call(once, attempt_s=attempt_s)
+        if reply.TTL <= 0:
+            raise LeaseLostError(f"etcd lease {lease:x} has expired or was revoked")
+        return int(reply.TTL)
+
+    async def revoke(self, lease: int) -> None:
+        """End the lease and delete its keys. One that has already ended is no error."""
+        request = etcdrpc.LeaseRevokeRequest(ID=lease)
+        with contextlib.suppress(LeaseLostError):
+            await self._call(lambda to, **how: to.lease.LeaseRevoke(request, **how))
+
+    async def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Write], None]:
+        """Batches of whole revisions past `after`. However it ends, it raises UnavailableError."""
+        key, end = _span(prefix)
+        create = etcdrpc.WatchCreateRequest(key=key, range_end=end, start_revision=after + 1)
+        to = await self._connect(time.monotonic() + self._timeout_s)
+        requests = iter([etcdrpc.WatchRequest(create_request=create)])
+        call = to.watch.Watch(requests, metadata=_REQUIRE_LEADER)
+        cause = "the stream was closed"
+        try:
+            async for reply in call:
+                if reply.canceled or reply.compact_revision:
+                    cause = reply.cancel_reason or "its history was compacted"
+                    break
+                # The header's revision says nothing of what was delivered; each event's does.
+                yield [
+                    Write(e.kv.mod_revision, _text(e.kv.key), None if e.type else _entry(e.kv))
+                    for e in reply.events
+                ]
+        except grpc.aio.AioRpcError as error:
+            self._pass_over(to)
+            cause = error.details() or error.code().name
+        finally:
+            call.cancel()
+        raise UnavailableError(f"the watch on etcd at {to.address} ended: {cause}")
+
+    async def close(self) -> None:
+        self._closed = True
+        while self._opened:
+            await self._opened.popitem()[1].channel.close()
+
+    async def _range(self, **fields: Any) -> Any:
+        request = etcdrpc.RangeRequest(**fields)
+        return await self._call(lambda to, **how: to.kv.Range(request, **how))
+
+    async def _call(
+        self,
+        send: Callable[..., Awaitable[Any]],
+        *,
+        repeatable: bool = True,
+        attempt_s: float = ATTEMPT_TIMEOUT_S,
+    ) -> Any:
+        deadline = time.monotonic() + self._timeout_s
+        while True:
+            to = await self._connect(deadline)
+            timeout_s = deadline - time.monotonic()
+            if repeatable and len(self.endpoints) > 1:
+                timeout_s = min(timeout_s, attempt_s)
+            try:
+                reply = await send(to, timeout=timeout_s, metadata=_REQUIRE_LEADER)
+            except grpc.aio.AioRpcError as error:
+                said = f"etcd at {to.address}: {error.details() or error.code().name}"
+                if refusal := _refusal(error.code(), said):
+                    raise refusal from None
+                self._pass_over(to)
+                if not repeatable or time.monotonic() + RETRY_PAUSE_S >= deadline:
+                    raise UnavailableError(f"{said}. Check that a quorum of etcd is up.") from None
+                await asyncio.sleep(RETRY_PAUSE_S)
+            else:
+                header = reply.header
+                self.identity = Identity(header.cluster_id, header.member_id, header.raft_term)
+                return reply
+
+    async def _connect(self, deadline: float) -> _Endpoint:
+        """A connected member. Nothing has been sent yet, so even a write may try them all."""
+        while (left_s := deadline - time.monotonic()) > 0:
+            for _ in self.endpoints:
+                if self._closed:
+                    raise UnavailableError("this etcd client has been closed")
+                address = self.endpoints[self._current]
+                if address not in self._opened:
+                    self._opened[address] = _Endpoint(address)
+                to = self._opened[address]
+                if await to.connect(min(left_s / len(self.endpoints), CONNECT_TIMEOUT_S)):
+                    return to
+                self._pass_over(to)
+            await asyncio.sleep(RETRY_PAUSE_S)
+        raise UnavailableError(
+            f"cannot reach etcd at {', '.join(self.endpoints)}. Check that it is running there."
+        )
+
+    def _pass_over(self, failed: _Endpoint) -> None:
+        # Calls that fail together must move us on by one member, not by one each.
+        if self.endpoints[self._current] == failed.address:
+            self._current = (self._current + 1) % len(self.endpoints)
+
+
+def _refusal(code: grpc.StatusCode, said: str) -> Exception | None:
+    """The error for an answer that another member would repeat."""
+    if code is grpc.StatusCode.NOT_FOUND:
+        return LeaseLostError(said)
+    if code is grpc.StatusCode.INVALID_ARGUMENT or "larger than max" in said:
+        return InvalidError(f"{said}. Send fewer or smaller changes at once, each key only once.")
+    if code is grpc.StatusCode.OUT_OF_RANGE:
+        return UnavailableError(f"{said}. Try again.")
+    if "database space exceeded" in said:
+        return UnavailableError(f"{said}. Compact and defragment etcd, then disarm its alarm.")
+    return None
+
+
+def _txn_request(
+    checks: Sequence[Check | Unwritten], ops: Sequence[Put | Delete], otherwise: Sequence[str]
+) -> Any:
+    request, kind = etcdrpc.TxnRequest(), etcdrpc.Compare
+    compare = request.compare.add
+    for check in checks:
+        if isinstance(check, Unwritten):
+            key, end = _span(check.prefix)
+            bound = check.revision + 1
+            compare(key=key, range_end=end, target=kind.MOD, result=kind.LESS, mod_revision=bound)
+            continue
+        key = check.key.encode()
+        if check.mod_revision is not None:
+            compare(key=key, target=kind.MOD, mod_revision=check.mod_revision)
+        if check.create_revision is not None:
+            compare(key=key, target=kind.CREATE, create_revision=check.create_revision)
+    for op in ops:
+        if isinstance(op, Put):
+            put = request.success.add().request_put
+            put.key, put.value, put.lease = op.key.encode(), op.value, op.lease
+        else:
+            delete = request.success.add().request_delete_range
+            delete.key, delete.range_end = _span(op.key) if op.prefix else (op.key.encode(), b"")
+    for wanted in otherwise:
+        request.failure.add().request_range.key = wanted.encode()
+    return request
+
+
+def _span(prefix: str) -> tuple[bytes, bytes]:
+    if not prefix:
+        return b"\0", b"\0"
+    key = prefix.encode()
+    return key, key[:-1] + bytes([key[-1] + 1])  # UTF-8 has no byte 0xff.
+
+
+def _text(key: bytes) -> str:
+    return key.decode(errors="backslashreplace")
+
+
+def _entry(kv: Any) -> KeyValue:
+    return KeyValue(_text(kv.key), kv.value, kv.create_revision, kv.mod_revision, kv.lease)

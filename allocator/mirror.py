@@ -1,0 +1,169 @@
+"""A live copy of the keys under one etcd prefix.
+
+After any break in its watch the mirror lists everything again. Resuming would be cheaper, but a
+wiped or restored etcd can come back with the same cluster id and a higher revision, and only a
+listing is right in that case too.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from ..protocol.errors import UnavailableError
+from .etcd import CALL_TIMEOUT_S, RETRY_PAUSE_S, Etcd
+from .keyspace import Event, Keyspace
+
+__all__ = ["Event", "Mirror"]
+
+log = logging.getLogger(__name__)
+
+AUDIT_INTERVAL_S: Final = 1.0
+# How long a waiter relies on the watch alone before it asks whether there is anything to wait for.
+PROBE_AFTER_S_MIN: Final = 0.01
+PROBE_AFTER_S_MAX: Final = 0.5
+
+
+class Mirror(Keyspace):
+    def __init__(self, etcd: Etcd, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+        self.resets = 0  # How often etcd was seen to be another cluster, or to have gone back.
+        self._etcd = etcd
+        self._cluster_id = 0
+        self._suspect = False  # From the moment that is seen until the next listing.
+        self._advanced = asyncio.Event()
+        self._audit_now = asyncio.Event()
+        self._asking = asyncio.Lock()
+        self._probing = asyncio.Lock()
+        self._asks_begun = 0
+        self._answer = (0, 0)  # The number of the last ask to be answered, and etcd's revision.
+
+    async def load(self) -> None:
+        known = self.revision
+        entries, revision = await self._etcd.range(self.prefix)
+        if self._is_other_history(known, revision):
+            log.warning("etcd was wiped or restored: revision %d is now %d", known, revision)
+            self.resets += 1
+        elif revision < self.revision:
+            return  # The watch overtook this listing.
+        self._cluster_id, self._suspect = self._etcd.identity.cluster_id, False
+        self._answer = (0, 0)
+        self.replace(entries, revision)
+        self._wake()
+
+    async def run(self) -> None:
+        """Follow etcd until cancelled, through any outage. An observer's error ends it."""
+        listed = self.revision > 0
+        complained = False
+        while True:
+            try:
+                if not listed:
+                    await self.load()
+                    complained = False
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._watch(), name=f"watch {self.prefix}")
+                    tasks.create_task(self._audit(), name=f"audit {self.prefix}")
+            except* UnavailableError as errors:
+                if not complained:
+                    log.warning("listing %s again: %s", self.prefix, errors.exceptions[0])
+                complained = True
+            listed = False
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def wait_revision(self, revision: int, timeout_s: float = CALL_TIMEOUT_S) -> None:
+        """Wait until the mirror is as new as `revision`, which need not have touched the prefix."""
+        if self.revision < revision:
+            await self._wait(lambda: self.revision >= revision, timeout_s)
+
+    async def sync(self) -> None:
+        """Catch up with all that etcd had committed when this was called."""
+        resets = self.resets
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                revision = await self._ask()
+        except TimeoutError:
+            raise self._behind() from None
+        await self._wait(lambda: self.revision >= revision and not self._suspect, CALL_TIMEOUT_S)
+        if self.resets != resets:
+            await self.sync()
+
+    async def _ask(self) -> int:
+        """etcd's revision, by a request begun after this call. Those who queue share the next."""
+        begun = self._asks_begun
+        async with self._asking:
+            if self._answer[0] <= begun:
+                self._asks_begun += 1
+                known = self.revision
+                revision = await self._etcd.revision()
+                if self._is_other_history(min(known, self.revision), revision):
+                    self._suspect = True
+                    self._audit_now.set()
+                self._answer = (self._asks_begun, revision)
+            return self._answer[1]
+
+    async def _wait(self, done: Callable[[], bool], timeout_s: float) -> None:
+        patience_s = PROBE_AFTER_S_MIN
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not done():
+                    try:
+                        async with asyncio.timeout(patience_s):
+                            await self._advanced.wait()
+                    except TimeoutError:
+                        patience_s = min(2 * patience_s, PROBE_AFTER_S_MAX)
+                        async with self._probing:
+                            if not done():
+                                with contextlib.suppress(UnavailableError):
+                                    await self._probe()
+        except TimeoutError:
+            raise self._behind() from None
+
+    async def _probe(self) -> None:
+        """Skip over revisions that changed nothing under the prefix.
+
+        etcd's progress notices are meant for this, but in many releases they overtake events.
+        """
+        known = self.revision
+        revision = await self._etcd.unchanged(self.prefix, known, self.count())
+        if revision and self.revision == known and not self._is_other_history(known, revision):
+            self.revision = revision
+            self._wake()
+
+    async def _watch(self) -> None:
+        async with contextlib.aclosing(self._etcd.watch(self.prefix, self.revision)) as batches:
+            async for writes in batches:
+                self.apply(writes)
+                self._wake()
+
+    async def _audit(self) -> None:
+        """Raise if the watch is open but useless: its member froze, or etcd is not the same."""
+        owed = 0
+        while True:
+            known = self.revision
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(AUDIT_INTERVAL_S):
+                    await self._audit_now.wait()
+            self._audit_now.clear()
+            if self._suspect:
+                raise UnavailableError("etcd has gone back in time or is another cluster")
+            if self.revision == known < owed:
+                await self._probe()
+                if self.revision == known:
+                    raise UnavailableError(f"the watch is stuck at revision {known} of {owed}")
+            owed = await self._ask()
+
+    def _is_other_history(self, known: int, revision: int) -> bool:
+        """`known` was ours before the linearizable read that has just returned `revision`."""
+        return revision < known or self._cluster_id not in (0, self._etcd.identity.cluster_id)
+
+    def _wake(self) -> None:
+        self._advanced.set()
+        self._advanced = asyncio.Event()
+
+    def _behind(self) -> UnavailableError:
+        return UnavailableError(
+            f"cannot catch up with etcd at {', '.join(self._etcd.endpoints)} from revision "
+            f"{self.revision}. Check that a quorum of etcd is up."
+        )

@@ -1,0 +1,134 @@
+"""Real etcd servers on loopback: one for the whole run, and others that a test may abuse."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import pytest
+
+from tidings.cluster.programs import program
+
+START_TIMEOUT_S = 60
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+class EtcdServer:
+    """One etcd process. It keeps its ports and, unless wiped, its data from start to start."""
+
+    def __init__(self, directory, name="etcd", addresses=None):
+        self.name = name
+        self.data = Path(directory) / name
+        self.log = Path(directory) / f"{name}.log"
+        self.endpoint, self.peer = addresses or free_addresses(2)
+        self.endpoints = (self.endpoint,)
+        self.members = f"{name}=http://{self.peer}"
+        self.token = "tidings"  # With the peer addresses, this decides the cluster id.
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def launch(self):
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        flags = {
+            "name": self.name,
+            "data-dir": self.data,
+            "listen-client-urls": f"http://{self.endpoint}",
+            "advertise-client-urls": f"http://{self.endpoint}",
+            "listen-peer-urls": f"http://{self.peer}",
+            "initial-advertise-peer-urls": f"http://{self.peer}",
+            "initial-cluster": self.members,
+            "initial-cluster-token": self.token,
+            "heartbeat-interval": 50,
+            "election-timeout": 500,  # Allows leases of one second.
+            "pre-vote": "true",
+        }
+        command = [program("etcd"), *(f"--{flag}={value}" for flag, value in flags.items())]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def start(self):
+        self.launch()
+        self.wait_ready()
+        return self
+
+    def wait_ready(self):
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, HTTPException, ValueError):
+                if "header" in self.post("kv/range", key="AA=="):
+                    return
+            time.sleep(0.02)
+        self.stop()
+        raise RuntimeError(f"etcd did not start:\n{self.log.read_text()[-2000:]}")
+
+    def post(self, path, **body):
+        """Call etcd's JSON gateway."""
+        with contextlib.closing(HTTPConnection(self.endpoint, timeout=5)) as connection:
+            connection.request("POST", f"/v3/{path}", json.dumps(body))
+            return json.load(connection.getresponse())
+
+    def is_leader(self):
+        status = self.post("maintenance/status")
+        return status.get("leader") == status["header"]["member_id"]
+
+    def stop(self):
+        """SIGKILL: etcd must need no warning."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def wipe(self):
+        self.stop()
+        shutil.rmtree(self.data)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def etcd_cluster(directory, size=3):
+    addresses = free_addresses(2 * size)
+    servers = [EtcdServer(directory, f"etcd{n}", addresses[n::size]) for n in range(size)]
+    members = ",".join(server.members for server in servers)
+    try:
+        for server in servers:
+            server.members = members
+            server.launch()
+        for server in servers:
+            server.wait_ready()
+        yield servers
+    finally:
+        for server in servers:
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def etcd_endpoints(tmp_path_factory):
+    """Shared by all tests, so use a prefix of your own."""
+    with EtcdServer(tmp_path_factory.mktemp("etcd")) as server:
+        yield server.endpoints
