@@ -1,0 +1,134 @@
+"""The shell around the decision: while we are the oldest member, decide, commit, and read back."""
+
+import asyncio
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable
+from collections.abc import Set as AbstractSet
+from typing import Any, Final
+
+from ..protocol.errors import InvalidError, UnavailableError
+from .decision import decide
+from .etcd import RETRY_PAUSE_S, Etcd, LeaseLostError
+from .keyspace import Txn
+from .membership import Membership
+from .mirror import Mirror
+from .placement import Placement, State
+
+log = logging.getLogger(__name__)
+
+TXNS_IN_FLIGHT_MAX: Final = 8  # etcd syncs its log once for all that arrive together.
+REFUSED_PAUSE_S: Final = 1.0
+
+
+async def allocate(
+    etcd: Etcd,
+    placement: Placement[Any],
+    membership: Membership,
+    *,
+    ready_at_once: bool,
+    balance_primaries: bool = True,
+) -> None:
+    """Run until cancelled. Every member does, and the oldest acts.
+
+    With `ready_at_once`, a new assignment counts as ready without a report from its member.
+    """
+    policy = functools.partial(
+        decide, ready_at_once=ready_at_once, balance_primaries=balance_primaries
+    )
+    leader = _Leader(etcd, placement, membership, policy)
+    stop_observing = placement.observe(leader.on_change)
+    try:
+        await leader.run()
+    finally:
+        stop_observing()
+
+
+class _Leader:
+    def __init__(
+        self,
+        etcd: Etcd,
+        placement: Placement[Any],
+        membership: Membership,
+        policy: Callable[[State], list[Txn]],
+    ) -> None:
+        assert isinstance(placement.mirror, Mirror), "a leader must be able to wait for etcd"
+        self._etcd = etcd
+        self._mirror = placement.mirror
+        self._placement = placement
+        self._membership = membership
+        self._policy = policy
+        self._changed = asyncio.Event()
+        self._member_left = False
+        self._members: frozenset[int] = (
+            frozenset()
+        )  # The create revisions that the round began with.
+
+    def on_change(self, _items: AbstractSet[str], members_changed: bool) -> None:
+        self._changed.set()
+        if members_changed and not self._members <= self._present():
+            self._member_left = True
+
+    async def run(self) -> None:
+        in_doubt = False
+        while True:
+            self._changed.clear()
+            try:
+                if in_doubt:
+                    await self._mirror.sync()
+                    in_doubt = False
+                if not (self._leads() and await self._round()):
+                    await self._changed.wait()
+            except UnavailableError as error:
+                if not in_doubt:
+                    log.warning(
+                        "allocation of %s must wait: %s", self._placement.keys.prefix, error
+                    )
+                in_doubt = True
+                await asyncio.sleep(RETRY_PAUSE_S)
+            except InvalidError as error:
+                log.error("etcd refused an allocation; restore its default limits: %s", error)
+                in_doubt = True
+                await asyncio.sleep(REFUSED_PAUSE_S)
+
+    def _leads(self) -> bool:
+        oldest = self._placement.leader()
+        return oldest is not None and 0 != oldest.lease == self._membership.lease
+
+    def _present(self) -> frozenset[int]:
+        return frozenset(member.create_revision for member in self._placement.members.values())
+
+    async def _round(self) -> bool:
+        """Returns whether there was anything to do."""
+        self._members, self._member_left = self._present(), False
+        # In a thread, so that the loop goes on serving and renewing leases.
+        queue = deque(await asyncio.to_thread(self._policy, self._placement.state()))
+        if not queue:
+            return False
+        revisions: list[int] = []
+        errors: list[Exception] = []
+
+        async def commit() -> None:
+            # A fail-over does not wait for the rest of a long round.
+            while queue and not errors:
+                txn = queue.popleft()
+                try:
+                    revisions.append((await self._etcd.txn(txn.checks, txn.ops)).revision)
+                except (UnavailableError, InvalidError) as error:
+                    errors.append(error)
+                if self._member_left:
+                    return
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(len(queue), TXNS_IN_FLIGHT_MAX)):
+                tasks.create_task(commit())
+        for error in errors:
+            if not isinstance(error, LeaseLostError):
+                raise error
+        # Deciding again before our own writes are in view would only repeat them.
+        if errors:
+            await self._mirror.sync()
+        else:
+            await self._mirror.wait_revision(max(revisions))
+        return True
