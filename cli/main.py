@@ -9,6 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
+from . import cluster
 
 app = typer.Typer(
     name="tidings",
@@ -23,6 +24,11 @@ app = typer.Typer(
 @app.callback()
 def root() -> None:
     """Replicated journals that are also files in a bucket, and exactly-once consumers."""
+
+
+app.command()(cluster.up)
+app.command()(cluster.down)
+app.command()(cluster.status)
 
 
 def main() -> None:

@@ -3,11 +3,26 @@
 import os
 
 from ..protocol.errors import NotFoundError
+from . import processes
+from .folder import Folder, Run
 
 
 def find_address(address: str | None) -> str:
+    """`address`, else $TIDINGS_ADDRESS, else that of the cluster that a bare `up` started."""
     if found := address or os.environ.get("TIDINGS_ADDRESS"):
         return found
+    if run := live_run(Folder.default()):
+        return run.address
     raise NotFoundError(
-        "no cluster was named. Start one with `tidings up`, or give --address or TIDINGS_ADDRESS."
+        "no cluster was found. Start one with `tidings up`, or name a running one with "
+        "--address or TIDINGS_ADDRESS."
     )
+
+
+def live_run(folder: Folder) -> Run | None:
+    """The folder's run, if any process of it is left."""
+    run = folder.run()
+    if run is None or not run.address:
+        return None
+    alive = processes.find(run.pids["supervisor"], run.tag) or processes.tagged(run.tag)
+    return run if alive else None

@@ -5,6 +5,7 @@ import msgspec
 # Everything that Tidings keeps in etcd lies under this prefix. The number is the format version.
 ETCD_ROOT = "/tidings/v1/"
 RAY_NAMESPACE = "tidings"
+LEASE_S = 5.0
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,5 +23,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int = 1  # JournalReplica processes.
     journal_limit: int = 4096
     backlog_bytes: int = 4 << 30  # The most that one JournalReplica keeps for a slow store.
-    lease_s: float = 5.0  # How long a silent process keeps its assignments.
+    lease_s: float = LEASE_S  # How long a silent process keeps its assignments.
     logs: str = ""  # The folder for log files. Without one, processes log to stderr.

@@ -1,1 +1,56 @@
-"""Tidings: replicated journals that are also files in a bucket, and exactly-once consumers."""
+"""Tidings: replicated journals that are also files in a bucket, and exactly-once consumers.
+
+Each name is imported on first use, so that `import tidings` costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .client.blocking import Client
+    from .client.core import AsyncClient
+    from .cluster.apps import App
+    from .cluster.entry import connect, local
+    from .cluster.handle import Cluster
+    from .consumer.api import Consumer, Transaction, query
+    from .protocol import errors
+    from .protocol.errors import TidingsError
+
+__all__ = [
+    "App",
+    "AsyncClient",
+    "Client",
+    "Cluster",
+    "Consumer",
+    "TidingsError",
+    "Transaction",
+    "connect",
+    "errors",
+    "local",
+    "query",
+]
+
+_HOMES = {
+    "App": ".cluster.apps",
+    "AsyncClient": ".client.core",
+    "Client": ".client.blocking",
+    "Cluster": ".cluster.handle",
+    "Consumer": ".consumer.api",
+    "TidingsError": ".protocol.errors",
+    "Transaction": ".consumer.api",
+    "connect": ".cluster.entry",
+    "local": ".cluster.entry",
+    "query": ".consumer.api",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name):
+        if name == "errors":
+            return importlib.import_module(".protocol.errors", __name__)
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name], __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,72 @@
+"""The JournalReplica actor, and how a broker starts and ends its own."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from typing import Any, Final
+
+import psutil
+from ray.exceptions import RayError
+
+from ..broker.replica_service import ReplicaService
+from ..protocol.errors import NotFoundError, UnavailableError
+from ..protocol.routes import Process
+from ..runtime.logs import start_logging
+from ..runtime.loop import LoopThread
+from ..runtime.settings import Settings
+from .shell import exit_process, start_here
+
+START_WAIT_S: Final = 60.0
+
+
+class JournalReplica:
+    """Holds the replicas that its broker gives it. Their bytes travel by its link, not by Ray."""
+
+    def __init__(self, settings: Settings, slot: int, journal: str) -> None:
+        start_logging(settings.logs, f"{settings.name}.replica-{slot}")
+        self._thread = LoopThread("replica")
+
+        async def start() -> tuple[ReplicaService, Process]:
+            service = ReplicaService(settings, slot, journal)
+            return service, await service.start()
+
+        service, self._process = self._thread.run(start())
+        self._thread.spawn(service.run()).add_done_callback(exit_process)
+
+    def describe(self) -> Process:
+        return self._process
+
+
+class ReplicaSpawner:
+    """The broker owns these actors' only lasting handles, so Ray ends them when it ends."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._running: dict[str, tuple[Any, psutil.Process]] = {}
+        # Creating an actor blocks while Ray's head is away. That must not use up shared threads.
+        self._creator = concurrent.futures.ThreadPoolExecutor(1, "create-actor")
+
+    async def start(self, slot: int, journal: str = "") -> Process:
+        try:
+            async with asyncio.timeout(START_WAIT_S):
+                handle = await asyncio.get_running_loop().run_in_executor(
+                    self._creator, start_here, JournalReplica, self._settings, slot, journal
+                )
+                process: Process = await handle.describe.remote()
+            started = psutil.Process(process.pid)
+        except (TimeoutError, RayError, psutil.NoSuchProcess) as error:
+            cause = str(error) or "Ray's head may be away"
+            raise UnavailableError(f"a JournalReplica did not start: {cause}") from error
+        self._running = {id: held for id, held in self._running.items() if held[1].is_running()}
+        self._running[process.id] = handle, started
+        return process
+
+    async def kill(self, process: Process) -> None:
+        if held := self._running.pop(process.id, None):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                held[1].kill()
+
+    async def handle(self, process_id: str) -> Any:
+        if process_id not in self._running:
+            raise NotFoundError(f"JournalReplica {process_id} has ended. Ask for the route again.")
+        return self._running[process_id][0]

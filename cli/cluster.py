@@ -1,0 +1,134 @@
+"""`tidings up`, `down` and `status`."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..protocol.errors import NotFoundError
+from .common import Address, find_address
+
+if TYPE_CHECKING:
+    from ..cluster.folder import Folder
+    from ..cluster.status import Status
+
+Directory = Annotated[
+    str | None,
+    typer.Option(
+        "--dir",
+        metavar="FOLDER",
+        help="The cluster's folder. Default: tidings/default in $XDG_DATA_HOME or ~/.local/share.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
+
+
+def up(
+    dir: Directory = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Where journals' files go: file:///dir/ or s3://bucket/dir/. It is remembered. "
+            "Default: inside the cluster's folder.",
+        ),
+    ] = None,
+    brokers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="How many, in zones a, b, c in turn. Default: as before, or 3."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a cluster on this machine, or continue one, and return when it is ready."""
+    from ..cluster import launch
+    from ..cluster.layout import Request
+
+    folder = _folder(dir)
+    request = Request(store, brokers)
+    if sys.stderr.isatty():
+        print(f"Starting the cluster in {folder.path} ...", file=sys.stderr)
+    started = launch.start(folder, request)
+    found = _status(started.run.address, folder)
+    _show(found, as_json)
+    if len(found.brokers) == 1:
+        _warn("with one broker, a journal takes appends only if its spec says `replication: 1`.")
+    if dir is not None and not as_json:
+        print(f"\nFor other commands to find it: export TIDINGS_ADDRESS={found.address}")
+
+
+def down(dir: Directory = None) -> None:
+    """Stop a local cluster, once all its bytes are in the store. Its folder is kept."""
+    from ..cluster import launch
+
+    folder = _folder(dir)
+    if launch.stop(folder):
+        return
+    print(f"The cluster in {folder.path} was not running.", file=sys.stderr)
+    if (layout := folder.layout()) and not layout.uploaded:
+        _warn(
+            "it did not stop cleanly, so the store may lack some bytes until it is started again."
+        )
+
+
+def status(
+    address: Address = None,
+    dir: Annotated[
+        str | None, typer.Option("--dir", metavar="FOLDER", help="A local cluster's folder.")
+    ] = None,
+    as_json: Json = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if there is a warning.")] = False,
+) -> None:
+    """Show the brokers by zone, and what needs attention."""
+    from ..cluster.discovery import live_run
+
+    if dir is None:
+        found = _status(find_address(address), None)
+    elif address is not None:
+        raise typer.BadParameter("give --dir or --address, not both")
+    elif run := live_run(folder := _folder(dir)):
+        found = _status(run.address, folder)
+    else:
+        raise NotFoundError(f"no cluster is running in {folder.path}. Start it with `tidings up`.")
+    _show(found, as_json)
+    if check and found.warnings:
+        raise typer.Exit(1)
+
+
+def _folder(dir: str | None) -> "Folder":
+    from ..cluster.folder import Folder
+
+    return Folder.default() if dir is None else Folder(dir)
+
+
+def _status(address: str, folder: "Folder | None") -> "Status":
+    from ..cluster.status import status_of
+
+    return status_of(address, folder)
+
+
+def _warn(warning: str) -> None:
+    sys.stdout.flush()
+    print(f"warning: {warning}", file=sys.stderr)
+
+
+def _show(found: "Status", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(found.as_json()))
+    else:
+        shards = {row["id"] for row in found.processes if row["role"] == "shard"}
+        print(f"address   {found.address}\nstore     {found.store}")
+        print(f"journals  {found.journals}\nshards    {len(shards)}\n")
+        rows = [("ZONE", "BROKER", "ENDPOINT", "PID", "REPLICAS", "PRIMARIES", "STATE")]
+        for each in found.brokers:
+            numbers = str(each.pid), str(each.replicas), str(each.primaries)
+            state = "draining" if each.exiting else "up"
+            rows.append((each.zone, each.name, each.grpc, *numbers, state))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for warning in found.warnings:
+        _warn(warning)

@@ -1,0 +1,72 @@
+"""The two ways to get a `Cluster`."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from typing import TYPE_CHECKING
+
+from . import launch
+from .discovery import find_address
+from .folder import Folder
+from .layout import Request
+
+if TYPE_CHECKING:
+    from .handle import Cluster
+
+
+def connect(address: str | None = None) -> "Cluster":
+    """Reach a running cluster: the one at `address`, else at $TIDINGS_ADDRESS, else the one that
+    a bare `tidings up` started. Closing the result leaves the cluster running."""
+    from .handle import Cluster
+
+    return Cluster(find_address(address))
+
+
+def local(
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    store: str | None = None,
+    brokers: int | None = None,
+    lease_s: float | None = None,
+) -> "Cluster":
+    """Start a cluster on this machine. It stops when closed, or when this process ends.
+
+    With `dir` its data is kept there, and a later call continues from it; without, it is removed.
+    `store` is the URL for journals' files, by default a folder inside `dir`. `brokers` (3) take
+    zones a, b and c in turn. `lease_s` (5) is how long a silent process keeps its work.
+    """
+    request = Request(store, brokers, lease_s)
+    folder = Folder(tempfile.mkdtemp(prefix="tidings-") if dir is None else dir)
+    try:
+        started = launch.start(folder, request, owned=True, temporary=dir is None)
+    except BaseException:
+        if dir is None and not folder.logs.exists():
+            shutil.rmtree(folder.path, ignore_errors=True)
+        raise
+    assert started.supervisor
+    supervisor, owner = started.supervisor, os.getpid()
+
+    def stop() -> None:
+        atexit.unregister(close_at_exit)
+        try:
+            # Another may have stopped it, and even started a new one in the same folder.
+            run = folder.run()
+            if run and run.tag == started.run.tag:
+                launch.stop(folder)
+        finally:
+            supervisor.poll()
+
+    def close_at_exit() -> None:
+        if os.getpid() == owner:
+            cluster.close()
+
+    try:
+        from .handle import Cluster
+
+        cluster = Cluster(started.run.address, folder, stop)
+    except BaseException:
+        stop()
+        raise
+    atexit.register(close_at_exit)
+    return cluster

@@ -1,0 +1,238 @@
+"""Ray and the brokers on it: starting them, adding and draining one, and replacing a dead Ray."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable
+from typing import Final
+
+from ..client.grpc_directory import GrpcDirectory
+from ..protocol.errors import InvalidError, NotFoundError, TidingsError, UnavailableError
+from ..protocol.labels import Selector
+from ..protocol.names import quote
+from ..protocol.routes import BrokerInfo
+from ..runtime import control
+from ..runtime.logs import log_path
+from ..runtime.settings import Settings
+from . import brokers, processes
+from .folder import BROKERS_MAX, HOST, BrokerPlan, Folder, Layout, Run
+from .ports import Ports
+from .ray_attach import head_answers
+from .ray_node import RayNode
+
+log = logging.getLogger(__name__)
+
+BROKER_START_S: Final = 120.0
+DESCRIBE_WAIT_S: Final = 2.0
+DRAIN_S: Final = 120.0
+HANDOVER_S: Final = 10.0  # A broker that is replaced keeps its spools, so it need not finish.
+REBUILD_PAUSE_S_MAX: Final = 30.0
+POOL_MAX: Final = 4
+_ZONE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+def pool_size(cores: int, broker_count: int) -> int:
+    """JournalReplica processes for each broker. Half the cores are left for everything else."""
+    return max(1, min(POOL_MAX, cores // (2 * broker_count)))
+
+
+class Fleet:
+    """`changed` is called whenever the layout or the run has been altered."""
+
+    def __init__(
+        self, folder: Folder, layout: Layout, run: Run, ports: Ports, changed: Callable[[], None]
+    ) -> None:
+        self._folder, self._layout, self._run = folder, layout, run
+        self._ports, self._changed = ports, changed
+        self._numbers = itertools.count(1)
+        self._nodes: list[RayNode] = []  # The last is the one in use.
+        self._changing = asyncio.Lock()
+
+    async def start_ray(self) -> None:
+        node = RayNode(self._folder, self._run, next(self._numbers))
+        try:
+            await node.start()
+        except BaseException:
+            await node.kill()
+            raise
+        log.info("Ray is at %s", node.address)
+        self._nodes.append(node)
+        self._run.ray = node.address
+        self._run.pids.update(node.pids)
+        self._changed()
+
+    async def start_brokers(self, plans: list[BrokerPlan]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for plan in plans:
+                tasks.create_task(self._start(plan))
+
+    async def keep(self) -> None:
+        """Replace Ray whenever it breaks. Ray itself restarts a broker that dies."""
+        while True:
+            await self._nodes[-1].broken()
+            log.warning("a process of Ray's has ended: starting a new Ray")
+            pause_s = 1.0
+            async with self._changing:
+                while not await self._try_rebuild():
+                    await asyncio.sleep(pause_s)
+                    pause_s = min(2 * pause_s, REBUILD_PAUSE_S_MAX)
+
+    async def settle(self, timeout_s: float) -> None:
+        """Wait, but no longer than that, for a change that is under way."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s), self._changing:
+                pass
+
+    async def kill(self) -> None:
+        for node in self._nodes:
+            await node.kill_head()
+            await node.kill()
+
+    async def trouble(self) -> str:
+        """What keeps the cluster from being ready, or nothing."""
+        if self._changing.locked() or not self._nodes[-1].is_whole():
+            return "Ray or a broker is being replaced"
+        # Each is asked, since a client may turn to any of them next.
+        for plan in list(self._layout.brokers):
+            directory = GrpcDirectory(plan.grpc)
+            try:
+                info = await asyncio.wait_for(directory.describe(), DESCRIBE_WAIT_S)
+            except (TimeoutError, UnavailableError):
+                return f"{plan.name} does not answer"
+            finally:
+                await directory.close()
+            whole = {broker.name for broker in info.brokers if self._is_running(broker)}
+            for other in self._layout.brokers:
+                if other.name not in whole:
+                    return f"{other.name} has not joined"
+        return ""
+
+    def _is_running(self, broker: BrokerInfo) -> bool:
+        pids = [broker.pid, *(process.pid for process in broker.pool)]
+        return len(pids) > 1 and all(processes.find(pid, self._run.tag) for pid in pids)
+
+    async def add(self, zone: str) -> str:
+        if not isinstance(zone, str) or not _ZONE.fullmatch(zone):
+            raise InvalidError(f"zone {quote(zone)} is not valid: use letters, digits and - _ .")
+        async with self._changing:
+            if len(self._layout.brokers) >= BROKERS_MAX:
+                raise InvalidError(f"a local cluster has at most {BROKERS_MAX} brokers")
+            await self._require_head()
+            plan = self._layout.plan_broker(zone)
+            plan.grpc_port, plan.http_port = self._ports.reserve(0), self._ports.reserve(0)
+            # It is remembered first, and even if it fails: from its start it may hold spools.
+            self._changed()
+            await self._start(plan)
+        return plan.name
+
+    async def drain(self, name: str) -> None:
+        async with self._changing:
+            plan = await self._check_drain(name)
+            await brokers.order(self._run, name, "stop_consumers", DRAIN_S, drain=True)
+            if problem := await brokers.order(self._run, name, "stop", DRAIN_S, drain=True):
+                await processes.kill(brokers.broker_process(self._run, name))
+                raise UnavailableError(f"the drain did not finish, so the broker stays. {problem}")
+            self._layout.brokers.remove(plan)
+            self._changed()
+            await self._nodes[-1].remove_broker(name)
+            await processes.kill(brokers.broker_process(self._run, name))
+            self._ports.release(plan.grpc_port, plan.http_port)
+            await asyncio.to_thread(shutil.rmtree, self._folder.brokers / name, ignore_errors=True)
+
+    async def _check_drain(self, name: str) -> BrokerPlan:
+        plans = {plan.name: plan for plan in self._layout.brokers}
+        if name not in plans:
+            raise NotFoundError(f"there is no broker {quote(name)}: there are {', '.join(plans)}")
+        if len(plans) == 1:
+            raise InvalidError(
+                f"{name} is the last broker. Add another first, or stop the cluster."
+            )
+        directory = GrpcDirectory(self._layout.address)
+        try:
+            journals = (await directory.list(Selector())).journals
+        finally:
+            await directory.close()
+        for journal in journals:
+            if journal.spec.replication >= len(plans):
+                raise InvalidError(
+                    f"journal {journal.name} needs {journal.spec.replication} brokers, and "
+                    f"{len(plans) - 1} would be left. Add one first, or lower its replication."
+                )
+        await self._require_head()
+        return plans[name]
+
+    async def _require_head(self) -> None:
+        if not await asyncio.to_thread(head_answers, self._run.ray):
+            raise UnavailableError("Ray's head does not answer. See `tidings status`.")
+
+    async def _start(self, plan: BrokerPlan) -> None:
+        layout, socket = self._layout, self._run.socket(plan.name)
+        directory = self._folder.brokers / plan.name
+        directory.mkdir(parents=True, exist_ok=True)
+        settings = Settings(
+            etcd=(layout.etcd,),
+            ray=self._run.ray,
+            store=layout.store,
+            address=layout.address,
+            zone=plan.zone,
+            name=plan.name,
+            directory=str(directory),
+            host=HOST,
+            grpc_port=plan.grpc_port,
+            http_port=plan.http_port,
+            replicas=pool_size(os.cpu_count() or 1, len(layout.brokers)),
+            lease_s=layout.lease_s,
+            logs=str(self._folder.logs),
+        )
+        try:
+            async with asyncio.timeout(BROKER_START_S):
+                await self._nodes[-1].start_broker(settings, socket)
+                while True:
+                    with contextlib.suppress(control.NoAnswerError):
+                        await control.ask(socket, "ready", BROKER_START_S)
+                        break
+                    if not self._nodes[-1].is_whole():
+                        raise UnavailableError("Ray ended meanwhile")
+                    await asyncio.sleep(processes.POLL_S)
+        except (TimeoutError, TidingsError) as error:
+            cause = str(error).rstrip(".") or f"it was not ready within {BROKER_START_S:.0f} s"
+            raise UnavailableError(
+                f"{plan.name} did not start: {cause}. See {log_path(self._folder.logs, plan.name)}."
+            ) from error
+        log.info("%s is ready in zone %s at %s", plan.name, plan.zone, plan.grpc)
+
+    async def _try_rebuild(self) -> bool:
+        """Start a new Ray beside the old, and move the brokers one by one, so appends go on."""
+        rebuilt = False
+        try:
+            for node in self._nodes:
+                await node.kill_head()
+            await self.start_ray()
+            plans = list(self._layout.brokers)
+            # A worker beside a new broker would compete with the old one for its name.
+            await brokers.stop_consumers(self._run, [plan.name for plan in plans])
+            dead = [plan for plan in plans if not brokers.broker_process(self._run, plan.name)]
+            await self.start_brokers(dead)
+            for plan in plans:
+                if plan not in dead:
+                    if problem := await brokers.order(self._run, plan.name, "stop", HANDOVER_S):
+                        log.warning("replacing a broker that has not uploaded all: %s", problem)
+                    await processes.kill(brokers.broker_process(self._run, plan.name))
+                    await self._start(plan)
+            while len(self._nodes) > 1:
+                await self._nodes.pop(0).kill()
+            log.info("every broker now runs on the new Ray")
+            rebuilt = True
+        except* (TidingsError, OSError) as errors:
+            log.error("could not replace Ray, and will try again: %s", errors.exceptions[0])
+            # Nodes that carry no broker must not pile up.
+            pids = [brokers.broker_process(self._run, plan.name) for plan in self._layout.brokers]
+            for node in self._nodes[:-1]:
+                if not any(each and processes.find(each.pid, node.tag) for each in pids):
+                    self._nodes.remove(node)
+                    await node.kill()
+        return rebuilt

@@ -1,0 +1,308 @@
+"""`Cluster`: a running cluster, as a script sees it."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+
+from ..client.blocking import Client
+from ..client.publisher import Publisher
+from ..protocol import mappings
+from ..protocol.errors import NotAllowedError, UnavailableError
+from ..protocol.labels import Selector
+from ..protocol.routes import ClusterInfo
+from ..runtime import control
+from ..runtime.loop import shared_loop
+from . import everyday, ray_attach
+from .folder import Folder
+from .status import ProcessRow, Status, gather_status, read_run
+
+if TYPE_CHECKING:
+    from ..consumer.api import Consumer
+    from .apps import App, Apps
+
+T = TypeVar("T")
+
+CHANGE_WAIT_S: Final = 300.0  # Above the supervisor's own limits on adding or draining a broker.
+HANDLE_WAIT_S: Final = 30.0
+
+
+class Cluster:
+    """Made by `tidings.local()` or `tidings.connect()`. Threads may share it.
+
+    `address` is what others connect to, `store` the default store's URL, `client` the byte-level
+    API, and `aio` the same calls as here for use inside an event loop.
+    """
+
+    def __init__(
+        self, address: str, folder: Folder | None = None, stop: Callable[[], None] | None = None
+    ) -> None:
+        self.address = address
+        self.client = Client(address)
+        self.aio = AsyncCluster(self)
+        self._folder, self._stop = folder, stop
+        self._publisher = Publisher(self.client.core)
+        self._lock = threading.Lock()
+        self._made_apps: Apps | None = None
+        self._ray = ""
+        self._closed = False
+        try:
+            self.store = self.info.store
+        except BaseException:
+            self.client.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"<tidings.Cluster at {self.address}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnect and, if `local()` started the cluster, stop it."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            if self._made_apps:
+                self._made_apps.close()
+            self.client.close()
+        finally:
+            if self._stop:
+                try:
+                    ray_attach.detach(self._ray)  # Ray would end this process along with its node.
+                finally:
+                    self._stop()
+
+    @property
+    def info(self) -> ClusterInfo:
+        """What the cluster says of itself now."""
+        return self.client.run(self.client.core.directory.describe())
+
+    def create(self, name: str, *, partitions: int | None = None, **fields: object) -> str:
+        """Create a journal, or replace its spec, and return a selector for it.
+
+        With `partitions`, the journals are `name/part-000` and so on, with the label `topic=name`.
+        `fields` are those of a spec: `labels={"app": "web"}`, `replication=3`, `retention="7d"`.
+        """
+        return self.client.run(everyday.create(self.client.core, name, partitions, fields))
+
+    def publish(
+        self,
+        selector: Selector | str,
+        messages: Iterable[object],
+        key: mappings.Key | None = None,
+        *,
+        mapping: mappings.Mapping = "modulo",
+    ) -> dict[str, int]:
+        """Write messages to the matching journals. Returns their end offsets once all is durable.
+
+        `key` is a field's name or a function. Messages with one key go to one journal, in order.
+        """
+        return self._publisher.publish_blocking(
+            shared_loop(), selector, messages, key=key, mapping=mapping
+        )
+
+    def read(self, selector: Selector | str, type: Any = Any) -> Iterator[Any]:
+        """The committed messages of each matching journal in turn, up to its head."""
+        batches = everyday.read_batches(self.client.core, self.client.select(selector), type)
+
+        def messages() -> Iterator[Any]:
+            try:
+                while (batch := self.client.run(_next(batches))) is not None:
+                    yield from batch
+            finally:
+                shared_loop().spawn(_close(batches))  # The collector may run this on any thread.
+
+        return messages()
+
+    def flush(self, selector: Selector | str) -> dict[str, int]:
+        """Return each matching journal's end offset, once its store holds all up to there."""
+        return self.client.run(everyday.flush(self.client.core, selector))
+
+    def submit(
+        self, consumer: "type[Consumer[Any]] | str", *, name: str, sources: str, **options: Any
+    ) -> "App":
+        """Run a consumer with a shard for each journal that `sources` selects, now or later."""
+        return self._apps().submit(consumer, name=name, sources=sources, **options)
+
+    def app(self, name: str) -> "App":
+        """The application that was submitted under that name."""
+        return self._apps().app(name)
+
+    def shard(self, id: str, read_through: Mapping[str, int] | None = None, **options: Any) -> Any:
+        """The Ray actor handle of a shard's primary, once it has read through those offsets."""
+        return self._apps().shard(id, read_through, **options)
+
+    def replicas(self, journal: str) -> list[Any]:
+        """The Ray handles of the JournalReplica actors that hold a journal, its primary first."""
+        import ray
+        from ray.exceptions import RayError
+
+        from ..actors.shell import broker_actor_name
+        from ..runtime.settings import RAY_NAMESPACE
+
+        self.client.head(journal)  # Waits until the journal has a whole route.
+        route = self.client.select(f"name={journal}")[0].route
+        first = max(route.primary, 0)
+        peers = route.members[first:] + route.members[:first]
+        self.attach_ray()
+        try:
+            owners = [ray.get_actor(broker_actor_name(p.broker), RAY_NAMESPACE) for p in peers]
+            asked = [o.replica.remote(p.process) for o, p in zip(owners, peers, strict=True)]
+            return list(ray.get(asked, timeout=HANDLE_WAIT_S))
+        except (RayError, ValueError) as error:
+            raise UnavailableError(f"the replicas of {journal} are moving: try again.") from error
+
+    def attach_ray(self) -> str:
+        """Make this process a driver of the cluster's Ray, if it is not, and return Ray's address.
+
+        Calls that need Ray do this themselves. Handles from before a change of address are dead.
+        """
+        self._ray = ray_attach.attach(self.info.ray)
+        return self._ray
+
+    def status(self) -> Status:
+        return self.client.run(gather_status(self.client, self._folder))
+
+    def processes(self) -> list[ProcessRow]:
+        """The `role`, `id`, `zone` and `pid` of each live process."""
+        return self.status().processes
+
+    def add_broker(self, zone: str) -> str:
+        """Add a broker to a local cluster, for good, and return its name once it has joined."""
+        return str(self.client.run(self._order("add_broker", zone=zone)))
+
+    def drain_broker(self, name: str) -> None:
+        """Move a local broker's journals and shards to the others, and remove it for good."""
+        self.client.run(self._order("drain_broker", name=name))
+
+    def _apps(self) -> "Apps":
+        from .apps import Apps
+
+        with self._lock:
+            if self._made_apps is None:
+                self._made_apps = Apps(self.info, self.client, self.attach_ray)
+            return self._made_apps
+
+    async def _order(self, order: str, **arguments: object) -> Any:
+        directory = self.client.core.directory
+        run = self._folder.run() if self._folder else await read_run(await directory.describe())
+        if run is None:
+            raise NotAllowedError(
+                "brokers can be added and drained this way only on a local cluster, by its user"
+            )
+        result = await control.ask(run.socket(), order, CHANGE_WAIT_S, **arguments)
+        self.address = (Folder(run.folder).run() or run).address
+        await directory.describe()  # From this the client learns of the brokers that there are.
+        return result
+
+
+class AsyncCluster:
+    """The calls of `Cluster`, to be awaited on any event loop. None of them blocks it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._core = cluster.client.core
+
+    async def create(self, name: str, *, partitions: int | None = None, **fields: object) -> str:
+        return await _hop(everyday.create(self._core, name, partitions, fields))
+
+    async def publish(
+        self,
+        selector: Selector | str,
+        messages: Iterable[object] | AsyncIterable[object],
+        key: mappings.Key | None = None,
+        *,
+        mapping: mappings.Mapping = "modulo",
+    ) -> dict[str, int]:
+        if isinstance(messages, AsyncIterable):
+            messages = _pulled_on(asyncio.get_running_loop(), messages)
+        publisher = self._cluster._publisher
+        return await _hop(publisher.publish(selector, messages, key=key, mapping=mapping))
+
+    async def read(self, selector: Selector | str, type: Any = Any) -> AsyncGenerator[Any, None]:
+        batches = everyday.read_batches(self._core, await _hop(self._core.select(selector)), type)
+        try:
+            while (batch := await _hop(_next(batches))) is not None:
+                for message in batch:
+                    yield message
+        finally:
+            shared_loop().spawn(_close(batches))
+
+    async def flush(self, selector: Selector | str) -> dict[str, int]:
+        return await _hop(everyday.flush(self._core, selector))
+
+    async def submit(
+        self, consumer: "type[Consumer[Any]] | str", *, name: str, sources: str, **options: Any
+    ) -> "App":
+        submit = self._cluster.submit
+        return await asyncio.to_thread(submit, consumer, name=name, sources=sources, **options)
+
+    async def app(self, name: str) -> "App":
+        return await asyncio.to_thread(self._cluster.app, name)
+
+    async def shard(
+        self, id: str, read_through: Mapping[str, int] | None = None, **options: Any
+    ) -> Any:
+        return await asyncio.to_thread(self._cluster.shard, id, read_through, **options)
+
+    async def replicas(self, journal: str) -> list[Any]:
+        return await asyncio.to_thread(self._cluster.replicas, journal)
+
+    async def status(self) -> Status:
+        return await _hop(gather_status(self._cluster.client, self._cluster._folder))
+
+    async def processes(self) -> list[ProcessRow]:
+        return (await self.status()).processes
+
+    async def add_broker(self, zone: str) -> str:
+        return str(await _hop(self._cluster._order("add_broker", zone=zone)))
+
+    async def drain_broker(self, name: str) -> None:
+        await _hop(self._cluster._order("drain_broker", name=name))
+
+
+async def _hop(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the client's loop. Cancelling the caller cancels it."""
+    return await asyncio.wrap_future(shared_loop().spawn(work))
+
+
+async def _next(batches: AsyncGenerator[T, None]) -> T | None:
+    return await anext(batches, None)
+
+
+async def _close(batches: AsyncGenerator[T, None]) -> None:
+    with contextlib.suppress(RuntimeError):  # Its step is being cancelled, which ends it anyway.
+        await batches.aclose()
+
+
+async def _pulled_on(
+    loop: asyncio.AbstractEventLoop, source: AsyncIterable[object]
+) -> AsyncGenerator[object, None]:
+    """The user's source may wait on things that belong to the user's loop, so it runs there."""
+    iterator, end = aiter(source), object()
+
+    async def pull() -> object:
+        return await anext(iterator, end)
+
+    while (
+        item := await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(pull(), loop))
+    ) is not end:
+        yield item

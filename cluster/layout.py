@@ -1,0 +1,91 @@
+"""Decides what a start does with a folder: makes a new layout, or checks the request against it."""
+
+from typing import Final
+
+import msgspec
+
+from ..protocol.errors import ConflictError, InvalidError
+from ..protocol.names import quote
+from ..runtime.settings import LEASE_S
+from .folder import BROKERS_MAX, Folder, Layout
+
+BROKERS_DEFAULT: Final = 3
+ZONES: Final = ("a", "b", "c")
+LEASE_S_MIN: Final = 1.0
+LEASE_S_MAX: Final = 3600.0
+
+
+class Request(msgspec.Struct, frozen=True):
+    """What the user asked for. None means as before, or the default for a new cluster."""
+
+    store: str | None = None
+    brokers: int | None = None
+    lease_s: float | None = None
+
+    def __post_init__(self) -> None:
+        count, lease_s = self.brokers, self.lease_s
+        if self.store is not None and not isinstance(self.store, str):
+            raise InvalidError(
+                "store: give a URL such as file:///absolute/dir/ or s3://bucket/dir/"
+            )
+        if count is not None and not (type(count) is int and 1 <= count <= BROKERS_MAX):
+            raise InvalidError(f"brokers: {quote(count)} is not a number from 1 to {BROKERS_MAX}")
+        if lease_s is not None and not (
+            isinstance(lease_s, int | float) and LEASE_S_MIN <= lease_s <= LEASE_S_MAX
+        ):
+            raise InvalidError(
+                f"lease_s: {quote(lease_s)} is not from {LEASE_S_MIN:.0f} to {LEASE_S_MAX:.0f}"
+            )
+
+
+def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layout:
+    """The layout to start with. It changes nothing on disk."""
+    if before is None:
+        for path in (folder.etcd, folder.brokers):
+            if path.exists():
+                raise ConflictError(
+                    f"{folder.path} holds `{path.name}` but no cluster.json, so that may be "
+                    "someone else's. Restore cluster.json, or use another folder."
+                )
+        store = folder.store_url if request.store is None else request.store
+        layout = Layout(store=store, own_store=store == folder.store_url, lease_s=LEASE_S)
+    else:
+        _check_store(folder, before, request)
+        layout = msgspec.structs.replace(before, brokers=list(before.brokers))
+    layout.lease_s = request.lease_s or layout.lease_s
+    count = request.brokers or len(layout.brokers) or BROKERS_DEFAULT
+    if count < len(layout.brokers) and not layout.uploaded:
+        raise ConflictError(
+            f"the cluster in {folder.path} did not stop cleanly, so any of its "
+            f"{len(layout.brokers)} brokers may hold the only copy of some bytes. Start it with "
+            "all of them and stop it, and then with fewer."
+        )
+    del layout.brokers[count:]
+    while len(layout.brokers) < count:
+        zones = [broker.zone for broker in layout.brokers]
+        layout.plan_broker(min(ZONES, key=zones.count))
+    return layout
+
+
+def check_running(folder: Folder, layout: Layout, request: Request) -> None:
+    """Refuse a request that the running cluster does not already meet."""
+    _check_store(folder, layout, request)
+    if request.brokers not in (None, len(layout.brokers)):
+        raise ConflictError(
+            f"the cluster in {folder.path} is running with {len(layout.brokers)} brokers. "
+            "Stop it first, or use add_broker() and drain_broker() from Python."
+        )
+
+
+def _check_store(folder: Folder, layout: Layout, request: Request) -> None:
+    # Each journal's spec names its store in full, so the cluster's cannot change under it.
+    if layout.own_store and layout.store != folder.store_url:
+        raise ConflictError(
+            f"the cluster in {folder.path} keeps its journals at {layout.store}, inside the "
+            "folder where it was made. Move it back there."
+        )
+    if request.store not in (None, layout.store):
+        raise ConflictError(
+            f"the cluster in {folder.path} uses the store {layout.store}. Leave out the store, or "
+            "use another folder. A journal can name another store in its spec."
+        )

@@ -1,0 +1,33 @@
+"""Free ports that stay ours while the servers on them restart."""
+
+import socket
+import sys
+
+from .folder import HOST
+
+
+class Ports:
+    def __init__(self) -> None:
+        self._held: dict[int, socket.socket] = {}
+
+    def reserve(self, wanted: int) -> int:
+        """Take the port of the last run if it is still free, and any free one if not.
+
+        Linux lets a server with SO_REUSEADDR listen on a port that is only bound, as this one is,
+        but gives it to no one who asks for any port.
+        """
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((HOST, 0 if wanted in self._held else wanted))
+        except OSError:
+            holder.bind((HOST, 0))
+        port: int = holder.getsockname()[1]
+        self._held[port] = holder
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def release(self, *ports: int) -> None:
+        for port in ports:
+            self._held.pop(port).close()

@@ -1,0 +1,88 @@
+"""The process that starts a one-node Ray cluster, and then creates Broker actors in it.
+
+It is apart from the supervisor because Ray ends a driver whose node has died.
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.exceptions import RayError
+
+from ..actors.broker import Broker
+from ..actors.shell import broker_actor_name, start_here
+from ..protocol.errors import UnavailableError
+from ..runtime import control
+from ..runtime.settings import RAY_NAMESPACE, Settings
+from .folder import HOST
+
+OBJECT_STORE_BYTES: Final = 256 << 20  # Only large query results pass through it.
+CPUS_MAX: Final = 8  # Ray keeps an idle Python process for each CPU that it is given.
+
+
+class _QuietNode(Node):
+    def start_api_server(self, *args: object, **kwargs: object) -> None:
+        """Even with no dashboard, this server starts, and asks cloud metadata addresses."""
+
+
+def _start_node(scratch: Path, user_home: str) -> Any:
+    parameters = RayParams(
+        node_ip_address=HOST,
+        num_cpus=min(os.cpu_count() or 1, CPUS_MAX),
+        resources={"TPU": 0},  # Where it finds TPUs, Ray asks a metadata address about them.
+        object_store_memory=OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        no_monitor=True,
+        temp_dir=str(scratch / "logs"),
+        raylet_socket_name=str(scratch / "raylet"),
+        plasma_store_socket_name=str(scratch / "plasma"),
+        env_vars={"HOME": user_home},  # Actors find the store's credentials there.
+    )
+    return _QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
+
+
+async def _serve(node: Any, socket: Path) -> None:
+    async def describe() -> tuple[str, dict[str, int]]:
+        head, raylet = (node.all_processes[kind][0].process for kind in ("gcs_server", "raylet"))
+        return node.gcs_address, {"head": head.pid, "raylet": raylet.pid}
+
+    async def start_broker(settings: dict[str, Any], socket: str) -> None:
+        typed = msgspec.convert(settings, Settings)
+        name = broker_actor_name(typed.name)
+        broker = start_here(Broker, typed, socket, name=name, lifetime="detached", max_restarts=-1)
+        try:
+            await broker.__ray_ready__.remote()
+        except RayError as error:
+            raise UnavailableError(f"Ray could not create {typed.name}: {error}") from error
+
+    async def remove_broker(name: str) -> None:
+        ray.kill(ray.get_actor(broker_actor_name(name)), no_restart=True)
+
+    orders: control.Handlers = {
+        "describe": describe,
+        "start_broker": start_broker,
+        "remove_broker": remove_broker,
+    }
+    async with control.serving(socket, orders):
+        await asyncio.Event().wait()
+
+
+def main(socket: Path) -> None:
+    # A second guard, should a later Ray probe from elsewhere: it does not if this file is at home.
+    scratch, user_home = socket.parent, str(Path.home())
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ["HOME"] = str(scratch)
+    node = _start_node(scratch, user_home)
+    ray.init(node.gcs_address, namespace=RAY_NAMESPACE, log_to_driver=False)
+    asyncio.run(_serve(node, socket))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

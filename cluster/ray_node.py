@@ -1,0 +1,109 @@
+"""One Ray cluster of one node, as the supervisor sees it from outside."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Final
+
+import psutil
+
+from ..protocol.errors import UnavailableError
+from ..runtime import control
+from ..runtime.logs import last_words, log_path
+from ..runtime.settings import Settings
+from . import processes
+from .folder import Folder, Run
+
+START_WAIT_S: Final = 90.0
+ORDER_WAIT_S: Final = 10.0
+SESSIONS_KEPT: Final = 3
+_FOR_EVER_S: Final = 20 * 86400  # Ray counts some timeouts in milliseconds, in 32 bits.
+
+ENVIRONMENT: Final = {
+    # Like etcd and the brokers, a local Ray trusts whoever can reach loopback.
+    "RAY_AUTH_MODE": "disabled",
+    # Despite its name, this is what keeps Ray on 127.0.0.1, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Brokers must not yield to other work, be killed for others' memory, or die with the head.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": str(_FOR_EVER_S),
+    "RAY_health_check_failure_threshold": str(_FOR_EVER_S),
+    # With no dashboard, no one would read these.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_ray_event": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "1",
+    "RAY_ROTATION_MAX_BYTES": str(16 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    # Ray retitles its processes, which would otherwise overwrite their tag.
+    "SPT_NOENV": "1",
+}
+
+
+class RayNode:
+    def __init__(self, folder: Folder, run: Run, number: int) -> None:
+        self.tag = f"{run.tag}/ray-{number}/"
+        self.address = ""
+        self.pids: dict[str, int] = {}
+        self._logs = folder.logs / "ray"
+        self._log = log_path(folder.logs, "ray")
+        self._socket = Path(run.scratch, f"ray-{number}", "ray")
+        self._parts: list[psutil.Process | None] = []
+
+    async def start(self) -> None:
+        self._logs.mkdir(exist_ok=True)
+        for old in sorted(self._logs.glob("session_2*"))[: 1 - SESSIONS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+        self._socket.parent.mkdir()
+        # Ray puts this path in command lines and socket names, so it gets a short and plain one.
+        (self._socket.parent / "logs").symlink_to(self._logs)
+        # The user's own Ray settings describe some other cluster.
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+        starter = processes.spawn(
+            [*processes.python_module("ray_head"), self._socket],
+            self._log,
+            {**inherited, **ENVIRONMENT, processes.TAG_VARIABLE: self.tag},
+        )
+        deadline = asyncio.get_running_loop().time() + START_WAIT_S
+        while not self.pids:
+            if not processes.is_alive(starter) or asyncio.get_running_loop().time() > deadline:
+                raise UnavailableError(f"Ray did not start. {last_words(self._log)}")
+            await asyncio.sleep(processes.POLL_S)
+            with contextlib.suppress(control.NoAnswerError):
+                self.address, self.pids = await control.ask(self._socket, "describe", ORDER_WAIT_S)
+        self._parts = [starter, *(processes.find(pid, self.tag) for pid in self.pids.values())]
+
+    def is_whole(self) -> bool:
+        return bool(self._parts) and all(part and processes.is_alive(part) for part in self._parts)
+
+    async def broken(self) -> None:
+        """Return once a process that Ray cannot do without has ended."""
+        waits = [asyncio.create_task(processes.exited(part)) for part in self._parts]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    async def kill_head(self) -> None:
+        """After this the node restarts no actor, while those it has go on."""
+        await processes.kill(processes.find(self.pids.get("head", 0), self.tag))
+
+    async def kill(self) -> None:
+        await processes.kill_tagged(self.tag)
+        shutil.rmtree(self._socket.parent, ignore_errors=True)
+
+    async def start_broker(self, settings: Settings, socket: Path) -> None:
+        await control.ask(
+            self._socket, "start_broker", START_WAIT_S, settings=settings, socket=str(socket)
+        )
+
+    async def remove_broker(self, name: str) -> None:
+        await control.ask(self._socket, "remove_broker", ORDER_WAIT_S, name=name)

@@ -1,0 +1,237 @@
+"""The process that keeps a local cluster running. It holds the folder's lock, and stays outside
+Ray so that it outlives any part of it.
+
+`launch` starts it with the layout and the run already saved. If the cluster fails to start, the
+cause is written to stdout.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Final
+
+import msgspec
+import psutil
+
+from ..allocator.etcd import Etcd
+from ..allocator.keyspace import Put
+from ..protocol.errors import TidingsError, UnavailableError
+from ..runtime import control
+from ..runtime.logs import log_path, start_logging
+from . import brokers, processes
+from .deaths import DeathWatch
+from .etcd_node import EtcdNode
+from .fleet import Fleet
+from .folder import HOST, NODE_KEY, Folder
+from .launch import Commission, clear_run
+from .ports import Ports
+
+log = logging.getLogger("tidings.supervisor")
+
+TICK_S: Final = 0.5
+ETCD_PAUSE_S_MAX: Final = 10.0
+REBUILD_WAIT_S: Final = 60.0
+
+
+class Supervisor:
+    def __init__(self, commission: Commission) -> None:
+        self._commission = commission
+        self._folder = folder = Folder(commission.folder)
+        layout, run = folder.layout(), folder.run()
+        assert layout is not None
+        assert run is not None
+        self._layout, self._run = layout, run
+        ports = Ports()
+        layout.etcd_port = ports.reserve(layout.etcd_port)
+        layout.etcd_peer_port = ports.reserve(layout.etcd_peer_port)
+        for plan in layout.brokers:
+            plan.grpc_port = ports.reserve(plan.grpc_port)
+            plan.http_port = ports.reserve(plan.http_port)
+        run.pids["supervisor"] = os.getpid()
+        self._etcd_node = EtcdNode(Path(commission.etcd), folder, layout)
+        self._etcd = Etcd([layout.etcd])
+        self._fleet = Fleet(folder, layout, run, ports, self._changed)
+        self._unpublished = asyncio.Event()
+        self._publishing = asyncio.Lock()
+        self._started = False
+        self._stopping = asyncio.Event()
+        self._stopped: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        orders: control.Handlers = {
+            "trouble": self._trouble,
+            "add_broker": self._fleet.add,
+            "drain_broker": self._fleet.drain,
+            "stop": self._stop,
+        }
+        problems = ["the supervisor failed"]
+        async with control.serving(self._run.socket(), orders):
+            try:
+                problems = await self._supervise()
+            finally:
+                await self._clean_up(problems)
+                self._stopped.set_result(problems)
+
+    async def _supervise(self) -> list[str]:
+        async with asyncio.TaskGroup() as tasks:
+            helpers = [tasks.create_task(self._watch_owner()), tasks.create_task(self._tick())]
+            keeping = tasks.create_task(self._keep(tasks, helpers))
+            await self._stopping.wait()
+            log.info("stopping")
+            problems = ["the cluster was stopped before it was ready"]
+            if not self._folder.is_locked_by(self._commission.lock):
+                problems = ["the cluster's folder was moved or deleted"]
+            elif self._started:
+                # Brokers that are between two Rays could not upload what they hold.
+                await self._fleet.settle(REBUILD_WAIT_S)
+                keeping.cancel()
+                problems = await brokers.stop_all(self._run, [b.name for b in self._layout.brokers])
+            for task in (keeping, *helpers):
+                task.cancel()
+        return problems
+
+    async def _keep(self, tasks: asyncio.TaskGroup, helpers: list[asyncio.Task[None]]) -> None:
+        self._changed()
+        deaths = DeathWatch(self._etcd, HOST)
+        async with asyncio.TaskGroup() as parts:
+            parts.create_task(self._fleet.start_ray())
+            await self._start_etcd()
+            await deaths.expel_all()
+        helpers += map(tasks.create_task, (self._keep_etcd(), self._publish(), deaths.run()))
+        self._layout.uploaded = False
+        self._changed()
+        await self._fleet.start_brokers(self._layout.brokers)
+        self._started = True
+        log.info("the cluster is ready at %s", self._layout.address)
+        await self._fleet.keep()
+
+    async def _start_etcd(self) -> None:
+        await self._etcd_node.start()
+        assert self._etcd_node.process
+        self._run.pids["etcd"] = self._etcd_node.process.pid
+        self._changed()
+
+    async def _keep_etcd(self) -> None:
+        while True:
+            await processes.exited(self._etcd_node.process)
+            log.warning("etcd has ended: starting it again")
+            pause_s = TICK_S
+            while True:
+                try:
+                    await self._start_etcd()
+                    break
+                except (UnavailableError, OSError) as error:
+                    log.error("%s", error)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, ETCD_PAUSE_S_MAX)
+
+    def _changed(self) -> None:
+        self._run.address, self._run.etcd = self._layout.address, self._layout.etcd
+        self._unpublished.set()
+        if self._folder.is_locked_by(self._commission.lock):
+            self._folder.save(self._layout)
+            self._folder.save(self._run)
+
+    async def _publish(self) -> None:
+        while True:
+            await self._unpublished.wait()
+            try:
+                await self._publish_now()
+            except UnavailableError:
+                await asyncio.sleep(TICK_S)
+
+    async def _publish_now(self) -> None:
+        async with self._publishing:
+            content = msgspec.json.encode(self._run)
+            await self._etcd.txn([], [Put(NODE_KEY, content)])
+            if content == msgspec.json.encode(self._run):
+                self._unpublished.clear()
+
+    async def _watch_owner(self) -> None:
+        if self._commission.owner:
+            # An owner is our parent, so if it is not any more, its pid says nothing.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                owner = psutil.Process(self._commission.owner)
+                if os.getppid() == owner.pid:
+                    await processes.exited(owner)
+            log.info("the script that started the cluster has ended")
+            self._stopping.set()
+
+    async def _tick(self) -> None:
+        while self._folder.is_locked_by(self._commission.lock):
+            processes.reap()
+            await asyncio.sleep(TICK_S)
+        self._stopping.set()
+
+    async def _trouble(self) -> str:
+        """What keeps the cluster from being ready, or nothing."""
+        if self._stopping.is_set():
+            return "it is stopping"
+        if not self._started:
+            return "it is starting"
+        try:
+            await self._publish_now()
+        except UnavailableError:
+            return "etcd does not answer"
+        return await self._fleet.trouble()
+
+    async def _stop(self) -> list[str]:
+        self._stopping.set()
+        return await self._stopped
+
+    async def _clean_up(self, problems: list[str]) -> None:
+        for problem in problems:
+            log.warning("some bytes may be only in spools: %s", problem)
+        await self._fleet.kill()
+        await self._etcd.close()
+        await processes.kill_tagged(self._run.tag)
+        processes.reap()
+        if not self._folder.is_locked_by(self._commission.lock):
+            shutil.rmtree(self._run.scratch, ignore_errors=True)
+            return
+        if not problems:
+            self._layout.uploaded = True
+            self._folder.save(self._layout)
+        clear_run(self._folder, self._run)
+        log.info("stopped")
+        # Spools that the user's own store still lacks are the only copy, and a failure's logs
+        # are needed to explain it.
+        spent = self._layout.own_store or self._layout.uploaded
+        if self._commission.temporary and spent and self._stopping.is_set():
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def _supervise(commission: Commission) -> None:
+    await Supervisor(commission).run()
+
+
+def main(commission: Commission) -> int:
+    os.set_inheritable(commission.lock, False)
+    logs = Folder(commission.folder).logs
+    start_logging(logs, "supervisor")
+    processes.adopt_orphans()
+    try:
+        asyncio.run(_supervise(commission))
+    except Exception as errors:
+        log.exception("the cluster failed")
+        error = _first(errors)
+        see = f"{type(error).__name__}: {error}. See {log_path(logs, 'supervisor')}."
+        with contextlib.suppress(OSError):  # No one reads once the cluster has been ready.
+            os.write(1, (str(error) if isinstance(error, TidingsError) else see).encode()[:8192])
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(msgspec.json.decode(sys.argv[1], type=Commission)))
