@@ -163,12 +163,12 @@ def test_a_download_that_breaks_is_tried_again_and_is_not_damage(folder, signed,
     replies = [cut, (503, b""), (200, CONTENT), cut, cut, cut]
     with serving(replies) as endpoint:
         fragment = replace(fragment, store=f"s3://bucket/?endpoint={endpoint}")
-        url = f"{endpoint}/key?signature=SECRET" if signed else ""
+        url = f"{endpoint}/key?signature=hunter2" if signed else ""
         assert b"".join(read_fragment(fragment, url)) == CONTENT
         with pytest.raises(StoreError, match="network") as failure:
             next(read_fragment(fragment, url))
     assert replies == []
-    assert "SECRET" not in str(failure.value)
+    assert "hunter2" not in str(failure.value)
 
 
 def test_a_journal_takes_in_only_its_own_files_and_markers(store_url):

@@ -22,28 +22,28 @@ from tidings.storage.stores import check_store_url, open_store, probe_store
     [
         ("", "looks like"),
         ("/just/a/path", "file:///absolute/dir/"),
-        ("ftp://name:SECRET@127.0.0.1/", "looks like"),
+        ("ftp://name:hunter2@127.0.0.1/", "looks like"),
         ("s3://[", "looks like"),
         ("file://relative/dir/", "three slashes"),
         ("file:relative/", "three slashes"),
         ("file:///a/%2e%2e/b/", "without `..`"),
-        ("file:///a/?token=SECRET", "no arguments"),
+        ("file:///a/?token=hunter2", "no arguments"),
         ("file:///a\n/", "printable"),
         ("file:///" + "a" * 3000, "at most"),
         ("s3:///dir/", "s3://bucket/dir/"),
-        ("s3://name:SECRET@bucket/", "credentials come from"),
+        ("s3://name:hunter2@bucket/", "credentials come from"),
         ("s3://bucket/a/../b/", "relative path"),
-        ("s3://bucket/?password=SECRET", "only endpoint, profile"),
+        ("s3://bucket/?password=hunter2", "only endpoint, profile"),
         ("s3://bucket/?region=", "is empty"),
         ("s3://bucket/?endpoint=127.0.0.1:9000", "https://host:port"),
-        ("s3://bucket/?endpoint=http://name:SECRET@127.0.0.1", "no password"),
+        ("s3://bucket/?endpoint=http://name:hunter2@127.0.0.1", "no password"),
     ],
     ids=lambda text: ascii(text[:30]),
 )
 def test_a_bad_url_is_refused_without_repeating_secrets(url, remedy):
     with pytest.raises(InvalidError, match=remedy) as refusal:
         check_store_url(url)
-    assert "SECRET" not in str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_checking_a_url_does_not_load_boto3():
@@ -134,11 +134,11 @@ def test_a_missing_bucket_is_never_taken_for_a_missing_key(s3_server):
 
 
 def test_wrong_credentials_are_named_but_not_shown(s3_store, monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-SECRET")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-hunter2")
     store = open_store(s3_store)
     with pytest.raises(StoreError, match="Check the credentials") as refusal:
         store.put("key", b"x")
-    assert "wrong-SECRET" not in str(refusal.value)
+    assert "wrong-hunter2" not in str(refusal.value)
     with pytest.raises(StoreError, match="403") as refusal:
         open_signed(store.signed_url("key", 60))
     assert "X-Amz" not in str(refusal.value)

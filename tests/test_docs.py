@@ -1,0 +1,183 @@
+"""Runs the README and the manual as written, each page in an empty folder.
+
+A page's `python` blocks run in order as one script. Its `console` blocks run in order in one
+shell: each `$ command` must print the lines beneath it, where `...` matches anything, and must
+succeed unless those show an `error:`. Commands that begin with `make` are left to CI itself.
+"""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tidings.cluster.programs import program
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGE_WAIT_S = 300
+STOP_WAIT_S = 90
+STATUS = "\x1e"  # Brackets each command's exit status in the shell's output.
+
+
+class Step(NamedTuple):
+    command: str
+    output: str
+
+
+def blocks(page, language):
+    fences = re.finditer(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", page, re.MULTILINE | re.DOTALL)
+    return [textwrap.dedent(fence[3]) for fence in fences if fence[2] == language]
+
+
+def steps(page):
+    """A command goes on after a backslash, and to the end of a here-document."""
+    found = []
+    for block in blocks(page, "console"):
+        lines = block.splitlines()
+        while lines:
+            command = lines.pop(0)
+            assert command.startswith("$ "), f"a console block begins with `$ `, not {command!r}"
+            while command.endswith("\\"):
+                command += "\n" + lines.pop(0)
+            if here := re.search(r"(?<!<)<< ?['\"]?(\w+)", command):
+                while not command.endswith("\n" + here[1]):
+                    command += "\n" + lines.pop(0)
+            output = []
+            while lines and not lines[0].startswith("$ "):
+                output.append(lines.pop(0))
+            if not command.startswith("$ make"):
+                found.append(Step(command[2:], "\n".join(output)))
+    return found
+
+
+def matches(shown, printed):
+    shown, printed = (
+        re.sub(r" +$", "", t, flags=re.MULTILINE).strip("\n") for t in (shown, printed)
+    )
+    return re.fullmatch(".*".join(map(re.escape, shown.split("..."))), printed, re.DOTALL)
+
+
+def run(command, folder):
+    """What a terminal would show, and the exit status."""
+    path = [Path(sys.executable).parent, os.environ["PATH"], program("jq").parent]
+    environment = {
+        **os.environ,
+        "PATH": os.pathsep.join(map(str, path)),
+        "XDG_DATA_HOME": str(folder / "home"),
+    }
+    (folder / "work").mkdir()
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            command,
+            cwd=folder / "work",
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        process.wait(PAGE_WAIT_S)
+    except subprocess.TimeoutExpired:
+        pytest.fail(f"not done after {PAGE_WAIT_S} s:\n{(folder / 'log').read_text()}")
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(STOP_WAIT_S)
+    return (folder / "log").read_text(), process.returncode
+
+
+def check_python(page, folder):
+    (folder / "page.py").write_text("\n\n".join(blocks(page, "python")))
+    printed, status = run([sys.executable, folder / "page.py"], folder)
+    assert status == 0, printed
+
+
+def check_console(page, folder):
+    # However the page ends, no cluster that it started stays up.
+    downs = [
+        f"tidings down {' '.join(re.findall(r'--dir[ =][^ )]+', up))} >/dev/null 2>&1"
+        for step in steps(page)
+        for up in re.findall(r"tidings up\b.*", step.command)
+    ]
+    script = [
+        f"trap {shlex.quote('; '.join(['cd ' + shlex.quote(str(folder / 'work')), *downs]))} EXIT"
+    ]
+    for step in steps(page):
+        script += [step.command, f"printf '{STATUS}%d{STATUS}' $?"]
+    (folder / "page.sh").write_text("\n".join(script))
+
+    parts = run(["bash", folder / "page.sh"], folder)[0].split(STATUS)
+    for step, printed, status in zip(steps(page), parts[:-1:2], parts[1::2], strict=True):
+        report = (
+            f"$ {step.command}\n{printed}(exit status {status}). The page shows:\n{step.output}"
+        )
+        assert matches(step.output, printed), report
+        assert (status != "0") == ("error:" in step.output.lower()), report
+
+
+def pages_with(find):
+    found = [page for page in PAGES if find(page.read_text())]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+@pytest.mark.timeout(PAGE_WAIT_S + STOP_WAIT_S)
+@pages_with(lambda page: blocks(page, "python"))
+def test_python_blocks_run(page, tmp_path):
+    check_python(page.read_text(), tmp_path)
+
+
+@pytest.mark.timeout(PAGE_WAIT_S + STOP_WAIT_S)
+@pages_with(steps)
+def test_console_blocks_print_what_they_show(page, tmp_path):
+    check_console(page.read_text(), tmp_path)
+
+
+@pages_with(lambda page: True)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
+    links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:\$ |`)make (\w+)", text)) <= set(targets)
+
+
+def test_the_runner_keeps_one_shell_and_takes_long_commands(tmp_path):
+    page = """
+```console
+$ make nothing
+$ export WORD=be
+$ cat > file <<END
+to $WORD
+END
+```
+```console
+$ cat file \\
+    file
+to be
+t...e
+```
+"""
+    check_console(page, tmp_path)
+    assert (tmp_path / "work/file").read_text() == "to be\n"
+
+
+@pytest.mark.parametrize(
+    "block", ["$ echo 1\n2", "$ echo 1", "$ false", "$ echo 1 >&2", "$ true\n1"]
+)
+def test_the_runner_fails_a_wrong_console_block(block, tmp_path):
+    with pytest.raises(AssertionError, match="The page shows"):
+        check_console(f"```console\n{block}\n```\n", tmp_path)
+
+
+def test_the_runner_fails_a_wrong_python_block(tmp_path):
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        check_python("```python\nzero = 0\n```\n```python\n1 / zero\n```\n", tmp_path)
