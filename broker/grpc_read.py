@@ -16,7 +16,6 @@ from .grpc_replies import Context, Headers, aborting, journal_name, status_of
 
 CHUNK_BYTES_MAX: Final = 1 << 20
 URL_TTL_S: Final = 60
-URL_TTL_S_MAX: Final = 7 * 86_400  # S3's own limit.
 PAGE_FRAGMENTS: Final = 1000
 PAGE_FRAGMENTS_MAX: Final = 10_000
 
@@ -198,5 +197,8 @@ def _check_fragments_request(request: pb.FragmentsRequest) -> None:
         raise InvalidError(f"page_limit is {request.page_limit}: give 0 to {PAGE_FRAGMENTS_MAX}")
     if 0 != request.end_mod_time < request.begin_mod_time:
         raise InvalidError("end_mod_time is before begin_mod_time: give a later one, or 0")
-    if request.HasField("signatureTTL") and not 1 <= request.signatureTTL.seconds <= URL_TTL_S_MAX:
-        raise InvalidError(f"signatureTTL is out of range: give 1 to {URL_TTL_S_MAX} seconds")
+    if (
+        request.HasField("signatureTTL")
+        and not 1 <= request.signatureTTL.seconds <= convert.URL_TTL_S_MAX
+    ):
+        raise InvalidError("signatureTTL is out of range: give from 1 s to 7 days")

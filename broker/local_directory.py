@@ -6,11 +6,11 @@ from collections.abc import Set as AbstractSet
 from typing import Final
 
 from ..allocator.etcd import Check, Delete, Put
-from ..protocol.changes import Step, check_nesting, plan_step, validate_changes
+from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
 from ..protocol.errors import ConflictError, TidingsError
 from ..protocol.labels import Selector
 from ..protocol.routes import Change, ClusterInfo, Listing
-from ..protocol.specs import encode_spec, within
+from ..protocol.specs import encode_spec
 from ..runtime.settings import Settings
 from ..storage.stores import check_store_url
 from .catalog import Catalog
@@ -54,7 +54,8 @@ class LocalDirectory:
 
     async def apply(self, changes: Sequence[Change]) -> int:
         # Thousands of specs take long enough to check that the lease's renewal would feel it.
-        await asyncio.to_thread(_validate, changes)
+        await asyncio.to_thread(validate_changes, changes)
+        check_stores(changes, check_store_url)
         done = 0
         for _ in range(APPLY_ATTEMPTS_MAX):
             try:
@@ -123,17 +124,6 @@ class LocalDirectory:
         checks = [Check(key(step.name), mod_revision=step.mod_revision) for step in steps]
         outcome = await self._catalog.etcd.txn(checks, ops)
         return outcome.revision if outcome.succeeded else None
-
-
-def _validate(changes: Sequence[Change]) -> None:
-    validate_changes(changes)
-    checked: set[str] = set()
-    for change in changes:
-        for index, store in enumerate(change.upsert.fragment.stores if change.upsert else ()):
-            if store not in checked:
-                with within(f"journal {change.name}: fragment.stores[{index}]"):
-                    check_store_url(store)
-                checked.add(store)
 
 
 def _batches(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:

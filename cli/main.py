@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import cluster
+from . import cluster, journals
 
 app = typer.Typer(
     name="tidings",
@@ -29,6 +29,7 @@ def root() -> None:
 app.command()(cluster.up)
 app.command()(cluster.down)
 app.command()(cluster.status)
+app.add_typer(journals.app, name="journals")
 
 
 def main() -> None:

@@ -1,13 +1,13 @@
 """Decides what an apply must write, or why it must write nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Final
 
 import msgspec
 
 from .errors import ConflictError, InvalidError
 from .routes import CHANGES_MAX, Change
-from .specs import JournalSpec, validate_name, validate_spec, with_defaults
+from .specs import JournalSpec, validate_name, validate_spec, with_defaults, within
 
 REVISION_MAX: Final = (1 << 63) - 1
 
@@ -51,6 +51,17 @@ def validate_changes(changes: Sequence[Change]) -> None:
         if change.name in names:
             raise InvalidError(f"journal {change.name} is changed twice: keep one change")
         names.add(change.name)
+
+
+def check_stores(changes: Sequence[Change], check_url: Callable[[str], None]) -> None:
+    """Pass each distinct store URL to `check_url`, naming the field if that refuses it."""
+    checked: set[str] = set()
+    for change in changes:
+        for index, store in enumerate(change.upsert.fragment.stores if change.upsert else ()):
+            if store not in checked:
+                with within(f"journal {change.name}: fragment.stores[{index}]"):
+                    check_url(store)
+                checked.add(store)
 
 
 def plan_step(change: Change, before: JournalSpec | None, mod_revision: int, store: str) -> Step:

@@ -1,0 +1,191 @@
+"""`tidings journals`: gazctl's subcommands and flags. The work is in the modules beside this."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from .common import Address, find_address, run
+
+if TYPE_CHECKING:
+    from ..client.core import AsyncClient
+
+app = typer.Typer(no_args_is_help=True, help="Create, list, append to and read journals.")
+
+Selector = Annotated[
+    str,
+    typer.Option(
+        "--selector",
+        "-l",
+        metavar="SELECTOR",
+        help="Which journals, as in name=a/b, prefix=a/ or 'app=web, region in (eu, us)'.",
+        show_default=False,
+    ),
+]
+
+
+def _call(address: str | None, work: Callable[["AsyncClient"], Awaitable[None]]) -> None:
+    from ..client.core import AsyncClient
+
+    found = find_address(address)
+
+    async def connected() -> None:
+        async with AsyncClient.connect(found) as client:
+            await work(client)
+
+    run(connected())
+
+
+def _require(selector: str) -> None:
+    """An unset shell variable must not come to mean every journal."""
+    if not selector.strip():
+        raise typer.BadParameter("it is empty; `name` selects every journal", param_hint="-l")
+
+
+@app.command()
+def apply(
+    specs: Annotated[
+        str, typer.Option(metavar="FILE", help="The YAML; - is standard input.")
+    ] = "-",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change.")] = False,
+    max_txn_size: Annotated[
+        int, typer.Option(min=0, help="Changes in each request; 0 sends all in one.")
+    ] = 0,
+    address: Address = None,
+) -> None:
+    """Create, change or delete journals from YAML."""
+    from . import journals_specs
+
+    changes = journals_specs.read_changes(specs)
+    _call(address, lambda client: journals_specs.apply(client, changes, dry_run, max_txn_size))
+
+
+@app.command("list")
+def list_(
+    selector: Selector = "",
+    format: Annotated[
+        Literal["table", "yaml", "json", "proto"], typer.Option("--format", "-o")
+    ] = "table",
+    labels: Annotated[
+        list[str] | None,
+        typer.Option("--label-columns", "-L", metavar="LABEL", help="A column; may be repeated."),
+    ] = None,
+    primary: Annotated[bool, typer.Option("--primary", "-p", help="Show the primary.")] = False,
+    replicas: Annotated[bool, typer.Option("--replicas", "-r", help="Show the others.")] = False,
+    rf: Annotated[bool, typer.Option("--rf", help="Show the replication factor.")] = False,
+    stores: Annotated[bool, typer.Option("--stores", help="Show the stores.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="List again at each change.")] = False,
+    address: Address = None,
+) -> None:
+    """List journals. `apply` reads the YAML form back."""
+    from . import journals_specs
+
+    asked = {"RF": rf, "PRIMARY": primary, "REPLICAS": replicas, "STORES": stores}
+    view = journals_specs.View(format, [name for name in asked if asked[name]], labels or [])
+    _call(address, lambda client: journals_specs.show(client, selector, view, watch))
+
+
+@app.command()
+def append(
+    selector: Selector,
+    input: Annotated[
+        str, typer.Option("--input", "-i", metavar="FILE", help="- is standard input.")
+    ] = "-",
+    framing: Annotated[
+        Literal["none", "lines", "fixed"],
+        typer.Option("--framing", "-f", help="none is one atomic append of the bytes as they are."),
+    ] = "none",
+    mapping: Annotated[
+        Literal["random", "modulo", "rendezvous", "direct"],
+        typer.Option(
+            "--mapping", "-m", help="Except with random, a key or name precedes each record."
+        ),
+    ] = "random",
+    base64: Annotated[bool, typer.Option("--base64", help="Key lines are base64.")] = False,
+    address: Address = None,
+) -> None:
+    """Append to journals. Returns once every replica holds it all."""
+    _require(selector)
+    if framing == "none" and mapping != "random":
+        raise typer.BadParameter("keys need --framing lines or fixed", param_hint="--mapping")
+    if base64 and (framing != "lines" or mapping == "random"):
+        raise typer.BadParameter("it needs --framing lines and a --mapping", param_hint="--base64")
+    from . import journals_append
+
+    journals_append.append(find_address(address), selector, input, framing, mapping, base64)
+
+
+@app.command()
+def read(
+    selector: Selector,
+    committed: Annotated[
+        bool, typer.Option("--committed", help="Only committed messages, each once.")
+    ] = False,
+    block: Annotated[
+        bool, typer.Option("--block", "-b", help="Wait for more, and for new journals.")
+    ] = False,
+    tail: Annotated[bool, typer.Option("--tail", help="Start at the head.")] = False,
+    from_s: Annotated[
+        int, typer.Option("--from", metavar="UNIX_S", help="Pass over files stored before this.")
+    ] = 0,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="- is standard output.")
+    ] = "-",
+    offsets: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Start at these offsets, a JSON object.")
+    ] = None,
+    offsets_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the offsets reached.")
+    ] = None,
+    file_root: Annotated[
+        str, typer.Option(metavar="DIR", help="No effect: our file:// URLs are absolute.")
+    ] = "/",
+    address: Address = None,
+) -> None:
+    """Print journals' bytes, in order of name. With --block, as they arrive."""
+    _require(selector)
+    from . import journals_read
+
+    reading = journals_read.Reading(committed, block, tail, from_s)
+    with journals_read.Output.opened(output, offsets, offsets_out) as out:
+        _call(address, lambda client: journals_read.read(client, selector, reading, out))
+
+
+@app.command()
+def flush(selector: Selector = "", address: Address = None) -> None:
+    """Return once the store holds all that the journals do."""
+    from . import journals_files
+
+    _call(address, lambda client: journals_files.flush(client, selector))
+
+
+@app.command()
+def fragments(
+    selector: Selector = "",
+    format: Annotated[Literal["table", "json", "proto"], typer.Option("--format", "-o")] = "table",
+    from_s: Annotated[
+        int, typer.Option("--from", metavar="UNIX_S", help="Only files stored at or after this.")
+    ] = 0,
+    to_s: Annotated[
+        int, typer.Option("--to", metavar="UNIX_S", help="Only files stored before this.")
+    ] = 0,
+    url_ttl: Annotated[
+        str, typer.Option(metavar="DURATION", help="Add URLs signed for this long, as in 10m.")
+    ] = "0s",
+    address: Address = None,
+) -> None:
+    """List the files that hold journals."""
+    from . import journals_files
+
+    wanted = journals_files.Wanted.parse(from_s, to_s, url_ttl)
+    _call(address, lambda client: journals_files.show(client, selector, wanted, format))
+
+
+@app.command("reset-head")
+def reset_head(selector: Selector, address: Address = None) -> None:
+    """Take appends again after every replica was lost. A healthy journal is left as it is."""
+    _require(selector)
+    from . import journals_files
+
+    _call(address, lambda client: journals_files.reset_head(client, selector))

@@ -1,0 +1,201 @@
+"""Cuts the input of `journals append` into records, and maps them to journals. No I/O.
+
+Each step takes and yields batches, so a file goes in large appends and a slow pipe line by line.
+"""
+
+import base64
+import binascii
+import codecs
+import random
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Final, Literal, NamedTuple
+
+import msgspec
+
+from ..protocol.errors import InvalidError
+from ..protocol.mappings import partitions_of
+from ..protocol.names import quote
+from ..protocol.records import RECORD_BYTES_MAX
+from ..protocol.specs import JSON_LINES
+from ..protocol.yaml_tree import wide_encoding
+
+Mapping = Literal["random", "modulo", "rendezvous", "direct"]
+
+FIXED_MAGIC: Final = b"\x66\x33\x93\x36"
+FIXED_HEADER: Final = struct.Struct("<4sI")
+CSV: Final = "text/csv"
+
+_JSON: Final = msgspec.json.Decoder(msgspec.Raw)
+
+
+class Batch(NamedTuple):
+    records: list[bytes]
+    keys: list[bytes]  # One for each record, or none.
+    through: int  # The last line or frame that is in this batch or an earlier one.
+
+
+def split_lines(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Lines as UTF-8, without their ends, however the text was saved."""
+    rest, count = bytearray(), 0
+    for block in _as_utf8(iter(blocks)):
+        whole, newline, tail = block.rpartition(b"\n")
+        if newline:
+            text = bytes(rest + whole + newline).replace(b"\r\n", b"\n")
+            # Files joined by `cat` have a mark at the start of each.
+            text = text.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+            lines = text.split(b"\n")[:-1]
+            rest.clear()
+            count += len(lines)
+            yield lines
+        rest += tail
+        if len(rest) >= RECORD_BYTES_MAX:
+            raise _too_long(f"line {count + 1}")
+    if last := bytes(rest).removeprefix(codecs.BOM_UTF8):
+        # With no line feed anywhere, carriage returns alone end the lines.
+        yield [last.removesuffix(b"\r")] if count else last.splitlines()
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    start = b""
+    while len(start) < 4 and b"\n" not in start[1:] and (block := next(blocks, b"")):
+        start += block
+    encoding = wide_encoding(start)
+    if encoding is None:
+        yield from chain([start], blocks)
+        return
+    decoder, lines = codecs.getincrementaldecoder(encoding)(), 0
+    try:
+        for block in chain([start], blocks):
+            text = decoder.decode(block)
+            lines += text.count("\n")
+            yield text.encode()
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        raise InvalidError(
+            f"the input starts as {encoding.upper()}, but is not that from line {lines + 1} or "
+            "later: save it as UTF-8, or append its bytes with --framing none"
+        ) from None
+
+
+def line_records(
+    batches: Iterable[list[bytes]], content_type: str, *, keyed: bool, encoded: bool = False
+) -> Iterator[Batch]:
+    """Records that suit `content_type`; "" takes any line. If `keyed`, a key precedes each."""
+    number = through = quotes = 0
+    key: bytes | None = None
+    record = bytearray()  # A CSV record goes on over lines while it has an open quote.
+    for lines in batches:
+        records, keys = [], []
+        for line in lines:
+            number += 1
+            if keyed and key is None:
+                if line:
+                    key = _decode_key(line, number) if encoded else line
+                continue
+            if not record and content_type in (JSON_LINES, CSV) and not line.strip():
+                continue
+            record += line + b"\n"
+            if len(record) > RECORD_BYTES_MAX:
+                raise _too_long(f"the record that reaches line {number}")
+            if content_type == CSV and (quotes := quotes + line.count(b'"')) % 2:
+                continue
+            if content_type == JSON_LINES:
+                _check_json(line, number)
+            records.append(bytes(record))
+            if key is not None:
+                keys.append(key)
+            record.clear()
+            key, through = None, number
+        if records:
+            yield Batch(records, keys, through)
+    if record:
+        start = number - record.count(b"\n") + 1
+        raise InvalidError(f'line {start}: a quote is never closed: close it, or double it as ""')
+    if key is not None:
+        raise InvalidError(
+            f"the last key, {quote(key)}, has no record: give a key line before each record's"
+        )
+
+
+def _decode_key(line: bytes, number: int) -> bytes:
+    try:
+        return base64.b64decode(line, validate=True)
+    except binascii.Error:
+        raise InvalidError(
+            f"line {number}: the key {quote(line)} is not base64: encode it, or leave out --base64"
+        ) from None
+
+
+def _check_json(line: bytes, number: int) -> None:
+    try:
+        _JSON.decode(line.decode())
+    except UnicodeDecodeError:
+        raise InvalidError(f"line {number}: this is not UTF-8: save the file as that") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidError(
+            f"line {number}: {error}. The journal's content-type is {JSON_LINES}: put one whole "
+            "JSON value on each line, as `jq -c` does"
+        ) from None
+
+
+def fixed_records(blocks: Iterable[bytes], *, keyed: bool) -> Iterator[Batch]:
+    """Frames of a magic word, a length and a payload. If `keyed`, a key's frame precedes each."""
+    rest, number, through = bytearray(), 0, 0
+    key: bytes | None = None
+    for block in blocks:
+        rest += block
+        records, keys, at = [], [], 0
+        while len(rest) - at >= FIXED_HEADER.size:
+            magic, length = FIXED_HEADER.unpack_from(rest, at)
+            if magic != FIXED_MAGIC:
+                raise InvalidError(
+                    f"frame {number + 1} does not start with {FIXED_MAGIC.hex(' ')}: "
+                    "check the length of the one before it, and --framing"
+                )
+            if FIXED_HEADER.size + length > RECORD_BYTES_MAX:
+                raise _too_long(f"frame {number + 1}")
+            if (end := at + FIXED_HEADER.size + length) > len(rest):
+                break
+            frame, at, number = bytes(rest[at:end]), end, number + 1
+            if keyed and key is None:
+                key = frame[FIXED_HEADER.size :]
+                continue
+            records.append(frame)
+            if key is not None:
+                keys.append(key)
+            key, through = None, number
+        del rest[:at]
+        if records:
+            yield Batch(records, keys, through)
+    if rest not in (b"", b"\n") or key is not None:
+        raise InvalidError(f"the input ends before frame {number + 1} does: give all of it")
+
+
+def _too_long(what: str) -> InvalidError:
+    return InvalidError(
+        f"{what} is over {RECORD_BYTES_MAX >> 20} MiB: split it, or check --framing"
+    )
+
+
+def map_records(batch: Batch, names: Sequence[str], mapping: Mapping) -> dict[str, bytes]:
+    """What to append to each journal. `names` are in order."""
+    if mapping == "direct":
+        known = {name.encode(): name for name in names}
+        if (stray := next((key for key in batch.keys if key not in known), None)) is not None:
+            raise InvalidError(
+                f"{quote(stray.decode(errors='replace'))} is not among the selected journals: "
+                "widen the selector, or correct the name"
+            )
+        targets = [known[key] for key in batch.keys]
+    elif len(names) == 1:
+        return {names[0]: b"".join(batch.records)}
+    elif mapping == "random":
+        targets = random.choices(names, k=len(batch.records))
+    else:
+        targets = [names[index] for index in partitions_of(batch.keys, names, mapping).tolist()]
+    grouped: dict[str, list[bytes]] = {}
+    for name, record in zip(targets, batch.records, strict=True):
+        grouped.setdefault(name, []).append(record)
+    return {name: b"".join(records) for name, records in grouped.items()}
