@@ -57,9 +57,15 @@ def load_documents(content: bytes | str) -> list[Node]:
         return _Composer(yaml.parse(text, _LOADER)).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit too.
+            raise _too_deep(line) from None
         tabbed = any(row.lstrip(" ").startswith("\t") for row in text.split("\n")[line - 1 : line])
         remedy = "indent with spaces, not tabs" if tabbed else "check its indentation and quotes"
         raise InvalidError(f"line {line}: this is not YAML ({error.problem}): {remedy}") from None
+
+
+def _too_deep(line: int) -> InvalidError:
+    return InvalidError(f"line {line}: the YAML nests over {YAML_DEPTH_MAX} deep: flatten it")
 
 
 def _decode(content: bytes) -> str:
@@ -114,9 +120,7 @@ class _Composer:
     def _count(self, size: int, depth: int, line: int) -> None:
         self._size += size
         if depth > YAML_DEPTH_MAX:
-            raise InvalidError(
-                f"line {line}: the YAML nests over {YAML_DEPTH_MAX} deep: flatten it"
-            )
+            raise _too_deep(line)
         if self._size > YAML_VALUES_MAX:
             raise InvalidError(
                 f"line {line}: the YAML holds over {YAML_VALUES_MAX} values, aliases expanded: "
