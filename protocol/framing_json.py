@@ -21,7 +21,7 @@ _PADDING: Final = b" \t\r\n"
 _MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
 _OUR_FIELD: Final = re.compile(rb'\n\{"_uuid":"[^"\n]{36}",?')
 _ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
-_DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def plain_value(value: object) -> object:
@@ -118,7 +118,7 @@ class JsonLines:
         if line := _unpadded(unfinished):
             try:
                 _FIELDS.decode(line)
-            except _DECODE_ERRORS:
+            except DECODE_ERRORS:
                 return None
         return b"\n"
 
@@ -160,7 +160,7 @@ class JsonLines:
     def _parse_uuid(self, line: bytes) -> bytes:
         """The UUID's text from anywhere among the line's fields, as other writers place it."""
         if self._name in line:
-            with contextlib.suppress(*_DECODE_ERRORS):
+            with contextlib.suppress(*DECODE_ERRORS):
                 value = bytes(_FIELDS.decode(line).get(self.uuid_field, b""))
                 if len(value) == UUID_CHARS + 2:
                     return value[1:-1]
@@ -170,7 +170,7 @@ class JsonLines:
         decoder, ignores_unknown = _decoder(type)
         if not ignores_unknown and self.uuid_field == UUID_FIELD:
             content = _OUR_FIELD.sub(b"\n{", b"\n" + content)[1:]
-        with contextlib.suppress(*_DECODE_ERRORS):
+        with contextlib.suppress(*DECODE_ERRORS):
             messages = decoder.decode_lines(content)
             # decode_lines takes any white space for a line end, and a line end for white space.
             if len(messages) == np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")):
@@ -179,8 +179,8 @@ class JsonLines:
         for index, line in enumerate(filter(_unpadded, content.split(b"\n"))):
             try:
                 messages.append(decoder.decode(line))
-            except _DECODE_ERRORS as error:
-                raise RecordError(_explain(line, error), index) from error
+            except DECODE_ERRORS as error:
+                raise RecordError(explain(line, error), index) from error
         return messages
 
 
@@ -195,7 +195,7 @@ def _decoder(type: Any) -> tuple[msgspec.json.Decoder[Any], bool]:
     return msgspec.json.Decoder(type), lenient
 
 
-def _explain(line: bytes, error: Exception) -> str:
+def explain(line: bytes, error: Exception) -> str:
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]:
         return "the record looks like UTF-16, and JSON lines must be UTF-8"
     if isinstance(error, UnicodeDecodeError):

@@ -55,6 +55,7 @@ def partitions_of(keys: Sequence[Any], names: Sequence[str], mapping: Mapping) -
 
 def keys_of(messages: Sequence[Any], key: Key) -> list[object]:
     """Each message's key. A field is an item of a dict, and an attribute of anything else."""
+    function: Callable[[Any], object]
     if isinstance(key, str):
         keyed = bool(messages) and isinstance(messages[0], abc.Mapping)
         mixed = len(set(map(type, messages))) > 1

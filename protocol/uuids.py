@@ -85,8 +85,9 @@ def unpack(uuids: Bytes) -> Stamps:
     low, middle, high, rest = (
         fields[name].astype(np.uint64) for name in ("low", "middle", "high", "rest")
     )
-    clocks = (high & 0xFFF) << 52 | middle << 36 | low << 4 | (rest >> 58) & 15
-    stamps = Stamps(rest & (1 << 48) - 1, clocks, (rest >> 48 & 0x3FF).astype(np.uint16))
+    clocks = ((high & 0xFFF) << 52 | middle << 36 | low << 4 | rest >> 58 & 15).view(np.uint64)
+    producers = (rest & 0xFFFF_FFFF_FFFF).view(np.uint64)
+    stamps = Stamps(producers, clocks, (rest >> 48 & 0x3FF).astype(np.uint16))
     foreign = (high >> 12 != 1) | (rest >> 62 != 2) | (clocks == 0)
     if foreign.any():
         for column in stamps:
