@@ -1,0 +1,131 @@
+"""Where each byte of a journal is to be read from: a file in the store, or else a broker."""
+
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import msgspec
+
+from ..client.blocking import Client
+from ..client.core import Extent
+from ..protocol.errors import DamagedError, GapError, NotFoundError
+from ..protocol.fragments import Fragment, Inventory
+from ..protocol.framing import framing_for
+from ..protocol.records import Records, Splitter
+from ..protocol.specs import JournalSpec
+from ..storage.bucket import read_fragment
+
+SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A range of a journal. Without a fragment, only the brokers had it when it was listed."""
+
+    begin: int
+    end: int
+    fragment: Fragment | None = None
+    url: str = ""
+
+    def __repr__(self) -> str:
+        return f"Part({self.begin}, {self.end})"  # The URL is a credential.
+
+
+class Source(msgspec.Struct, frozen=True):
+    """A journal as it was at one moment. Parts are in order and do not overlap."""
+
+    spec: JournalSpec
+    parts: tuple[Part, ...]
+    address: str = ""
+
+    def narrow(self, begin: int, end: int) -> "Source":
+        """The same source with only the parts that hold bytes of the range."""
+        first = bisect.bisect_right(self.parts, begin, key=lambda part: part.end)
+        after = bisect.bisect_left(self.parts, end, key=lambda part: part.begin)
+        return Source(self.spec, self.parts[first:after], self.address)
+
+
+@functools.cache
+def client_for(address: str) -> Client:
+    """One client for the life of a Spark worker, which runs many tasks."""
+    return Client(address)
+
+
+def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) -> list[Source]:
+    client = client_for(address)
+    sources = []
+    for journal in client.select(selector):
+        framing_for(journal.spec)  # A journal that holds no messages is refused before any read.
+        extent = client.extent(journal.name, sign_s=SIGNATURE_S)
+        parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
+        sources.append(Source(journal.spec, parts, address))
+    return sources
+
+
+def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> tuple[Part, ...]:
+    """Pruned ranges are passed over. Any other hole is an error, unless `skip_gaps` is set."""
+    markers = Inventory(markers=extent.markers)
+    # Without a marker, as in a bucket that Gazette wrote, nothing says where the journal began.
+    begins = [found.begin for found in (*extent.stored[:1], *extent.markers)]
+    offset = min(begins, default=0)
+
+    def past_markers(offset: int, limit: int) -> int:
+        while offset < limit and (marker := markers.marker_at(offset)):
+            if marker.kind == "gap" and not skip_gaps:
+                raise _gap(journal, offset, marker.end, "were given up as lost by reset-head")
+            offset = marker.end
+        return min(offset, limit)
+
+    parts: list[Part] = []
+    urls: Sequence[str] = extent.urls or [""] * len(extent.stored)
+    for fragment, url in zip(extent.stored, urls, strict=True):
+        if fragment.end <= offset:
+            continue
+        if offset < fragment.begin:
+            offset = past_markers(offset, fragment.begin)
+            if offset < fragment.begin and not skip_gaps:
+                cause = "have no fragment in the store, and were not pruned"
+                raise _gap(journal, offset, fragment.begin, cause)
+        parts.append(Part(max(offset, fragment.begin), fragment.end, fragment, url))
+        offset = fragment.end
+    offset = past_markers(offset, extent.head)
+    if tail and offset < extent.head:
+        parts.append(Part(offset, extent.head))
+    return tuple(parts)
+
+
+def _gap(journal: str, begin: int, end: int, cause: str) -> GapError:
+    return GapError(
+        f"journal {journal}: bytes {begin} to {end} {cause}. Restore them, or read what is left "
+        "with the option skipGaps=true (tidings sql --skip-gaps).",
+        end,
+    )
+
+
+def read_records(source: Source, begin: int, end: int, *, finish: bool) -> Iterator[Records]:
+    """The records in a range without holes. `finish` also takes one that lacks only a line end."""
+    splitter = Splitter(framing_for(source.spec), source.spec.name, begin)
+    for part in source.narrow(begin, end).parts:
+        for chunk in _read_part(source, part, max(begin, part.begin), min(end, part.end)):
+            yield from splitter.feed(chunk)
+    if finish:
+        yield from splitter.finish()
+
+
+def _read_part(source: Source, part: Part, begin: int, end: int) -> Iterator[bytes]:
+    if part.fragment is None:
+        for chunk in client_for(source.address).read(source.spec.name, begin, end=end):
+            yield chunk.content
+        return
+    offset = part.fragment.begin
+    try:
+        for block in read_fragment(part.fragment, part.url):
+            yield block[max(begin - offset, 0) : end - offset]
+            offset += len(block)
+            if offset >= end:
+                return
+    except NotFoundError as error:
+        raise DamagedError(
+            f"journal {source.spec.name}: fragment {part.fragment.key} was listed but is not in "
+            "the store. If it was pruned since, load the table again; otherwise restore it."
+        ) from error

@@ -1,0 +1,188 @@
+import itertools
+from unittest import mock
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.histories import (
+    ACK,
+    CONTINUE,
+    Message,
+    cut,
+    cut_points,
+    histories,
+    journal_of,
+    line,
+    numbers,
+    reference,
+)
+from tests.memory_client import MemoryClient
+from tests.pipeline.journals import stored
+from tidings.client.committed import read_committed
+from tidings.client.core import Extent
+from tidings.pipeline import sources
+from tidings.pipeline.plan import Task, group_tasks, make_plan, read_task
+from tidings.pipeline.sources import Part, Source, find_parts
+from tidings.pipeline.summaries import summarise
+from tidings.protocol.errors import DamagedError, GapError
+from tidings.protocol.fragments import Fragment, Marker
+from tidings.protocol.framing_json import JsonLines
+from tidings.protocol.specs import Codec
+from tidings.runtime.loop import shared_loop
+
+
+def read_plan(*journals, **options):
+    """The numbers of all messages, with the tasks run backwards to show that they stand alone."""
+    tasks = make_plan(journals, infer=False).tasks
+    batches = [batch for task in reversed(tasks) for batch in read_task(task, **options)]
+    return sorted(numbers(b"".join(batch.content for batch in batches)))
+
+
+async def read_sequentially(client):
+    batches = [batch async for batch in read_committed(client, client.specs[0])]
+    return sorted(numbers(b"".join(batch.content for batch in batches)))
+
+
+@settings(max_examples=400, deadline=None)
+@given(histories(), cut_points, st.booleans(), st.booleans(), st.sampled_from([0, 1 << 20]))
+def test_the_parallel_plan_equals_the_sequential_read(history, points, aligned, last_newline, held):
+    content = journal_of(history)
+    if aligned:
+        points = [content.rfind(b"\n", 0, point % len(content)) + 1 for point in points]
+    content = content if last_newline else content[:-1]
+    client = MemoryClient("some/journal")
+    client.content["some/journal"] += content
+    edges = itertools.accumulate(map(len, cut(content, points)), initial=0)
+    source = Source(client.specs[0], tuple(itertools.starmap(Part, itertools.pairwise(edges))))
+
+    with mock.patch.object(sources, "_read_part", lambda _, __, begin, end: [content[begin:end]]):
+        parallel = read_plan(source, held_bytes_max=held)
+    assert parallel == shared_loop().run(read_sequentially(client)) == sorted(reference(history))
+
+
+def transactions(count):
+    return [Message(1, ACK if n % 5 == 4 else CONTINUE, n) for n in range(5 * count)]
+
+
+def test_a_summary_does_not_grow_with_the_number_of_transactions():
+    def size(count):
+        records = JsonLines().split(journal_of(transactions(count)), 0)
+        return len(msgspec.msgpack.encode(summarise(0, [records], infer=False).runs))
+
+    assert size(1000) == size(2)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The fragments that have been read."""
+    found, read_fragment = [], sources.read_fragment
+    monkeypatch.setattr(
+        sources, "read_fragment", lambda *args: found.append(args[0]) or read_fragment(*args)
+    )
+    return found
+
+
+@pytest.mark.parametrize("points", [[], [100, 101, 102, 700]], ids=["whole", "cut in records"])
+def test_a_second_plan_opens_no_fragment(tmp_path, opened, points):
+    history = transactions(4)
+    source = stored(tmp_path, cut(journal_of(history), points))
+    first = make_plan([source], infer=True)
+    assert opened
+    opened.clear()
+    assert make_plan([source], infer=True) == first
+    assert opened == []
+    assert read_plan(source) == reference(history)
+
+
+def test_a_cached_summary_is_not_trusted_when_damaged_or_made_for_another_framing(tmp_path):
+    history = transactions(2)[:-1]
+    source = stored(tmp_path, [journal_of(history[:7]), line(history[7], 7)])
+    assert read_plan(source) == [0, 1, 2, 3]
+    cached = list(tmp_path.rglob("*.summary"))
+    assert len(cached) == 2
+    for path in cached:
+        path.write_bytes(path.read_bytes()[:-3] + b"\0\0\0")
+    assert read_plan(source) == [0, 1, 2, 3]
+    spec = msgspec.structs.replace(source.spec, labels=(("uuid-field", "other"),))
+    assert [
+        task.producers for task in make_plan([Source(spec, source.parts)], infer=False).tasks
+    ] == [[], []]
+
+
+def test_a_store_that_takes_no_summaries_can_still_be_read(tmp_path, caplog):
+    source = stored(tmp_path, [b'{"n":1}\n'])
+    (tmp_path / "_tidings").mkdir(exist_ok=True)
+    (tmp_path / "_tidings/summaries").write_text("in the way")
+    assert read_plan(source) == [1]
+    assert "cannot cache summaries" in caplog.text
+
+
+def test_the_schema_has_a_field_that_only_the_last_record_has(tmp_path):
+    first = stored(tmp_path, [b'{"a":1}\n', b'{"a":2.5}\n{"late"', b":true}"])
+    second = stored(tmp_path, [b'{"b":"x"}\n'], name="other/journal")
+    make_plan([first], infer=False)  # Leaves summaries that have no shape.
+    shape = make_plan([first, second], infer=True).shape
+    assert shape == {"a": "double", "late": "boolean", "b": "string"}
+
+
+def test_a_missing_or_damaged_fragment_is_named(tmp_path):
+    source = stored(tmp_path, [b'{"n":1}\n'], codec=Codec.NONE)
+    key = source.parts[0].fragment.key
+    (tmp_path / key).write_bytes(b'{"n":2}\n')
+    with pytest.raises(DamagedError, match=f"{key} .* is damaged"):
+        read_plan(source)
+    (tmp_path / key).unlink()
+    with pytest.raises(DamagedError, match=f"{key} was listed but is not in the store"):
+        read_plan(source)
+
+
+def test_a_record_is_not_joined_across_a_hole(tmp_path, caplog):
+    before, after = stored(tmp_path, [b'{"n":1}\n{"n"']), stored(tmp_path, [b'{"n":2}\n'], begin=50)
+    assert read_plan(Source(before.spec, before.parts + after.parts)) == [1, 2]
+    assert "unfinished record at offset 8" in caplog.text
+
+
+def ranges(files, markers, head, tail=True, skip_gaps=False):
+    fragments = tuple(Fragment("a/journal", *file, bytes(20), Codec.NONE) for file in files)
+    extent = Extent(fragments, (), tuple(Marker(*marker) for marker in markers), head)
+    parts = find_parts("a/journal", extent, tail=tail, skip_gaps=skip_gaps)
+    return [(part.begin, part.end, "store" if part.fragment else "broker") for part in parts]
+
+
+def test_only_the_tail_comes_from_a_broker():
+    assert ranges([], [], 0) == []
+    assert ranges([], [("start", 0, 0)], 5) == [(0, 5, "broker")]
+    assert ranges([(0, 5)], [], 9) == [(0, 5, "store"), (5, 9, "broker")]
+    assert ranges([(0, 5)], [], 9, tail=False) == [(0, 5, "store")]
+    assert ranges([(3, 6), (5, 9)], [], 9) == [(3, 6, "store"), (6, 9, "store")]
+
+
+def test_pruned_ranges_are_passed_over():
+    markers = [("start", 0, 0), ("pruned", 0, 2), ("pruned", 2, 4), ("pruned", 6, 8)]
+    assert ranges([(4, 6)], markers, 9) == [(4, 6, "store"), (8, 9, "broker")]
+
+
+@pytest.mark.parametrize(
+    ("files", "markers", "cause"),
+    [
+        ([(0, 2), (4, 6)], [], "bytes 2 to 4 have no fragment"),
+        ([(4, 6)], [("start", 0, 0)], "bytes 0 to 4 have no fragment"),
+        ([(0, 2), (4, 6)], [("gap", 2, 4)], "bytes 2 to 4 were given up as lost"),
+    ],
+)
+def test_lost_ranges_are_passed_over_only_on_request(files, markers, cause):
+    with pytest.raises(GapError, match=f"a/journal: {cause}"):
+        ranges(files, markers, 6)
+    assert ranges(files, markers, 6, skip_gaps=True) == [(*file, "store") for file in files]
+
+
+def test_small_tasks_are_grouped_and_large_ones_are_not():
+    def sizes(count, size):
+        tasks = [Task(None, n * size, (n + 1) * size, [], {}) for n in range(count)]
+        return [len(group) for group in group_tasks(tasks, cores=4)]
+
+    assert sizes(100, 1000) == [100]
+    assert sizes(80, 1 << 20) == [10] * 8
+    assert sizes(3, 64 << 20) == [1] * 3
