@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import cluster, journals
+from . import cluster, demo, journals
 
 app = typer.Typer(
     name="tidings",
@@ -26,6 +26,7 @@ def root() -> None:
     """Replicated journals that are also files in a bucket, and exactly-once consumers."""
 
 
+app.command()(demo.demo)
 app.command()(cluster.up)
 app.command()(cluster.down)
 app.command()(cluster.status)
