@@ -1,7 +1,9 @@
 """Decides whether a file is text, and in which encoding."""
 
 import codecs
+import io
 import re
+import tokenize
 from typing import BinaryIO, Final, NamedTuple
 
 import charset_normalizer
@@ -41,12 +43,23 @@ def choose_decoding(file: BinaryIO, legacy: str | None = None) -> Decoding | Non
     if encoding != "utf-8":
         return None
 
-    guess = legacy or _guess_legacy(survey.sample)
+    known = _declared(head) or legacy
+    guess = known or _guess_legacy(survey.sample)
     if guess is None or (survey := _survey(file, guess)) is None:
         return None
     if survey.invalid:
         return Decoding(guess, f"bytes that are not {guess} were read as U+FFFD")
-    return Decoding(guess, "" if legacy else f"read as {guess}, a guess; --encoding names another")
+    return Decoding(guess, "" if known else f"read as {guess}, a guess; --encoding names another")
+
+
+def _declared(head: bytes) -> str | None:
+    """The legacy encoding in a `coding:` comment, as Python and editors read it."""
+    try:
+        name, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
+        b"\xff".decode(name, "replace")
+    except (SyntaxError, LookupError, ValueError):
+        return None
+    return None if name == "utf-8" else name
 
 
 def _unmarked_unicode(head: bytes) -> str:
@@ -73,7 +86,11 @@ def _survey(file: BinaryIO, encoding: str) -> _Survey | None:
     sample = b""
     while True:
         block = file.read(BLOCK_BYTES)
-        text, valid = marking.decode(block, not block), dropping.decode(block, not block)
+        try:
+            text, valid = marking.decode(block, not block), dropping.decode(block, not block)
+            text.encode()  # A few encodings can give lone surrogates.
+        except UnicodeError:
+            return None
         if "\0" in text:
             return None
         invalid += len(text) - len(valid)

@@ -71,6 +71,20 @@ def test_a_named_encoding_settles_it_but_leaves_unicode_alone(tmp_path):
     assert (corpus.counts, corpus.doubts) == ({"żółw": 2}, [])
 
 
+def test_a_file_may_declare_its_encoding(tmp_path):
+    corpus = read_bytes(tmp_path, "# coding: koi8-r\nда".encode("koi8-r"))
+    assert (corpus.counts["да"], corpus.doubts) == (1, [])
+
+
+@pytest.mark.parametrize("name", ["utf-16", "utf-7", "hex", "idna", "nonsense"])
+def test_a_useless_declaration_harms_no_other_file(tmp_path, name):
+    (tmp_path / "odd").write_bytes(b"# coding: %s\n+2AA- caf\xe9" % name.encode())
+    (tmp_path / "plain").write_bytes(b"kept")
+    corpus = read(tmp_path)
+    assert corpus.counts["kept"] == 1
+    assert [path.name for path, _ in corpus.skipped + corpus.doubts] == ["odd"]
+
+
 def test_one_legacy_byte_at_the_end_of_a_large_file(tmp_path):
     corpus = read_bytes(tmp_path, b"plain text\n" * 200_000 + b"caf\xe9")
     assert corpus.counts == {"plain": 200_000, "text": 200_000, "café": 1}
