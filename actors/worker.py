@@ -1,10 +1,144 @@
-"""The Worker actor, and the task by which a broker keeps one for each application."""
+"""The Worker actor, and how a broker keeps one for each application."""
 
 import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import secrets
+import shutil
+import time
+from typing import Any, Final
 
-from ..runtime.settings import Settings
+import psutil
+from ray.exceptions import RayError
+
+from ..allocator.etcd import Etcd
+from ..allocator.mirror import Mirror
+from ..consumer.control import Launch
+from ..consumer.specs import APPS_PREFIX, AppSpec, decode_app
+from ..consumer.worker_folder import WorkerFolder
+from ..protocol.errors import TidingsError, UnavailableError
+from ..runtime.logs import start_logging
+from ..runtime.loop import LoopThread
+from ..runtime.settings import RAY_NAMESPACE, Settings
+from .shard import shard_class
+from .shell import exit_process, start_here
+
+log = logging.getLogger(__name__)
+
+START_S_MAX: Final = 120.0
+RESTART_PAUSE_S: Final = 1.0
+POLL_S: Final = 0.25
+STOP_POLL_S: Final = 0.05
+STOP_S_MAX: Final = 5.0
+
+# Creating an actor blocks while Ray's head is away. That must not use up shared threads.
+_creator: Final = concurrent.futures.ThreadPoolExecutor(1, "create-actor")
+
+
+class Worker:
+    """Owns its application's Shard actors on this node. They exit when it does."""
+
+    def __init__(self, settings: Settings, app: AppSpec) -> None:
+        from ..consumer.worker import WorkerService
+
+        start_logging(settings.logs, f"{settings.name}.worker.{app.name}")
+        self._thread = LoopThread("worker")
+
+        async def live() -> None:
+            await WorkerService(settings, app, _launch_shard).run()
+
+        self._thread.spawn(live()).add_done_callback(exit_process)
+
+    def tidings_started(self) -> None:
+        pass
+
+
+async def _launch_shard(launch: Launch) -> object:
+    return await _start(shard_class(launch.spec.code), launch, name=launch.actor)
+
+
+async def _start(actor: type, *arguments: object, **options: object) -> Any:
+    create = functools.partial(start_here, actor, *arguments, namespace=RAY_NAMESPACE, **options)
+    try:
+        handle = await asyncio.get_running_loop().run_in_executor(_creator, create)
+        await handle.tidings_started.remote()
+    except (RayError, OSError) as error:
+        raise UnavailableError(f"a {actor.__name__} actor did not start: {error}") from error
+    return handle
 
 
 async def keep_workers(settings: Settings) -> None:
-    """Keep a Worker for each application beside this broker, until cancelled."""
-    await asyncio.Event().wait()
+    """Keep a Worker for each application beside this broker, until cancelled. They outlive it."""
+    etcd = Etcd(settings.etcd)
+    mirror = Mirror(etcd, APPS_PREFIX)
+    changed = asyncio.Event()
+    mirror.observe(lambda _: changed.set())
+    keeping: dict[str, asyncio.Task[None]] = {}
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(mirror.run(), name="follow applications")
+            while True:
+                await changed.wait()
+                changed.clear()
+                apps = _readable_apps(mirror)
+                for folder in WorkerFolder.all(settings):
+                    if folder.app_id not in apps:
+                        if folder.app_id in keeping:
+                            keeping.pop(folder.app_id).cancel()
+                        tasks.create_task(_remove(folder), name=f"remove {folder.app_id}")
+                for app in apps.values():
+                    if app.id not in keeping:
+                        folder = WorkerFolder(settings, app.id)
+                        folder.give("run")
+                        keeping[app.id] = tasks.create_task(_keep(settings, app, folder))
+    finally:
+        await etcd.close()
+
+
+def _readable_apps(mirror: Mirror) -> dict[str, AppSpec]:
+    apps = {}
+    for entry in mirror:
+        try:
+            app = decode_app(entry.value)
+            apps[app.id] = app
+        except TidingsError as error:
+            log.error("skipping %s: %s", entry.key, error)
+    return apps
+
+
+async def _keep(settings: Settings, app: AppSpec, folder: WorkerFolder) -> None:
+    while True:
+        if folder.occupant() is None:
+            name = f"worker/{app.name}/{settings.name}/{secrets.token_hex(4)}"
+            try:
+                async with asyncio.timeout(START_S_MAX):
+                    await _start(Worker, settings, app, name=name, lifetime="detached")
+            except (TimeoutError, UnavailableError) as error:
+                log.warning("application %s: %s", app.name, str(error) or "Ray's head is away")
+            await asyncio.sleep(RESTART_PAUSE_S)
+        await asyncio.sleep(POLL_S)
+
+
+async def _remove(folder: WorkerFolder) -> None:
+    await _stop(folder, drain=False, timeout_s=STOP_S_MAX)
+    await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
+
+
+async def stop_workers(settings: Settings, *, drain: bool, timeout_s: float) -> None:
+    """End this broker's Workers and their Shards, without Ray. Cancel `keep_workers` first."""
+    async with asyncio.TaskGroup() as tasks:
+        for folder in WorkerFolder.all(settings):
+            tasks.create_task(_stop(folder, drain=drain, timeout_s=timeout_s))
+
+
+async def _stop(folder: WorkerFolder, *, drain: bool, timeout_s: float) -> None:
+    folder.give("drain" if drain else "")
+    deadline = time.monotonic() + (timeout_s if drain else min(timeout_s, STOP_S_MAX))
+    while (pid := folder.occupant()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(STOP_POLL_S)
+    folder.give("")
+    if pid:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).kill()

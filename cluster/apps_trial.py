@@ -1,0 +1,76 @@
+"""Loading a bundle in a process of its own, as a shard will, before anything is changed."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Final, NoReturn
+
+import msgspec
+
+from ..consumer.bundles import Bundle, load
+from ..consumer.shape import bounded
+from ..protocol.errors import InvalidError, TidingsError
+
+TRIAL_S_MAX: Final = 120.0
+
+_VERDICT: Final = "verdict.json"
+
+
+class _Verdict(msgspec.Struct):
+    queries: tuple[str, ...] = ()
+    error: str = ""
+
+
+def try_bundle(bundle: Bundle) -> tuple[str, ...]:
+    """The names of the consumer's queries. Raises InvalidError if it cannot be loaded."""
+    with tempfile.TemporaryDirectory(prefix="tidings-trial-") as folder:
+        try:
+            ended = subprocess.run(
+                [sys.executable, "-P", "-m", __name__],
+                input=msgspec.json.encode(bundle),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd=folder,
+                timeout=TRIAL_S_MAX,
+                check=False,
+            )
+            verdict = msgspec.json.decode(Path(folder, _VERDICT).read_bytes(), type=_Verdict)
+        except subprocess.TimeoutExpired:
+            raise InvalidError(
+                f"importing {bundle.module} took over {TRIAL_S_MAX:.0f} s: "
+                "move slow work into the consumer's __init__"
+            ) from None
+        except FileNotFoundError:
+            said = bounded(ended.stderr.decode(errors="replace").strip())
+            raise InvalidError(
+                f"importing {bundle.module} ended the process with status {ended.returncode}. "
+                f"Make it safe to import.\n{said}".strip()
+            ) from None
+    if verdict.error:
+        raise InvalidError(verdict.error)
+    return verdict.queries
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise InvalidError(
+        'every shard imports this file: use the cluster only under `if __name__ == "__main__":`'
+    )
+
+
+def _main() -> None:
+    folder = Path.cwd()
+    # A script without a guard must not do its work a second time here.
+    vars(sys.modules["tidings"]).update(local=_refuse, connect=_refuse)
+    try:
+        bundle = msgspec.json.decode(sys.stdin.buffer.read(), type=Bundle)
+        verdict = _Verdict(queries=load(bundle, folder / "code").queries)
+    except TidingsError as error:
+        verdict = _Verdict(error=str(error))
+    (folder / _VERDICT).write_bytes(msgspec.json.encode(verdict))
+    os._exit(0)  # The user's imports may have started threads.
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,125 @@
+"""The recovery log's records, and their frames."""
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Final
+
+import msgspec
+import xxhash
+
+from ..protocol.errors import DamagedError
+
+LOG_VERSION: Final = 1
+CONTENT_TYPE: Final = "application/x-tidings-recovery-log"
+AUTHOR_REGISTER: Final = "author"
+CONTENT_BYTES_MAX: Final = 1 << 20  # Of one Write or Chunk.
+RECORD_BYTES_MAX: Final = 32 << 20
+
+_MAGIC: Final = b"TDRL"
+_HEADER: Final = struct.Struct("<4sBIQ")  # Magic, version, the body's length, its XXH3.
+
+FileName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
+
+
+class _Record(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Fence(_Record, frozen=True, tag=1):
+    """A new author begins. What the last one left unfinished is void."""
+
+    author: str
+
+
+class Write(_Record, frozen=True, tag=2):
+    """Bytes that the next Commit puts into one of the store's files."""
+
+    name: FileName
+    offset: int
+    content: bytes
+
+
+class Commit(_Record, frozen=True, tag=3):
+    number: int  # From 1, with none left out.
+
+
+class Chunk(_Record, frozen=True, tag=4):
+    """Part of a file of the next Base."""
+
+    file: FileName  # A LoggedFile's id.
+    offset: int
+    content: bytes
+
+
+class LoggedFile(msgspec.Struct, frozen=True, array_like=True):
+    id: FileName  # Unique in the log. A name is not: two primaries may each make 000017.sst.
+    name: FileName
+    immutable: bool
+    size: int
+    begin: int  # Its chunks lie in this range of the log.
+    end: int
+
+
+class Base(_Record, frozen=True, tag=5):
+    """The whole store as of commit `number`. The later commits lie from offset `resume` on."""
+
+    number: int
+    resume: int
+    files: tuple[LoggedFile, ...]
+
+
+Record = Fence | Write | Commit | Chunk | Base
+
+_encode: Final = msgspec.msgpack.Encoder().encode
+_decoder: Final[msgspec.msgpack.Decoder[Record]] = msgspec.msgpack.Decoder(Record)
+
+
+def frame(record: Record) -> bytes:
+    body = _encode(record)
+    assert len(body) <= RECORD_BYTES_MAX
+    return _HEADER.pack(_MAGIC, LOG_VERSION, len(body), xxhash.xxh3_64_intdigest(body)) + body
+
+
+class Parser:
+    """Cuts a log's bytes, however they arrive, into records."""
+
+    def __init__(self, log: str, offset: int) -> None:
+        self._log = log
+        self.offset = offset  # Where the next record begins.
+        self._buffer = bytearray()
+
+    def feed(self, content: bytes) -> Iterator[Record]:
+        buffer = self._buffer
+        buffer += content
+        while len(buffer) >= _HEADER.size:
+            magic, version, length, checksum = _HEADER.unpack_from(buffer)
+            if magic == _MAGIC and version != LOG_VERSION:
+                raise DamagedError(
+                    f"recovery log {self._log} has a record of format {version} at offset "
+                    f"{self.offset}, and this release reads only {LOG_VERSION}: upgrade Tidings"
+                )
+            if magic != _MAGIC or length > RECORD_BYTES_MAX:
+                raise self.damage("no record begins there")
+            end = _HEADER.size + length
+            if len(buffer) < end:
+                return
+            body = buffer[_HEADER.size : end]
+            if xxhash.xxh3_64_intdigest(body) != checksum:
+                raise self.damage("the record fails its checksum")
+            try:
+                record = _decoder.decode(body)
+            except msgspec.DecodeError as error:
+                raise self.damage(f"the record cannot be read ({error})") from error
+            del buffer[:end]
+            self.offset += end
+            yield record
+
+    def damage(self, cause: str) -> DamagedError:
+        return log_damage(self._log, self.offset, cause)
+
+
+def log_damage(log: str, offset: int, cause: str) -> DamagedError:
+    return DamagedError(
+        f"recovery log {log} is damaged at offset {offset}: {cause}. Restore its files, or "
+        "submit the consumer under a new name to rebuild the state from its sources"
+    )

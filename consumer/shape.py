@@ -1,0 +1,108 @@
+"""Checking a user's consumer class, and reading from it what a shard needs."""
+
+import inspect
+import traceback
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeVar, get_args, get_origin
+
+import msgspec
+
+from ..protocol.errors import InvalidError
+from ..protocol.names import quote
+from .api import QUERY_MARK, Consumer
+from .state import Values
+
+ERROR_CHARS_MAX: Final = 4000
+RESERVED_PREFIXES: Final = ("_", "tidings_")  # Of the Shard actor's own methods.
+
+_OUR_FOLDER: Final = Path(__file__).parent
+
+
+class Shape(NamedTuple):
+    consumer: type[Consumer[Any]]
+    message_type: Any
+    values: Values
+    queries: tuple[str, ...]
+
+
+def shape_of(consumer: object) -> Shape:
+    if not (isinstance(consumer, type) and issubclass(consumer, Consumer)):
+        raise InvalidError(
+            f"{quote(consumer)} is not a consumer class: give a subclass of tidings.Consumer"
+        )
+    name = consumer.__name__
+    if consumer.consume is Consumer.consume:
+        raise InvalidError(f"{name} has no consume method: add `def consume(self, txn, messages)`")
+    if not _accepts(consumer, 0):
+        raise InvalidError(f"{name}.__init__ requires arguments: give them defaults")
+    if not _is_plain(consumer.consume) or not _accepts(consumer.consume, 3):
+        raise InvalidError(
+            f"{name}.consume must be a plain `def consume(self, txn, messages)`, "
+            "without async or yield"
+        )
+
+    members = inspect.getmembers_static(consumer)
+    queries = {key: value for key, value in members if getattr(value, QUERY_MARK, None) is True}
+    for key, method in queries.items():
+        if key.startswith(RESERVED_PREFIXES):
+            raise InvalidError(f"query {name}.{key} begins with _ or tidings_: rename it")
+        takes_state = inspect.isfunction(method) and _accepts(method, 2, or_more=True)
+        if not takes_state or inspect.iscoroutinefunction(method):
+            raise InvalidError(f"query {name}.{key} must be a plain `def {key}(self, state, ...)`")
+
+    message_type = _message_type(consumer)
+    if isinstance(message_type, TypeVar):
+        message_type = Any
+    try:
+        msgspec.json.Decoder(message_type)
+    except (TypeError, NameError) as error:
+        raise InvalidError(f"{name}'s message type cannot be decoded: {error}") from None
+    return Shape(consumer, message_type, Values(consumer.state_type), tuple(queries))
+
+
+def _is_plain(function: object) -> bool:
+    return not (
+        inspect.iscoroutinefunction(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    )
+
+
+def _accepts(function: Any, count: int, *, or_more: bool = False) -> bool:
+    try:
+        signature = inspect.signature(function)
+        (signature.bind_partial if or_more else signature.bind)(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _message_type(consumer: Any) -> Any:
+    """The T of Consumer[T], followed through generic base classes."""
+    if consumer is Consumer:
+        return vars(consumer)["__parameters__"][0]
+    for base in vars(consumer).get("__orig_bases__", consumer.__bases__):
+        origin = get_origin(base) or base
+        if isinstance(origin, type) and issubclass(origin, Consumer):
+            found = _message_type(origin)
+            given = dict(zip(vars(origin)["__parameters__"], get_args(base), strict=False))
+            return given.get(found, found)
+    raise AssertionError(f"{consumer} is not a Consumer")
+
+
+def describe_error(error: BaseException) -> str:
+    """A traceback of the user's own frames, bounded, and safe to store as UTF-8."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if Path(frame.filename).parent != _OUR_FOLDER and not frame.filename.startswith("<frozen")
+    ]
+    return bounded("".join(report.format()).rstrip())
+
+
+def bounded(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= ERROR_CHARS_MAX:
+        return text
+    return f"{text[: ERROR_CHARS_MAX // 2]}\n...\n{text[-ERROR_CHARS_MAX // 2 :]}"

@@ -1,0 +1,228 @@
+"""One replica of a shard: a standby that follows the recovery log, or its primary."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Final, NoReturn
+
+from ..client.core import AsyncClient
+from ..client.publisher import Publisher
+from ..protocol.errors import (
+    InvalidError,
+    NotPrimaryError,
+    ShardFailedError,
+    TidingsError,
+)
+from .api import Consumer
+from .committer import Committer, Durable, read_checkpoint
+from .control import Order
+from .hints import Hints
+from .player import Player
+from .queries import Queries
+from .recorder import Recorder
+from .rocks import RocksStore
+from .shape import Shape, bounded, describe_error
+from .specs import Health, ShardSpec
+from .store import OpenStore, StateStore
+from .transactions import Transactions, back_off_s
+
+log = logging.getLogger(__name__)
+
+RECOVERIES_UNTIL_STUCK: Final = 3
+HEALTHY_AFTER_S: Final = 60.0  # A failure after this long does not add to the back-off.
+OUTAGE_RETRY_S_MAX: Final = 2.0
+
+
+class ShardRuntime:
+    """Does as its last Order says. `load` gives the consumer, and is retried if it raises."""
+
+    def __init__(
+        self,
+        spec: ShardSpec,
+        load: Callable[[], Awaitable[Shape]],
+        client: AsyncClient,
+        hints: Hints,
+        folder: Path,
+        open_store: OpenStore = RocksStore,
+    ) -> None:
+        self.health = Health()
+        self._spec, self._load, self._client, self._hints = spec, load, client, hints
+        self._folder, self._open_store = folder, open_store
+        self._order = Order(primary=False, valid_until=0.0)
+        self._queries: Queries | None = None
+        self._durable: Durable | None = None
+        self._changed = asyncio.Event()
+
+    def obey(self, order: Order) -> None:
+        self._order = order
+        self._wake()
+
+    async def until(self, done: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Wait for a condition on the health, the order or the progress."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not done():
+                    await self._changed.wait()
+        return bool(done())
+
+    async def reach(self, read_through: Mapping[str, int], timeout_s: float) -> bool:
+        """Whether it came to answer queries, at those offsets or later, within the time."""
+        wanted = [(name, read_through.get(name, 0)) for name in self._spec.sources]
+
+        def reached() -> bool:
+            durable = self._durable if self._leads() else None
+            return durable is not None and all(
+                durable.read_through.get(name, 0) >= offset for name, offset in wanted
+            )
+
+        await self.until(lambda: reached() or self.health.stuck, timeout_s)
+        if self.health.stuck and not reached():
+            raise ShardFailedError(f"shard {self._spec.id} has failed: {self.health.error}")
+        return reached()
+
+    def progress(self) -> dict[str, int]:
+        offsets = self._serving()[1].read_through
+        return {name: offsets.get(name, 0) for name in self._spec.sources}
+
+    async def query(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """May be awaited on any loop."""
+        queries, durable = self._serving()
+        return await queries.run(durable.view, method, args, kwargs)
+
+    async def run(self) -> NoReturn:
+        failures = 0
+        for attempt in itertools.count():
+            # A folder is never used again, since a slow query may keep its last store open.
+            folder, began = self._folder / str(attempt), time.monotonic()
+            try:
+                await self._replicate(folder)
+                failures = 0
+                self._tell(Health())
+            except Exception as raised:
+                failures = failures + 1 if time.monotonic() - began < HEALTHY_AFTER_S else 1
+                await self._pause(_first(raised), failures)
+        raise AssertionError("unreachable")
+
+    async def _pause(self, error: BaseException, failures: int) -> None:
+        known = isinstance(error, TidingsError | OSError)
+        log.warning("shard %s: %s", self._spec.id, error, exc_info=None if known else error)
+        passing = isinstance(error, TidingsError) and error.retryable
+        cause = bounded(str(error)) if known else describe_error(error)
+        self._tell(Health("failed", cause, not passing and failures >= RECOVERIES_UNTIL_STUCK))
+        pause_s = back_off_s(failures)
+        await asyncio.sleep(min(pause_s, OUTAGE_RETRY_S_MAX) if passing else pause_s)
+
+    async def _replicate(self, folder: Path) -> None:
+        """Stand by until promoted, and lead until demoted."""
+        shape = await self._load()
+        thread = ThreadPoolExecutor(1, "consume")
+        try:
+            player = Player(self._client, self._spec.log, folder / "log")
+            if not self.health.error:
+                self._tell(Health("backfill"))
+            if hint := await self._hints.load():
+                await player.skip_to(hint)
+            await self._unless(self._leads, self._stand_by(player))
+            leading = self._lead(shape, player, folder, thread)
+            await self._unless(lambda: not self._order.primary, leading)
+        finally:
+            thread.submit(shutil.rmtree, folder, ignore_errors=True)
+            thread.shutdown(wait=False)
+
+    async def _stand_by(self, player: Player) -> None:
+        await player.play(await self._client.head(self._spec.log))
+        self._tell(Health("standby"))
+        await player.play()
+
+    async def _lead(
+        self, shape: Shape, player: Player, folder: Path, thread: ThreadPoolExecutor
+    ) -> None:
+        recorder = await Recorder.fence(self._client, self._spec.log)
+        await player.play(recorder.end)
+        if player.base:
+            recorder.inherit(player.base)
+
+        def open_store() -> StateStore:
+            player.rebuild(folder / "store")
+            player.close()
+            return self._open_store(folder / "store")
+
+        loop = asyncio.get_running_loop()
+        consumer = await loop.run_in_executor(thread, _construct, shape)
+        store = await loop.run_in_executor(thread, open_store)
+        self._queries = Queries(consumer, shape.values)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                committer = Committer(
+                    store,
+                    read_checkpoint(store, player.number),
+                    recorder,
+                    self._hints,
+                    Publisher(self._client),
+                    folder=folder / "base",
+                    thread=thread,
+                    tasks=tasks,
+                    show=self._show,
+                )
+                log.info("shard %s leads from commit %d", self._spec.id, player.number)
+                await Transactions(
+                    self._spec, shape, consumer, self._client, committer, self._tell
+                ).run()
+        finally:
+            self._durable = None
+            self._queries.close()
+            thread.submit(store.close)
+
+    async def _unless(self, done: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
+        """Do `work`, which ends only by raising, until `done` holds."""
+        async with asyncio.TaskGroup() as tasks:
+            working = tasks.create_task(work)
+            await self.until(done)
+            working.cancel()
+
+    def _leads(self) -> bool:
+        order = self._order
+        return order.primary and time.monotonic() < order.valid_until
+
+    def _serving(self) -> tuple[Queries, Durable]:
+        queries, durable = self._queries, self._durable
+        if queries is None or durable is None or not self._leads():
+            raise NotPrimaryError(
+                f"this process does not lead shard {self._spec.id} now: get its handle again"
+            )
+        return queries, durable
+
+    def _show(self, durable: Durable) -> None:
+        self._durable = durable
+        self._wake()
+
+    def _tell(self, health: Health) -> None:
+        if health != self.health:
+            if health.error and health.phase == "primary":
+                log.warning("shard %s: %s", self._spec.id, health.error)
+            self.health = health
+            self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _construct(shape: Shape) -> Consumer[Any]:
+    try:
+        return shape.consumer()
+    except BaseException as error:
+        name = shape.consumer.__name__
+        raise InvalidError(f"{name}() raised:\n{describe_error(error)}") from error
+
+
+def _first(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,58 @@
+"""A Shard process: its runtime, the code that it runs, and the socket to its Worker."""
+
+import asyncio
+import functools
+import gc
+import os
+from pathlib import Path
+
+from ..allocator.etcd import Etcd
+from ..client.core import AsyncClient
+from . import bundles
+from .control import BEATS_PER_LEASE, HOST, Hello, Launch, Order, receive, send
+from .hints import Hints
+from .shape import Shape
+from .shard import ShardRuntime
+
+
+class ShardService:
+    """Create it on the loop that will run it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        settings, spec = launch.settings, launch.spec
+        self.runtime = ShardRuntime(
+            spec,
+            functools.partial(asyncio.to_thread, functools.cache(self._load)),
+            AsyncClient.connect(settings.address, zone=settings.zone),
+            Hints(Etcd(settings.etcd), spec.hints),
+            Path(launch.folder),
+        )
+
+    async def run(self) -> None:
+        """Returns when the Worker is gone or has let go. The process must then exit."""
+        reader, writer = await asyncio.open_connection(HOST, self._launch.port)
+        send(writer, Hello(self._launch.secret, os.getpid()))
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(self.runtime.run()), tasks.create_task(self._beat(writer))]
+            while order := await receive(reader, Order):
+                self.runtime.obey(order)
+            for task in running:
+                task.cancel()
+
+    async def _beat(self, writer: asyncio.StreamWriter) -> None:
+        runtime, beat_s = self.runtime, self._launch.settings.lease_s / BEATS_PER_LEASE
+
+        def has_news() -> bool:
+            return runtime.health != sent
+
+        while True:
+            send(writer, sent := runtime.health)
+            await runtime.until(has_news, beat_s)
+
+    def _load(self) -> Shape:
+        code = self._launch.spec.code
+        bundle = bundles.download(code.store, code.digest)
+        shape = bundles.load(bundle, Path(self._launch.folder, "code"))
+        gc.freeze()  # Each batch sets off collections, which need not visit every module again.
+        return shape

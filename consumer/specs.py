@@ -1,0 +1,108 @@
+"""What etcd holds of applications and shards, and under which keys."""
+
+import re
+from typing import Final, Literal
+
+import msgspec
+
+from ..allocator.placement import Demand
+from ..protocol.errors import InvalidError
+from ..protocol.names import quote
+from ..runtime.settings import ETCD_ROOT
+from .versioned import decode_versioned
+
+APPS_PREFIX: Final = ETCD_ROOT + "apps/specs/"
+RUN_PREFIX: Final = ETCD_ROOT + "apps/run/"
+HINTS_PREFIX: Final = ETCD_ROOT + "apps/hints/"
+LOG_LABEL: Final = "tidings.recovery-log"
+NAME_CHARS_MAX: Final = 48
+HOT_STANDBYS_MAX: Final = 4
+
+_NAME: Final = re.compile(rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{NAME_CHARS_MAX - 1}}}")
+
+Phase = Literal["starting", "backfill", "standby", "primary", "failed"]
+
+
+class Code(msgspec.Struct, frozen=True):
+    store: str
+    digest: str  # The bundle's SHA-256.
+    consumer: str  # The class's name, for people.
+    queries: tuple[str, ...]
+
+
+class AppSpec(msgspec.Struct, frozen=True):
+    name: str
+    id: str  # The name and a random suffix, so that a name used again gets new logs.
+    sources: str
+    hot_standbys: int
+    code: Code
+
+    @property
+    def key(self) -> str:
+        return APPS_PREFIX + self.name
+
+    @property
+    def prefix(self) -> str:
+        """Of its allocator's items, members and assignments."""
+        return f"{RUN_PREFIX}{self.id}/"
+
+    @property
+    def hints_prefix(self) -> str:
+        return f"{HINTS_PREFIX}{self.id}/"
+
+
+class ShardSpec(msgspec.Struct, frozen=True):
+    id: str
+    sources: tuple[str, ...]
+    log: str
+    hints: str  # A key in etcd.
+    hot_standbys: int
+    code: Code
+
+
+class Health(msgspec.Struct, frozen=True):
+    """What a shard's process says of itself."""
+
+    phase: Phase = "starting"
+    error: str = ""
+    stuck: bool = False  # The error has lasted, so those who wait on the shard are told of it.
+
+
+class Report(msgspec.Struct, frozen=True):
+    """An assignment's status."""
+
+    health: Health = Health()
+    digest: str = ""  # Of the code that it runs.
+    actor: str = ""  # Its name in Ray.
+    pid: int = 0
+
+
+class WorkerInfo(msgspec.Struct, frozen=True):
+    host: str
+    pid: int
+
+
+def validate_app(name: object, hot_standbys: object = 0) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidError(
+            f"application name {quote(name)} is not allowed: use 1 to {NAME_CHARS_MAX} letters, "
+            "digits and - _ ., beginning with a letter or digit"
+        )
+    if type(hot_standbys) is not int or not 0 <= hot_standbys <= HOT_STANDBYS_MAX:
+        raise InvalidError(
+            f"hot_standbys: {quote(hot_standbys)} is not allowed: "
+            f"give a whole number from 0 to {HOT_STANDBYS_MAX}"
+        )
+
+
+def decode_app(value: bytes) -> AppSpec:
+    return decode_versioned(value, AppSpec, "an application's spec")
+
+
+def decode_shard(value: bytes) -> tuple[ShardSpec, Demand]:
+    spec = decode_versioned(value, ShardSpec, "a shard's spec")
+    return spec, Demand(replicas=1 + spec.hot_standbys)
+
+
+def decode_report(status: bytes) -> Report:
+    return decode_versioned(status, Report, "a shard's status") if status else Report()

@@ -1,0 +1,220 @@
+"""How a Worker looks after its Shard processes: starts them, hears them, and ends them."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import shutil
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Final
+
+import psutil
+
+from ..allocator.etcd import Etcd
+from ..allocator.membership import Membership, report, shun, unassign
+from ..allocator.placement import Assignment, Placement
+from ..protocol.errors import UnavailableError
+from ..runtime.settings import Settings
+from .control import BEATS_PER_LEASE, HOST, LINE_BYTES_MAX, Hello, Launch, Order, receive, send
+from .shape import bounded
+from .specs import Health, Report, ShardSpec
+from .versioned import encode_versioned
+
+log = logging.getLogger(__name__)
+
+# Starts a Shard, and returns what must be kept for it to live. Raises UnavailableError.
+Launcher = Callable[[Launch], Awaitable[object]]
+
+START_S_MAX: Final = 120.0
+STARTS_AT_ONCE_MAX: Final = 4
+HELLO_S_MAX: Final = 10.0
+SHUN_S: Final = 30.0
+RETRY_S: Final = 0.5
+DEATHS_FORGOTTEN_S: Final = 60.0
+DEATHS_UNTIL_PAUSE: Final = 3
+DEATH_PAUSE_S: Final = 2.0
+BUSY_SHARE_MIN: Final = 0.05  # Of one core, for a process without heartbeats to count as alive.
+
+_Connection = tuple[psutil.Process, asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Tender:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        etcd: Etcd,
+        placement: Placement[ShardSpec],
+        membership: Membership,
+        launcher: Launcher,
+    ) -> None:
+        self._settings, self._folder, self._launcher = settings, folder, launcher
+        self._etcd, self._placement, self._membership = etcd, placement, membership
+        self._port = 0
+        self._starting = asyncio.Semaphore(STARTS_AT_ONCE_MAX)
+        self._expected: dict[str, asyncio.Future[_Connection]] = {}  # By secret.
+        self._writers: dict[str, tuple[Assignment, asyncio.StreamWriter]] = {}  # By shard.
+        self._deaths: list[tuple[float, str]] = []
+
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        server = await asyncio.start_server(self._greet, HOST, 0, limit=LINE_BYTES_MAX)
+        self._port = server.sockets[0].getsockname()[1]
+        try:
+            yield
+        finally:
+            server.close()
+
+    def send_order(self, shard: str) -> None:
+        if shard in self._writers:
+            assignment, writer = self._writers[shard]
+            now = self._placement.held_by(assignment.member).get(shard)
+            leads = bool(now and now.primary and now.create_revision == assignment.create_revision)
+            send(writer, Order(leads, self._membership.valid_until))
+
+    async def tend(self, spec: ShardSpec, assignment: Assignment) -> None:
+        """Run one process for the assignment. If it dies or falls silent, give that up."""
+        token = secrets.token_hex(8)
+        launch = Launch(
+            self._settings,
+            spec,
+            actor=f"shard/{spec.id}/{token}",
+            folder=str(self._folder / token),
+            port=self._port,
+            secret=secrets.token_hex(16),
+        )
+        try:
+            await self._pause_after_deaths(spec, assignment)
+            try:
+                kept, connection = await self._start(launch)
+            except UnavailableError as error:
+                log.warning("shard %s: %s", spec.id, error)
+                await self._report(assignment, Report(Health("failed", bounded(str(error)))))
+                await asyncio.sleep(DEATH_PAUSE_S)
+                with contextlib.suppress(UnavailableError):
+                    await shun(self._etcd, self._placement, spec.id, assignment.member, SHUN_S)
+            else:
+                await self._watch(launch, assignment, connection)
+                self._deaths.append((time.monotonic(), spec.id))
+                del kept
+            await _insist(lambda: unassign(self._etcd, self._placement, [assignment]))
+        finally:
+            # Not awaited, since this also runs when cancelled. The next Worker clears what is left.
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, launch.folder, True)
+
+    async def _pause_after_deaths(self, spec: ShardSpec, assignment: Assignment) -> None:
+        since = time.monotonic() - DEATHS_FORGOTTEN_S
+        self._deaths = [death for death in self._deaths if death[0] > since]
+        if sum(shard == spec.id for _, shard in self._deaths) >= DEATHS_UNTIL_PAUSE:
+            cause = (
+                f"its process keeps dying on {assignment.member}: "
+                "look for a crash in the consumer, or a lack of memory"
+            )
+            await self._report(assignment, Report(Health("failed", cause)))
+            await asyncio.sleep(DEATH_PAUSE_S)
+
+    async def _start(self, launch: Launch) -> tuple[object, _Connection]:
+        connected = self._expected[launch.secret] = asyncio.get_running_loop().create_future()
+        try:
+            async with self._starting, asyncio.timeout(START_S_MAX):
+                return await self._launcher(launch), await connected
+        except BaseException as error:
+            if connected.done() and not connected.cancelled():
+                _end(connected.result())
+            if isinstance(error, TimeoutError):
+                raise UnavailableError("its process did not start: is Ray's head away?") from None
+            raise
+        finally:
+            del self._expected[launch.secret]
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(TimeoutError, psutil.Error):
+            hello = await asyncio.wait_for(receive(reader, Hello), HELLO_S_MAX)
+            if hello and (connected := self._expected.get(hello.secret)) and not connected.done():
+                connected.set_result((psutil.Process(hello.pid), reader, writer))
+                return
+        writer.close()
+
+    async def _watch(self, launch: Launch, assignment: Assignment, connection: _Connection) -> None:
+        """Returns, having made sure that the process is dead, once it is of no more use."""
+        process, reader, writer = connection
+        spec, lease_s = launch.spec, self._settings.lease_s
+        health, heard, news = Health(), time.monotonic(), asyncio.Event()
+
+        async def listen() -> None:
+            nonlocal health, heard
+            while said := await receive(reader, Health):
+                heard = time.monotonic()
+                if said != health:
+                    health = said
+                    news.set()
+            log.warning("shard %s: process %d has died", spec.id, process.pid)
+
+        async def relay() -> None:
+            while True:
+                news.clear()
+                status = Report(health, spec.code.digest, launch.actor, process.pid)
+                await self._report(assignment, status)
+                await news.wait()
+
+        async def order() -> None:
+            # Beats are counted rather than timed, so that a pause of our own blames no one.
+            missed, last, spent_s = 0, heard, 0.0
+            while True:
+                self.send_order(spec.id)
+                await asyncio.sleep(lease_s / BEATS_PER_LEASE)
+                missed, last = missed + 1 if heard == last else 0, heard
+                if missed == 1:
+                    spent_s = _cpu_s(process)
+                elif missed >= BEATS_PER_LEASE:
+                    # One long call that holds the GIL stops the heartbeats, but not the CPU.
+                    if _cpu_s(process) - spent_s < BUSY_SHARE_MIN * lease_s:
+                        log.warning("shard %s: process %d is silent", spec.id, process.pid)
+                        return
+                    missed = 0
+
+        self._writers[spec.id] = assignment, writer
+        duties = [asyncio.create_task(duty()) for duty in (listen, relay, order)]
+        try:
+            done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            if spec.id in self._writers and self._writers[spec.id][1] is writer:
+                del self._writers[spec.id]
+            _end(connection)
+            for duty in duties:
+                duty.cancel()
+
+    async def _report(self, assignment: Assignment, status: Report) -> None:
+        ready = status.health.phase in ("standby", "primary")
+        encoded = encode_versioned(status)
+        await _insist(
+            lambda: report(self._etcd, self._placement, assignment, ready=ready, status=encoded)
+        )
+
+
+async def _insist(call: Callable[[], Awaitable[object]]) -> None:
+    """Retry through an outage of etcd. The assignment's end cancels this."""
+    while True:
+        try:
+            await call()
+            return
+        except UnavailableError:
+            await asyncio.sleep(RETRY_S)
+
+
+def _end(connection: _Connection) -> None:
+    # Nothing that a shard holds needs saving, and a paused one would not see its socket close.
+    connection[2].close()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        connection[0].kill()
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    try:
+        times = process.cpu_times()
+    except psutil.NoSuchProcess:
+        return 0.0
+    return times.user + times.system

@@ -1,0 +1,149 @@
+"""A Worker: an application's member beside one broker. It holds the lease, and no user code."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Set as AbstractSet
+from typing import Final
+
+import msgspec
+
+from ..allocator.etcd import Etcd
+from ..allocator.leader import allocate
+from ..allocator.membership import Membership
+from ..allocator.mirror import Mirror
+from ..allocator.placement import Member, Placement
+from ..client.core import AsyncClient
+from ..protocol.errors import TidingsError
+from ..protocol.labels import as_selector
+from ..runtime.settings import Settings
+from .sources import match_shards
+from .specs import AppSpec, Code, WorkerInfo, decode_app, decode_shard
+from .tending import Launcher, Tender
+from .worker_folder import WorkerFolder
+
+log = logging.getLogger(__name__)
+
+SHARDS_MAX: Final = 256  # For one Worker. Each is a process.
+PEERS_WAIT_S: Final = 10.0
+ORDER_POLL_S: Final = 0.25
+RETRY_S: Final = 1.0
+DRAIN_S_MAX: Final = 3600.0  # Whoever orders a drain ends it sooner.
+
+
+class WorkerService:
+    """Create it on the loop that will run it."""
+
+    def __init__(self, settings: Settings, app: AppSpec, launcher: Launcher) -> None:
+        self._settings, self._app = settings, app
+        self._folder = WorkerFolder(settings, app.id)
+        self._etcd = Etcd(settings.etcd)
+        self._client = AsyncClient.connect(settings.address, zone=settings.zone)
+        self._mirror = Mirror(self._etcd, app.prefix)
+        self._placement = Placement(self._mirror, app.prefix, decode_shard)
+        info = msgspec.json.encode(WorkerInfo(settings.host, os.getpid()))
+        member = Member(settings.name, settings.zone, SHARDS_MAX, info=info)
+        self._membership = Membership(self._etcd, self._placement, member, settings.lease_s)
+        self._tender = Tender(
+            settings, self._folder.shards, self._etcd, self._placement, self._membership, launcher
+        )
+
+    async def run(self) -> None:
+        """Returns once told to stop through its folder. The process must then exit."""
+        with self._folder.occupy():
+            shutil.rmtree(self._folder.shards, ignore_errors=True)
+            await self._mirror.load()
+            if not self._folder.order():
+                return
+            await self._membership.join()
+            async with self._tender.listening(), asyncio.TaskGroup() as tasks:
+                duties = (
+                    self._mirror.run(),
+                    self._membership.run(),
+                    self._allocate(),
+                    self._follow_sources(),
+                    self._keep_shards(),
+                )
+                running = [tasks.create_task(duty) for duty in duties]
+                await self._await_stop()
+                for task in running:
+                    task.cancel()
+            with contextlib.suppress(TidingsError):  # The lease will expire.
+                await self._membership.leave()
+
+    async def _await_stop(self) -> None:
+        while (order := self._folder.order()) == "run":  # noqa: ASYNC110  A file has no event.
+            await asyncio.sleep(ORDER_POLL_S)
+        if order == "drain":
+            await self._membership.drain(DRAIN_S_MAX)
+
+    async def _allocate(self) -> None:
+        # The first Worker up would otherwise start every shard, only to hand most of them on.
+        deadline = time.monotonic() + PEERS_WAIT_S
+        with contextlib.suppress(TidingsError):
+            brokers = (await self._client.directory.describe()).brokers
+            expected = {broker.name for broker in brokers if not broker.exiting}
+            while expected - self._placement.members.keys() and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(ORDER_POLL_S / 5)
+        # Moving a healthy primary would break the handles that callers hold.
+        await allocate(
+            self._etcd,
+            self._placement,
+            self._membership,
+            ready_at_once=False,
+            balance_primaries=False,
+        )
+
+    async def _follow_sources(self) -> None:
+        """Every Worker does this, so that it needs no hand-over. All reach the same answer."""
+        while True:
+            try:
+                if stored := await self._etcd.get(self._app.key):
+                    await self._match_while_unchanged(stored.value)
+            except TidingsError as error:
+                log.warning("cannot list the sources of %s: %s", self._app.name, error)
+            await asyncio.sleep(RETRY_S)
+
+    async def _match_while_unchanged(self, value: bytes) -> None:
+        async def match() -> None:
+            async for _ in self._client.directory.watch(as_selector(decode_app(value).sources)):
+                await match_shards(self._etcd, self._client, self._app.key)
+
+        matching = asyncio.create_task(match())
+        try:
+            while (stored := await self._etcd.get(self._app.key)) and stored.value == value:
+                if (await asyncio.wait([matching], timeout=RETRY_S))[0]:
+                    return matching.result()
+        finally:
+            matching.cancel()
+            await asyncio.wait([matching])
+
+    async def _keep_shards(self) -> None:
+        """Keep one process for each assignment, and replace it if the code changes."""
+        changed = asyncio.Event()
+        touched = set(self._placement.held_by(self._settings.name))
+        running: dict[str, tuple[tuple[int, Code], asyncio.Task[None]]] = {}
+
+        def observe(items: AbstractSet[str], _members_changed: bool) -> None:
+            touched.update(items)
+            changed.set()
+
+        self._placement.observe(observe)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                changed.clear()
+                while touched:
+                    shard = touched.pop()
+                    item = self._placement.items.get(shard)
+                    ours = self._placement.held_by(self._settings.name).get(shard)
+                    wanted = (ours.create_revision, item.value.code) if item and ours else None
+                    if shard in running and running[shard][0] != wanted:
+                        running.pop(shard)[1].cancel()
+                    if item and ours and wanted and shard not in running:
+                        tending = self._tender.tend(item.value, ours)
+                        running[shard] = wanted, tasks.create_task(tending, name=f"tend {shard}")
+                    self._tender.send_order(shard)
+                await changed.wait()

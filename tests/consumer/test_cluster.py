@@ -1,0 +1,227 @@
+"""Applications on a real cluster: Ray actors, etcd, and signals sent to real processes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import tidings
+from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words, make_lines
+from tidings.protocol.errors import InvalidError, NotFoundError, QueryError, ShardFailedError
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "wordcount.py"
+
+
+def until(check, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition did not come to hold"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def name(name, cluster):
+    yield name
+    with contextlib.suppress(NotFoundError):
+        cluster.app(name).remove()
+
+
+class Stream(threading.Thread):
+    """Publishes without a pause until the block ends."""
+
+    def __init__(self, cluster, selector):
+        super().__init__()
+        self.cluster, self.selector = cluster, selector
+        self.lines, self.written, self.ending, self.error = [], {}, False, None
+
+    def run(self):
+        try:
+            while not self.ending:
+                lines = make_lines(20, seed=len(self.lines))
+                self.written = self.cluster.publish(self.selector, lines)
+                self.lines += lines
+                time.sleep(0.005)
+        except Exception as error:
+            self.error = error
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.ending = True
+        self.join()
+        assert self.error is None
+
+    def await_progress(self, app):
+        before = app.progress()
+        until(lambda: app.progress() != before)
+
+
+@pytest.mark.parametrize("hot_standbys", [0, 1])
+def test_sigkill_of_the_primary_in_mid_stream_leaves_counts_exact(cluster, name, hot_standbys):
+    source = cluster.create(f"{name}/in")
+    output = cluster.create(f"{name}/out", partitions=2, labels={"from": name})
+    app = cluster.submit(Relay, name=name, sources=source, hot_standbys=hot_standbys)
+    with Stream(cluster, source) as stream:
+        for _ in range(2):
+            app.wait()
+            stream.await_progress(app)
+            primary, *standbys = (replica.pid for replica in app.status()[0].replicas)
+            os.kill(primary, signal.SIGKILL)
+            successor = app.query("any key", "pid")
+            assert successor != primary
+            assert standbys == [successor] * hot_standbys
+        stream.await_progress(app)
+    shard = cluster.shard(f"{name}/{name}/in", read_through=stream.written)
+    assert ray.get(shard.counts.remote()) == count_words(stream.lines)
+    assert add_up(cluster.read(output, Tally)) == count_words(stream.lines)
+
+
+def test_a_silent_shard_is_replaced_and_shards_die_with_their_worker(cluster, name):
+    source = cluster.create(f"{name}/in")
+    app = cluster.submit(WordCount, name=name, sources=source, hot_standbys=1)
+    app.wait()
+    with Stream(cluster, source) as stream:
+        paused = app.status()[0].primary.pid
+        os.kill(paused, signal.SIGSTOP)
+        assert app.query("any key", "pid") != paused
+        until(lambda: is_gone(paused))
+
+        app.wait()
+        primary = app.status()[0].primary
+
+        def worker():
+            rows = cluster.processes()
+            return next((row.pid for row in rows if row.id == f"{name}/{primary.broker}"), None)
+
+        os.kill(killed := worker(), signal.SIGKILL)
+        until(lambda: is_gone(primary.pid))
+        stream.await_progress(app)
+        until(lambda: worker() not in (None, killed))
+    assert app.query("any key", "counts", read_through=stream.written) == count_words(stream.lines)
+
+
+def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name):
+    source = cluster.create(name, partitions=2)
+    app = cluster.submit(WordCount, name=name, sources=source)
+    words = [f"word{number}" for number in range(10)]
+    written = cluster.publish(source, [Line(word) for word in words * 3], key="text")
+    for word in words:
+        assert app.query(word, "count", word, read_through=written) == 3
+    assert app.query("word0", "tally", word="word0") == {"word": "word0", "count": 3}
+    with pytest.raises(QueryError, match="KeyError"):
+        app.query("word0", "tally", "absent")
+    with pytest.raises(NotFoundError, match="choose from count, counts"):
+        app.query_all("cuont")
+    with pytest.raises(NotFoundError, match=f"such as {name}/{name}/part-000"):
+        cluster.shard(f"{name}/{name}/part-002")
+
+    later = cluster.create(f"{name}/part-002", labels={"topic": name})
+    written = cluster.publish(later, [Line("late")])
+    answers = asyncio.run(cluster.app(name).aio.query_all("count", "late", read_through=written))
+    assert answers == dict(zip(app.shards(), [0, 0, 1], strict=True))
+
+    @ray.remote(num_cpus=0)
+    def ask(shard):
+        return ray.get(shard.count.remote("late"))
+
+    assert ray.get(ask.remote(cluster.shard(f"{name}/{name}/part-002"))) == 1
+
+    pids = [row.pid for row in cluster.processes() if row.id.startswith(f"{name}/")]
+    app.remove()
+    until(lambda: all(map(is_gone, pids)))
+    assert len(pids) >= 6
+    assert not cluster.client.list(f"name:prefix=recovery/{name}")
+
+
+def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp_path):
+    source, shard = cluster.create(f"{name}/in"), f"{name}/{name}/in"
+    script = tmp_path / "wordcount.py"
+
+    def submit(text):
+        script.write_text(text)
+        ran = tidings_cli("submit", f"{script}:WordCount", "--name", name, "--sources", source)
+        script.unlink()
+        return ran
+
+    assert submit(EXAMPLE.read_text()).returncode == 0
+    cluster.publish(source, [Line("to be or not to be")])
+    assert tidings_cli("shards", "query", shard, "count", "be").stdout == "2\n"
+
+    broken = submit("import absent")
+    assert (broken.returncode, "No module named 'absent'" in broken.stderr) == (1, True)
+    bad = cluster.client.append(f"{name}/in", b'{"text": ["be"]}\n')
+    cause = f"offset {bad.begin} of journal {name}/in cannot be decoded: "
+    failed = tidings_cli("shards", "query", shard, "count", "be")
+    assert (failed.returncode, cause in failed.stderr) == (1, True)
+    listed = tidings_cli("shards", "list", "-l", f"app={name}", "--lag").stdout
+    assert listed.splitlines()[1].split() == [shard, "failed", str(bad.end - bad.begin)]
+    assert cause in listed
+
+    fixed = EXAMPLE.read_text().replace("text: str", "text: str | list[str]")
+    assert submit(fixed.replace("line.text.split()", "line.text")).returncode == 0
+    assert tidings_cli("shards", "query", shard, "count", '"be"').stdout == "3\n"
+    listed = json.loads(tidings_cli("shards", "list", "-l", f"id={shard}", "-o", "json").stdout)
+    assert (listed["id"], listed["state"]) == (shard, "primary")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "a/b"}, "application name 'a/b' is not allowed"),
+        ({"hot_standbys": -1}, "hot_standbys: -1 is not allowed"),
+        ({"sources": "a=(b"}, "selector"),
+        ({"sources": " "}, "would match every journal"),
+        ({"consumer": Line}, "not a consumer class"),
+        ({"consumer": "absent.py:Count"}, "cannot read"),
+    ],
+)
+def test_a_bad_submission_changes_nothing(cluster, name, change, message):
+    given = {"consumer": WordCount, "name": name, "sources": cluster.create(f"{name}/in")}
+    with pytest.raises(InvalidError, match=message):
+        cluster.submit(**given | change)
+    with pytest.raises(NotFoundError):
+        cluster.app(name)
+    assert not cluster.client.list(f"name:prefix=recovery/{name}")
+
+
+def test_an_exception_reaches_whoever_waits(cluster, name, tmp_path):
+    source = cluster.create(f"{name}/in")
+    app = cluster.submit(WordCount, name=name, sources=source)
+    written = cluster.publish(source, [Line("word", unless=str(tmp_path / "fixed"))])
+    with pytest.raises(ShardFailedError, match="LookupError: no file for word"):
+        cluster.shard(f"{name}/{name}/in", read_through=written)
+    (tmp_path / "fixed").touch()
+    until(lambda: app.progress() == written)
+    assert app.query_all("count", "word") == {f"{name}/{name}/in": 1}
+
+
+def test_an_application_comes_back_with_its_cluster(tmp_path):
+    """The example submits from its __main__, and is deleted before the second start."""
+    script = tmp_path / "wordcount.py"
+    script.write_text(EXAMPLE.read_text().replace("local()", f"local({str(tmp_path / 'data')!r})"))
+    subprocess.run([sys.executable, script], check=True, timeout=170)
+    script.unlink()
+    with tidings.local(tmp_path / "data") as cluster:
+        written = cluster.publish("app=lines", [{"text": "let it be"}])
+        shard = cluster.shard("words/lines/part-000", read_through=written)
+        assert ray.get(shard.count.remote("be")) == 3

@@ -1,0 +1,168 @@
+"""State as a consumer sees it, over a real RocksDB."""
+
+import collections
+from typing import Any
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tidings.consumer import rocks
+from tidings.consumer.keys import decode_key, encode_key, key_range
+from tidings.consumer.rocks import RocksStore
+from tidings.consumer.state import BufferedState, CommittedState, Values
+from tidings.protocol.errors import InvalidError
+
+TEXT = st.text("a\0\xffé\ud800😀", max_size=3)
+BYTES = st.lists(st.sampled_from(b"\0\x01\xff"), max_size=3).map(bytes)
+INTS = st.integers(-(2**63), 2**64)
+KEYS = st.recursive(
+    TEXT | BYTES | INTS | st.none(), lambda parts: st.lists(parts, max_size=3).map(tuple)
+)
+COMPARABLE = [TEXT, BYTES, INTS, st.tuples(TEXT, INTS), st.tuples(st.tuples(BYTES), TEXT)]
+
+
+class Visit(msgspec.Struct):
+    pages: list[str]
+
+
+class Session:
+    """Transactions on one store, sharing a cache as a shard's do."""
+
+    def __init__(self, folder, state_type=Any):
+        folder.mkdir(exist_ok=True)
+        self.store = RocksStore(folder)
+        self.values = Values(state_type)
+        self.cache = {}
+
+    def begin(self):
+        return BufferedState(self.store, self.values, self.cache)
+
+    def commit(self, state):
+        changes = state.finish()
+        self.store.commit(changes, b"checkpoint")
+        return changes
+
+    def committed(self):
+        return CommittedState(self.store.snapshot(), self.values)
+
+
+@given(KEYS)
+def test_keys_come_back_as_they_went(key):
+    assert decode_key(encode_key(key)) == key
+
+
+@given(st.one_of(st.tuples(kind, kind) for kind in COMPARABLE))
+def test_keys_sort_as_python_sorts_them(pair):
+    first, second = pair
+    assert (encode_key(first) < encode_key(second)) == (first < second)
+
+
+@given(st.one_of(st.tuples(kind, kind) for kind in (TEXT, BYTES, st.lists(TEXT).map(tuple))))
+def test_a_prefix_selects_exactly_the_keys_that_begin_with_it(pair):
+    key, prefix = pair
+    low, high = key_range(None, None, prefix)
+    assert (low <= encode_key(key) < high) == (key[: len(prefix)] == prefix)
+
+
+def test_state_behaves_as_a_dict_across_commits_and_rollbacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(rocks, "SCAN_PAGE_ITEMS", 2)
+    session = Session(tmp_path)
+    keys = st.sampled_from("abcdef")
+    values = st.integers(0, 9) | st.none() | st.just("long" * 40) | st.builds(list)
+    steps = st.one_of(
+        st.tuples(st.just("set"), keys, values),
+        st.tuples(st.sampled_from(["pop", "grow", "scan", "commit", "roll back"]), keys, st.none()),
+    )
+
+    @settings(deadline=None)
+    @given(st.lists(steps, max_size=30))
+    def check(script):
+        session.cache.clear()
+        state = session.begin()
+        state.clear()
+        session.commit(state)
+        state, model, committed = session.begin(), {}, {}
+        for step, key, value in script:
+            if step == "set":
+                state[key], model[key] = ([], []) if value == [] else (value, value)
+            elif step == "pop":
+                assert state.pop(key, "absent") == model.pop(key, "absent")
+            elif step == "grow" and isinstance(model.get(key), list):
+                state[key].append(1)
+                model[key] = [*model[key], 1]
+            elif step == "scan":
+                assert list(state.scan(key)) == sorted(i for i in model.items() if i[0] >= key)
+            elif step == "commit":
+                session.commit(state)
+                state, committed = session.begin(), dict(model)
+            elif step == "roll back":
+                session.cache.clear()
+                state, model = session.begin(), dict(committed)
+            assert (key in state) == (key in model)
+        assert (len(state), bool(state)) == (len(model), bool(model))
+        assert list(state.items()) == sorted(model.items())
+        assert list(session.committed().items()) == sorted(committed.items())
+
+    check()
+
+
+def test_a_snapshot_ignores_later_commits_and_outlives_its_store(tmp_path):
+    session = Session(tmp_path)
+    state = session.begin()
+    state.update(a=1, b=2)
+    session.commit(state)
+    before = session.committed()
+    state = session.begin()
+    state.update(a=10, c=3)
+    del state["b"]
+    session.commit(state)
+    session.store.close()
+    assert dict(before.items()) == {"a": 1, "b": 2}
+    assert (before["a"], before.get("c"), len(before)) == (1, None, 2)
+
+
+def test_typed_values_changed_in_place_are_saved_and_those_only_read_are_not(tmp_path):
+    session = Session(tmp_path, Visit)
+    state = session.begin()
+    state.update(ann=Visit(["/"]), bob=Visit([]), eve=Visit([]))
+    session.commit(state)
+    state = session.begin()
+    state["ann"].pages.append("/buy")
+    for name, visit in state.items():
+        if name == "bob":
+            visit.pages.append("/help")
+    assert set(session.commit(state)) == {encode_key("ann"), encode_key("bob")}
+    assert list(session.committed().values()) == [Visit(["/", "/buy"]), Visit(["/help"]), Visit([])]
+
+
+@pytest.mark.parametrize(
+    ("state_type", "value", "message"),
+    [
+        (Any, Visit([]), "set `state_type`"),
+        (Any, {"seen": {1}}, "set `state_type`"),
+        (Any, collections.Counter("a"), "set `state_type`"),
+        (Any, object(), "cannot be stored"),
+        (Any, 2**70, "cannot be stored"),
+        (int, "seven", "Expected `int`"),
+    ],
+)
+def test_a_value_that_would_not_come_back_the_same_is_refused(tmp_path, state_type, value, message):
+    state = Session(tmp_path, state_type).begin()
+    state["key"] = value
+    with pytest.raises(InvalidError, match=rf"state\['key'\].*{message}"):
+        state.finish()
+
+
+def test_misuse_fails_at_once(tmp_path):
+    session = Session(tmp_path)
+    state = session.begin()
+    with pytest.raises(InvalidError, match=r"1\.5 cannot be a state key"):
+        state[1.5] = 1
+    session.commit(state)
+    for use in (lambda: state.get("a"), lambda: state.update(a=1), lambda: list(state)):
+        with pytest.raises(InvalidError, match="transaction has ended"):
+            use()
+    with pytest.raises(InvalidError, match="a query cannot change state"):
+        session.committed()["a"] = 1
