@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -19,7 +18,6 @@ UUID_FIELD: Final = "_uuid"
 
 _PADDING: Final = b" \t\r\n"
 _MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
-_OUR_FIELD: Final = re.compile(rb'\n\{"_uuid":"[^"\n]{36}",?')
 _ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
 DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -54,8 +52,8 @@ class JsonLines:
             lines = b"".join(itertools.starmap(self._encode_one, enumerate(messages)))
             bounds = _line_bounds(lines)
 
-        field = self._opening + b"0" * UUID_CHARS + b'",'
-        growth = len(field) - 1
+        field = self._opening + b"0" * UUID_CHARS + b'"'
+        growth = len(field)
         lengths = np.diff(bounds) + growth
         if len(lines) + growth > RECORD_BYTES_MAX and lengths.max() > RECORD_BYTES_MAX:
             index = int(np.argmax(lengths > RECORD_BYTES_MAX))
@@ -64,12 +62,14 @@ class JsonLines:
                 "MiB. Split it, or store it elsewhere and publish a reference",
                 index,
             )
-        content = bytearray(b"\n" + lines).replace(b"\n{", b"\n" + field)
-        del content[0]
-        slots = bounds[:-1] + np.arange(len(messages)) * growth + len(self._opening)
-        # A message with no field of its own must not get the comma.
-        commas = slots[lengths == growth + len(b"{}\n")] + UUID_CHARS + 1
-        np.frombuffer(content, np.uint8)[commas] = ord(" ")
+        # The field goes before each line, whose own brace then becomes the comma that follows it.
+        content = bytearray(field)
+        content += lines.replace(b"\n", b"\n" + field)
+        del content[-growth:]
+        starts = bounds[:-1] + np.arange(len(messages)) * growth
+        has_fields = lengths > growth + len(b"{}\n")
+        np.frombuffer(content, np.uint8)[starts + growth] = np.where(has_fields, *b", ")
+        slots = starts + len(self._opening)
         return Draft(content, slots)
 
     def _is_regular(self, lines: bytes, bounds: Offsets) -> bool:
@@ -141,13 +141,7 @@ class JsonLines:
         if self._name not in content:
             return np.zeros((len(starts), 16), np.uint8)
 
-        lead = len(self._opening)
-        width = lead + UUID_CHARS + 1
-        padded = content if starts[-1] + width <= len(content) else content + bytes(width)
-        heads = _windows(padded, width)[starts]
-        parts = heads.view([("opening", f"S{lead}"), ("uuid", "u1", UUID_CHARS), ("quote", "u1")])
-        usual = (parts["opening"] == self._opening) & (parts["quote"] == ord('"'))
-        texts: Bytes = parts["uuid"]
+        usual, texts = self._read_first_fields(content, starts)
         if not usual.all():
             others = np.flatnonzero(~usual)
             texts[others] = 0
@@ -156,6 +150,17 @@ class JsonLines:
                 found = b"".join(self._parse_uuid(content[begin:end]) for begin, end in edges)
                 texts[others] = np.frombuffer(found, np.uint8).reshape(-1, UUID_CHARS)
         return from_text(texts)
+
+    def _read_first_fields(
+        self, content: bytes, starts: Offsets
+    ) -> tuple[NDArray[np.bool_], Bytes]:
+        """Which lines begin as ours do, and the characters where their UUIDs would be."""
+        lead = len(self._opening)
+        width = lead + UUID_CHARS + 1
+        padded = content if starts[-1] + width <= len(content) else content + bytes(width)
+        heads = _windows(padded, width)[starts]
+        parts = heads.view([("opening", f"S{lead}"), ("uuid", "u1", UUID_CHARS), ("quote", "u1")])
+        return (parts["opening"] == self._opening) & (parts["quote"] == ord('"')), parts["uuid"]
 
     def _parse_uuid(self, line: bytes) -> bytes:
         """The UUID's text from anywhere among the line's fields, as other writers place it."""
@@ -166,14 +171,29 @@ class JsonLines:
                     return value[1:-1]
         return bytes(UUID_CHARS)
 
+    def _hide_uuids(self, content: bytes, bounds: Offsets) -> bytearray:
+        """Overwrite our field with spaces. Whatever else has its name is the user's."""
+        usual, texts = self._read_first_fields(content, bounds[:-1])
+        starts = bounds[:-1][usual & (unpack(from_text(texts)).clocks != 0)]
+        hidden = bytearray(content)
+        array, width = np.frombuffer(hidden, np.uint8), len(self._opening) + UUID_CHARS
+        after = starts + 1 + width
+        comma = array[after] == ord(",")
+        alone = (array[after] == ord(" ")) & (array.take(after + 1, mode="clip") == ord("}"))
+        if len(starts):
+            _windows(hidden, width)[starts[comma | alone] + 1] = np.void(b" " * width)
+            array[after[comma]] = ord(" ")
+        return hidden
+
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         decoder, ignores_unknown = _decoder(type)
-        if not ignores_unknown and self.uuid_field == UUID_FIELD:
-            content = _OUR_FIELD.sub(b"\n{", b"\n" + content)[1:]
+        bounds = _line_bounds(content)
+        if len(bounds) > 1 and not ignores_unknown and self.uuid_field == UUID_FIELD:
+            content = bytes(self._hide_uuids(content, bounds))
         with contextlib.suppress(*DECODE_ERRORS):
             messages = decoder.decode_lines(content)
             # decode_lines takes any white space for a line end, and a line end for white space.
-            if len(messages) == np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")):
+            if len(messages) == len(bounds) - 1:
                 return messages
         messages = []
         for index, line in enumerate(filter(_unpadded, content.split(b"\n"))):

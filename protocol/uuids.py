@@ -24,8 +24,13 @@ _UNIX_EPOCH_100NS: Final = 122_192_928_000_000_000
 _TICK: Final = 16
 
 _FIELDS: Final = np.dtype([("low", ">u4"), ("middle", ">u2"), ("high", ">u2"), ("rest", ">u8")])
-_DASHES: Final = np.array([8, 13, 18, 23])
-_DIGITS: Final = np.delete(np.arange(UUID_CHARS), _DASHES)
+# The 32 hexadecimal digits as a few words, and where those lie between the dashes of the text.
+_WORDS: Final = ("u8", "u4", "u4", "u4", "u4", "u8")
+_DIGITS: Final = np.dtype(list(zip("abcdef", _WORDS, strict=True)))
+_TEXT: Final = np.dtype(
+    {"names": list("abcdef"), "formats": _WORDS, "offsets": (0, 9, 14, 19, 24, 28)}
+)
+_DASHES: Final = (8, 13, 18, 23)
 _IS_DIGIT: Final = np.isin(np.arange(256), list(b"0123456789abcdefABCDEF"))
 
 
@@ -97,19 +102,17 @@ def unpack(uuids: Bytes) -> Stamps:
 
 def to_text(uuids: Bytes) -> Bytes:
     """Rows of 16 bytes as rows of 36 characters."""
-    digits = np.frombuffer(binascii.hexlify(uuids.tobytes()), np.uint8).reshape(-1, 32)
     text = np.full((len(uuids), UUID_CHARS), ord("-"), np.uint8)
-    for dashes, (begin, end) in enumerate(((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))):
-        text[:, begin + dashes : end + dashes] = digits[:, begin:end]
+    text.view(_TEXT)[:, 0] = np.frombuffer(binascii.hexlify(uuids.tobytes()), _DIGITS)
     return text
 
 
 def from_text(text: Bytes) -> Bytes:
     """Rows of 36 characters as rows of 16 bytes; zeros for a row that spells no UUID."""
-    digits = text.take(_DIGITS, axis=1)
-    dashed = text.take(_DASHES, axis=1) == ord("-")
+    digits = text.view(_TEXT).astype(_DIGITS).view(np.uint8)
+    dashed = np.logical_and.reduce([text[:, column] == ord("-") for column in _DASHES])
     if not dashed.all():
-        digits[~dashed.all(axis=1)] = ord("0")
+        digits[~dashed] = ord("0")
     try:
         packed = binascii.unhexlify(digits.tobytes())
     except binascii.Error:

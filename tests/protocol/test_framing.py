@@ -116,6 +116,11 @@ def test_a_message_that_is_published_again_gets_one_new_uuid():
     assert JSON.decode(record) == [{"a": 1}]
 
 
+def test_hiding_the_uuid_spoils_no_other_writers_record():
+    content = f'{{"_uuid":"{STAMP}" , "a":1}}\n{{"_uuid":"{"x" * 36}","a":2}}\n'.encode()
+    assert JSON.decode(content) == [{"_uuid": STAMP, "a": 1}, {"_uuid": "x" * 36, "a": 2}]
+
+
 def test_raw_json_stays_on_one_line():
     messages = [msgspec.Raw(b"{ }"), msgspec.Raw(b'{"a":\n[1,\n2]}'), {"b": np.int64(3)}]
     assert JSON.decode(frame(messages)) == [{}, {"a": [1, 2]}, {"b": 3}]
