@@ -10,10 +10,12 @@ from ..protocol.errors import InvalidError, NotAllowedError, TidingsError
 from ..protocol.frames import APPEND_BYTES_MAX
 from ..protocol.labels import label_value
 from ..protocol.routes import Journal
-from .journals_common import for_each, opened_input, tell
+from .journals_common import for_each, opened_input, tell, warn
 from .journals_input import Batch, Mapping, fixed_records, line_records, map_records, split_lines
 
 BLOCK_BYTES: Final = 4 << 20
+
+Warn = Callable[[str], None]
 
 
 def append(
@@ -33,11 +35,13 @@ def append(
             return
         keyed, content_type = mapping != "random", _declared_type(journals)
 
-        def batches() -> Iterator[Batch]:
+        def batches(warn: Warn) -> Iterator[Batch]:
             blocks = iter(lambda: file.read1(BLOCK_BYTES), b"")
             if framing == "fixed":
                 return fixed_records(blocks, keyed=keyed)
-            return line_records(split_lines(blocks), content_type, keyed=keyed, encoded=base64)
+            return line_records(
+                split_lines(blocks), content_type, warn, keyed=keyed, encoded=base64
+            )
 
         unit = "frame" if framing == "fixed" else "line"
         _append_records(client, file, batches, names, mapping, unit)
@@ -63,7 +67,7 @@ def _append_whole(client: Client, name: str, file: BufferedReader) -> None:
 def _append_records(
     client: Client,
     file: BufferedReader,
-    batches: Callable[[], Iterator[Batch]],
+    batches: Callable[[Warn], Iterator[Batch]],
     names: Sequence[str],
     mapping: Mapping,
     unit: str,
@@ -72,11 +76,11 @@ def _append_records(
     try:
         if file.seekable():  # A file is checked whole first. A pipe cannot be.
             start = file.tell()
-            for batch in batches():
+            for batch in batches(lambda _: None):
                 if mapping == "direct":
                     map_records(batch, names, mapping)
             file.seek(start)
-        for batch in batches():
+        for batch in batches(warn):
             contents = map_records(batch, names, mapping)
             sent = batch.through
             client.run(_append_each(client, contents))

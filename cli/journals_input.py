@@ -8,7 +8,7 @@ import binascii
 import codecs
 import random
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Final, Literal, NamedTuple
 
@@ -26,6 +26,7 @@ Mapping = Literal["random", "modulo", "rendezvous", "direct"]
 FIXED_MAGIC: Final = b"\x66\x33\x93\x36"
 FIXED_HEADER: Final = struct.Struct("<4sI")
 CSV: Final = "text/csv"
+TEXT: Final = "text/plain"
 
 _JSON: Final = msgspec.json.Decoder(msgspec.Raw)
 
@@ -80,10 +81,20 @@ def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def line_records(
-    batches: Iterable[list[bytes]], content_type: str, *, keyed: bool, encoded: bool = False
+    batches: Iterable[list[bytes]],
+    content_type: str,
+    warn: Callable[[str], None],
+    *,
+    keyed: bool,
+    encoded: bool = False,
 ) -> Iterator[Batch]:
-    """Records that suit `content_type`; "" takes any line. If `keyed`, a key precedes each."""
+    """Records that suit `content_type`. If `keyed`, a key's line precedes each.
+
+    With no content type any line is taken, but input that starts as JSON lines is expected to
+    stay so, and `warn` hears of the first line that does not.
+    """
     number = through = quotes = 0
+    kind = content_type
     key: bytes | None = None
     record = bytearray()  # A CSV record goes on over lines while it has an open quote.
     for lines in batches:
@@ -94,15 +105,20 @@ def line_records(
                 if line:
                     key = _decode_key(line, number) if encoded else line
                 continue
-            if not record and content_type in (JSON_LINES, CSV) and not line.strip():
+            if not kind and line.strip():
+                kind = JSON_LINES if line.lstrip().startswith(b"{") else TEXT
+            if not record and kind in (JSON_LINES, CSV) and not line.strip():
                 continue
             record += line + b"\n"
             if len(record) > RECORD_BYTES_MAX:
                 raise _too_long(f"the record that reaches line {number}")
-            if content_type == CSV and (quotes := quotes + line.count(b'"')) % 2:
+            if kind == CSV and (quotes := quotes + line.count(b'"')) % 2:
                 continue
-            if content_type == JSON_LINES:
-                _check_json(line, number)
+            if kind == JSON_LINES and (fault := _json_fault(line)):
+                if content_type:
+                    raise InvalidError(f"line {number}: {fault}")
+                warn(f"line {number} is appended, but consumers will stop at it: {fault}")
+                kind = TEXT
             records.append(bytes(record))
             if key is not None:
                 keys.append(key)
@@ -128,16 +144,14 @@ def _decode_key(line: bytes, number: int) -> bytes:
         ) from None
 
 
-def _check_json(line: bytes, number: int) -> None:
+def _json_fault(line: bytes) -> str:
     try:
         _JSON.decode(line.decode())
     except UnicodeDecodeError:
-        raise InvalidError(f"line {number}: this is not UTF-8: save the file as that") from None
+        return "it is not UTF-8: save the file as that"
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidError(
-            f"line {number}: {error}. The journal's content-type is {JSON_LINES}: put one whole "
-            "JSON value on each line, as `jq -c` does"
-        ) from None
+        return f"{error}: put one whole JSON value on each line, as `jq -c` does"
+    return ""
 
 
 def fixed_records(blocks: Iterable[bytes], *, keyed: bool) -> Iterator[Batch]:

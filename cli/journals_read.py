@@ -47,19 +47,19 @@ class Output:
         """Saves the offsets however the read ends, so that the next one can resume there."""
         if offsets_out and (offsets_out.is_dir() or not offsets_out.parent.is_dir()):
             raise InvalidError(f"--offsets-out {offsets_out} cannot be a file: check its folder")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with ExitStack() as files:
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            files.callback(signal.signal, signal.SIGTERM, before)
             output = cls(path, _load_offsets(offsets) if offsets else {}, files)
             try:
                 yield output
             finally:
                 # A write under way may finish, and none may begin.
-                output._writing.acquire(timeout=LAST_WRITE_WAIT_S)
                 started, output._file = output._file is not None, None
+                if output._writing.acquire(timeout=LAST_WRITE_WAIT_S):
+                    output._writing.release()
                 if offsets_out and started:
                     _save_offsets(offsets_out, dict(output.positions))
-                if output._writing.locked():
-                    output._writing.release()
 
     def start(self) -> None:
         """Only now is a file emptied: a wrong selector or address leaves it as it was."""

@@ -59,9 +59,21 @@ def load_documents(content: bytes | str) -> list[Node]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit too.
             raise _too_deep(line) from None
-        tabbed = any(row.lstrip(" ").startswith("\t") for row in text.split("\n")[line - 1 : line])
-        remedy = "indent with spaces, not tabs" if tabbed else "check its indentation and quotes"
+        remedy = _remedy(text, line)
         raise InvalidError(f"line {line}: this is not YAML ({error.problem}): {remedy}") from None
+
+
+def _remedy(text: str, line: int) -> str:
+    """The parser often stops a line after the fault, and cannot see what a paste has brought."""
+    rows = text.split("\n", line)[:line]
+    for number, row in enumerate(rows[-2:], max(1, len(rows) - 1)):
+        if row.lstrip(" ").startswith("\t"):
+            return "indent with spaces, not tabs"
+        if row.startswith("```"):
+            return "remove the Markdown fence"
+        if "\xa0" in row:
+            return f"replace the no-break space on line {number} with a plain one"
+    return "check its indentation and quotes"
 
 
 def _too_deep(line: int) -> InvalidError:

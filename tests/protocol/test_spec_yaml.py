@@ -122,6 +122,8 @@ name: a/four
         ("name: a/log\nname: b/log", "line 2: 'name' is given twice"),
         ("name: a/log\n---\nname: a/log", "line 3: journal a/log is also on line 1"),
         ("name: a/log\nfragment:\n\tlength: 1", "indent with spaces"),
+        ("```yaml\nname: a/log\n```", "remove the Markdown fence"),
+        ("name:\xa0a/log\nreplication: 2", "no-break space on line 1"),
         ("name: a/log\nfragment: 3", "line 2: fragment: '3' is not a mapping"),
         ("name: a/log\nlabels: [{app: x}]", "line 2: labels[0]: there is no field 'app'"),
         ("name: a/log\nlabels: [{name: app, value: a b}]", "line 2: labels[0]: label 'app'"),
