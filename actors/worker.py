@@ -79,8 +79,9 @@ async def keep_workers(settings: Settings) -> None:
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(mirror.run(), name="follow applications")
+            while not mirror.revision:  # noqa: ASYNC110  An empty listing tells no observer.
+                await asyncio.sleep(STOP_POLL_S)
             while True:
-                await changed.wait()
                 changed.clear()
                 apps = _readable_apps(mirror)
                 for folder in WorkerFolder.all(settings):
@@ -90,9 +91,8 @@ async def keep_workers(settings: Settings) -> None:
                         tasks.create_task(_remove(folder), name=f"remove {folder.app_id}")
                 for app in apps.values():
                     if app.id not in keeping:
-                        folder = WorkerFolder(settings, app.id)
-                        folder.give("run")
-                        keeping[app.id] = tasks.create_task(_keep(settings, app, folder))
+                        keeping[app.id] = tasks.create_task(_keep(settings, app))
+                await changed.wait()
     finally:
         await etcd.close()
 
@@ -108,14 +108,16 @@ def _readable_apps(mirror: Mirror) -> dict[str, AppSpec]:
     return apps
 
 
-async def _keep(settings: Settings, app: AppSpec, folder: WorkerFolder) -> None:
+async def _keep(settings: Settings, app: AppSpec) -> None:
+    folder = WorkerFolder(settings, app.id)
     while True:
         if folder.occupant() is None:
             name = f"worker/{app.name}/{settings.name}/{secrets.token_hex(4)}"
             try:
+                folder.give("run")
                 async with asyncio.timeout(START_S_MAX):
                     await _start(Worker, settings, app, name=name, lifetime="detached")
-            except (TimeoutError, UnavailableError) as error:
+            except (OSError, UnavailableError) as error:
                 log.warning("application %s: %s", app.name, str(error) or "Ray's head is away")
             await asyncio.sleep(RESTART_PAUSE_S)
         await asyncio.sleep(POLL_S)

@@ -5,6 +5,7 @@ be ahead of the log, so it is thrown away and rebuilt.
 """
 
 import asyncio
+import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -16,11 +17,13 @@ import msgspec
 from ..client.committed import Position
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded
-from ..protocol.errors import DamagedError
+from ..protocol.errors import DamagedError, UnavailableError
 from .hints import Hints
 from .recorder import Recorder
 from .store import BaseFile, Changes, StateStore, View
 from .versioned import decode_versioned, encode_versioned
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -125,7 +128,11 @@ class Committer:
         self._shipping = self._tasks.create_task(shipping, name="ship base")
 
     async def _ship(self, number: int, resume: int, files: list[BaseFile]) -> None:
-        await self._hints.save(await self._recorder.ship_base(number, resume, self._folder, files))
+        base = await self._recorder.ship_base(number, resume, self._folder, files)
+        try:
+            await self._hints.save(base)
+        except UnavailableError as error:
+            log.warning("until the next base, recovery will start from an older one: %s", error)
         await asyncio.to_thread(shutil.rmtree, self._folder)
 
 

@@ -93,8 +93,7 @@ class Tender:
                 log.warning("shard %s: %s", spec.id, error)
                 await self._report(assignment, Report(Health("failed", bounded(str(error)))))
                 await asyncio.sleep(DEATH_PAUSE_S)
-                with contextlib.suppress(UnavailableError):
-                    await shun(self._etcd, self._placement, spec.id, assignment.member, SHUN_S)
+                await self._shun(assignment)
             else:
                 await self._watch(launch, assignment, connection)
                 self._deaths.append((time.monotonic(), spec.id))
@@ -157,6 +156,10 @@ class Tender:
                 news.clear()
                 status = Report(health, spec.code.digest, launch.actor, process.pid)
                 await self._report(assignment, status)
+                # The fault may be this node's own, such as a full disk, if a standby is well.
+                others = [a for a in self._placement.assignments(spec.id) if not a.primary]
+                if health.phase == "failed" and health.stuck and any(a.ready for a in others):
+                    await self._shun(assignment)
                 await news.wait()
 
         async def order() -> None:
@@ -186,6 +189,10 @@ class Tender:
             _end(connection)
             for duty in duties:
                 duty.cancel()
+
+    async def _shun(self, assignment: Assignment) -> None:
+        with contextlib.suppress(UnavailableError):
+            await shun(self._etcd, self._placement, assignment.item, assignment.member, SHUN_S)
 
     async def _report(self, assignment: Assignment, status: Report) -> None:
         ready = status.health.phase in ("standby", "primary")

@@ -70,7 +70,8 @@ class Transactions:
                 # After a bad record, take in what precedes it, so that the stop is at one place.
                 ends = {bad.journal: bad.offset} if bad else dict.fromkeys(self._spec.sources)
                 await self._consume(ends)
-                await self._stop(str(bad))
+                if bad:
+                    await self._stop(str(bad))
             except _UndecodableError as error:
                 bad = error
             except GapError as error:
@@ -108,7 +109,8 @@ class Transactions:
         committer = self._committer
         state = BufferedState(committer.store, self._shape.values, cache)
         txn = OpenTransaction(self._spec.id, state, self._partitions)
-        deadline = time.monotonic() + TXN_S_MAX
+        # A retry takes one batch, so that those before a failing one are committed.
+        deadline = 0.0 if self._failures else time.monotonic() + TXN_S_MAX
         last: dict[str, Batch] = {}
         held: list[_Item] = []
         try:
