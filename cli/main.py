@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import cluster, demo, journals, shards, submit
+from . import cluster, demo, journals, shards, sql, submit
 
 app = typer.Typer(
     name="tidings",
@@ -33,6 +33,7 @@ app.command()(cluster.status)
 app.add_typer(journals.app, name="journals")
 app.command()(submit.submit)
 app.add_typer(shards.app, name="shards")
+app.command()(sql.sql)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
 from ..protocol.records import Framing
 from ..protocol.specs import JournalSpec
-from ..protocol.uuids import Flag, Producer
+from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.loop import LoopThread
 from .core import AsyncClient
 from .publisher_encoder import Encoded, Encoder
@@ -77,6 +77,7 @@ class Publisher:
         self._specs: dict[str, JournalSpec] = {}
         self._sent = _Appends()
         self._in_transaction: dict[str, Framing] = {}
+        self._before_transaction: Bytes  # An acknowledgement too early to commit any of it.
         self._unacknowledged: dict[str, tuple[bytes, asyncio.Event]] = {}
 
     async def publish(
@@ -171,9 +172,17 @@ class Publisher:
         To commit in all journals or none: `flush`, store these durably, then `acknowledge` them,
         and again after a crash.
         """
+        return self._end_transaction(self._inside.stamp(1, Flag.ACK_TXN, time.time_ns()))
+
+    async def roll_back(self) -> None:
+        """End the open transaction so that no reader ever sees its messages."""
+        if self._in_transaction:
+            await self.acknowledge(self._end_transaction(self._before_transaction))
+
+    def _end_transaction(self, uuid: Bytes) -> dict[str, bytes]:
         self._sent.check()
         intents = {
-            journal: framing.acknowledgement(self._inside.stamp(1, Flag.ACK_TXN, time.time_ns()))
+            journal: framing.acknowledgement(uuid)
             for journal, framing in self._in_transaction.items()
         }
         self._in_transaction.clear()
@@ -236,6 +245,8 @@ class Publisher:
         # No await from here on: a clock that is queued behind a later one reads as a duplicate.
         count, now = len(write.draft.slots), time.time_ns()
         if pending:
+            if not self._in_transaction:
+                self._before_transaction = self._inside.stamp(1, Flag.ACK_TXN, now)
             self._in_transaction[write.journal] = write.framing
             uuids = self._inside.stamp(count, Flag.CONTINUE_TXN, now)
         else:

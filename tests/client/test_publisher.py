@@ -171,6 +171,16 @@ async def test_a_transaction_is_unseen_until_acknowledged_and_outlives_other_mes
     assert publisher.ack_intents() == {}
 
 
+async def test_a_rolled_back_transaction_is_not_committed_by_the_next():
+    client = MemoryClient(*NAMES[:2])
+    publisher = Publisher(client)
+    for n in range(4):
+        for name in NAMES[: 1 + (n > 0)]:
+            await publisher.send(name, numbered(n, n + 1), pending=True)
+        await (publisher.roll_back() if n == 1 else publisher.acknowledge(publisher.ack_intents()))
+    assert await committed(client) == [[0, 2, 3], [2, 3]]
+
+
 async def test_a_successor_completes_the_last_commit_and_rolls_back_the_rest():
     client = MemoryClient("topic/only")
     crashed, successor = Publisher(client), Publisher(client)

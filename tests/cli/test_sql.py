@@ -1,0 +1,86 @@
+import datetime
+from decimal import Decimal
+
+import pytest
+
+from tests.conftest import run_tidings
+from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result
+from tidings.protocol.errors import InvalidError
+
+COLUMNS = ["text", "n", "other"]
+ROWS = [
+    ['[red]é[/red],"\n\x1b[2J', Decimal("12345678901234567890.10"), {"a": [1, None]}],
+    [None, 2, datetime.date(2030, 1, 2)],
+]
+
+
+def test_a_query_prints_its_rows_and_nothing_else_and_leaves_nothing(
+    cluster, tidings_cli, tmp_path
+):
+    cluster.publish(cluster.create("sql/lines", labels={"app": "sql"}), [{"text": "to be"}])
+    statement = "select count(*) as n from lines"
+    done = tidings_cli(
+        *("sql", "--table", "lines=app=sql", "--format", "json", statement),
+        cwd=tmp_path,
+        env={"TMPDIR": str(tmp_path)},
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, '{"n": 1}\n', "")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_empty_selection_is_a_message(tidings_cli):
+    done = tidings_cli("sql", "--table", "t=app=nothing", "select 1")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("error: ")
+    assert "app=nothing" in done.stderr
+
+
+def test_missing_java_is_a_message(tidings_cli, tmp_path):
+    (tmp_path / "file").touch()  # No cache can be made here, so nothing is downloaded.
+    nowhere = {"PATH": str(tmp_path), "TIDINGS_CACHE": str(tmp_path / "file")}
+    done = tidings_cli("sql", "select 1", env=nowhere)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: cannot install Java 17 or later")
+
+
+@pytest.mark.parametrize("tables", [["lines"], ["a;b=app=x"], ["t="], ["t=app=x", "T=app=y"]])
+def test_a_malformed_table_is_wrong_usage(tables):
+    done = run_tidings("sql", *(f"--table={table}" for table in tables), "select 1")
+    assert done.returncode == 2
+    assert "--table" in done.stderr
+
+
+def printed(capsys, format, columns=COLUMNS, rows=ROWS):
+    print_result(columns, iter(rows), format)
+    return capsys.readouterr()
+
+
+def test_json_keeps_every_digit(capsys):
+    assert printed(capsys, Format.JSON).out.splitlines() == [
+        r'{"text": "[red]é[/red],\"\n\u001b[2J", "n": 12345678901234567890.10, '
+        '"other": {"a": [1, null]}}',
+        '{"text": null, "n": 2, "other": "2030-01-02"}',
+    ]
+    with pytest.raises(InvalidError, match="more than one column named 'n'"):
+        printed(capsys, Format.JSON, ["n", "n"], [[1, 2]])
+
+
+def test_csv(capsys):
+    assert printed(capsys, Format.CSV).out == (
+        "text,n,other\n"
+        '"[red]é[/red],""\n\x1b[2J",12345678901234567890.10,"{""a"": [1, null]}"\n'
+        ",2,2030-01-02\n"
+    )
+
+
+def test_a_table_shows_text_as_text(capsys):
+    header, _, first, second = printed(capsys, Format.TABLE).out.splitlines()
+    assert header.split() == COLUMNS
+    assert first.startswith(r'[red]é[/red],"\n\x1b[2J')
+    assert second.split() == ["NULL", "2", "2030-01-02"]
+
+
+def test_a_table_says_when_it_is_cut_short(capsys):
+    out, err = printed(capsys, Format.TABLE, ["n"], [[n] for n in range(TABLE_ROWS_MAX + 1)])
+    assert out.split()[-1] == str(TABLE_ROWS_MAX - 1)
+    assert f"first {TABLE_ROWS_MAX} rows" in err
