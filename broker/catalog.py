@@ -55,7 +55,7 @@ class Catalog:
         await self.mirror.run()
 
     def observe(self, callback: Callable[[Iterable[str], bool], None]) -> None:
-        """Call back with the journals whose spec, route or ledger changed, and whether brokers did."""
+        """Call back with the journals that a batch touched, and whether brokers changed."""
         self._observers.append(callback)
 
     def brokers(self) -> tuple[BrokerInfo, ...]:
@@ -92,7 +92,7 @@ class Catalog:
         return known
 
     async def swap_ledger(self, name: str, revision: int, ledger: Ledger) -> bool:
-        """Replace the ledger if it is still at `revision`. Either way, the mirror then catches up."""
+        """Replace the ledger if it is still at `revision`, and let the mirror catch up."""
         key = LEDGERS + name
         put = Put(key, encode_ledger(ledger))
         outcome = await self.etcd.txn([Check(key, mod_revision=revision)], [put])

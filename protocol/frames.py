@@ -115,6 +115,7 @@ class Close(Frame, frozen=True):
 class Read(Request, frozen=True):
     offset: Count
     wait: bool
+    relist: bool = False  # A file that the last answer named is gone.
 
 
 class Content(Frame, frozen=True):

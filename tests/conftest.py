@@ -9,7 +9,7 @@ import pytest
 
 import tidings
 
-pytest_plugins = ["tests.etcd_server", "tests.s3_server"]
+pytest_plugins = ["tests.etcd_server", "tests.s3_server", "tests.brokers"]
 
 TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
 

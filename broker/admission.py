@@ -1,0 +1,107 @@
+"""Deciding what becomes of each append in a group. No I/O."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from ..protocol.errors import (
+    InvalidError,
+    NotAllowedError,
+    OffsetMismatchError,
+    RegisterMismatchError,
+    TidingsError,
+)
+from ..protocol.frames import (
+    APPEND_BYTES_MAX,
+    APPENDS_IN_FLIGHT_MAX,
+    Append,
+    Appended,
+    Failure,
+    Terms,
+)
+from ..protocol.labels import Labels
+from ..protocol.specs import JournalSpec
+from ..protocol.tally import Entry, Tally
+
+REGISTERS_BYTES_MAX: Final = 4 << 10
+
+
+@dataclass(slots=True)
+class Group:
+    """Appends that commit together. Each is checked as if those before it had committed."""
+
+    spec: JournalSpec
+    tally: Tally
+    end: int
+    registers: Labels
+    entries: list[Entry] = field(default_factory=list)
+    content: list[bytes | memoryview] = field(default_factory=list)
+
+    def admit(self, writer: int, append: Append, body: bytes | memoryview) -> Appended | Failure:
+        """The answer to give once the group commits. An error raised ends the writer's session."""
+        size, terms = len(body), append.terms
+        if size > APPEND_BYTES_MAX or not 0 <= append.seq - append.floor < APPENDS_IN_FLIGHT_MAX:
+            raise InvalidError("an append is too large, or too many are in flight")
+        changes = size or (terms and (terms.union or terms.subtract))
+        if changes and append.seq <= self.tally.last_seq(writer):
+            return self._resent(writer, append)
+        if changes and not self.spec.writable:
+            raise NotAllowedError(
+                f"journal {self.spec.name} is read-only. Apply its spec without O_RDONLY to append."
+            )
+        registers = None
+        if terms:
+            if refusal := self._refusal(terms):
+                return Failure.of(refusal)
+            if terms.union or terms.subtract:
+                self.registers = registers = change_registers(self.registers, terms)
+        if changes:
+            self.entries.append(Entry(writer, append.seq, append.floor, size, registers))
+        if size:
+            self.content.append(body)
+            self.end += size
+        return Appended(self.end - size, self.end, self.registers)
+
+    def _resent(self, writer: int, append: Append) -> Appended | Failure:
+        if landed := self.tally.find(writer, append.seq):
+            return Appended(*landed, self.registers)
+        # A later append of this writer landed and this one did not, so it was refused.
+        message = f"an append to {self.spec.name} was refused: its condition did not hold"
+        if append.terms and append.terms.check:
+            return Failure.of(RegisterMismatchError(message, self.registers))
+        return Failure.of(OffsetMismatchError(message))
+
+    def _refusal(self, terms: Terms) -> TidingsError | None:
+        check, registers = terms.check, self.registers
+        if check and (registers or not terms.lenient) and not check.matches(registers):
+            shown = ", ".join(f"{name}={value}" for name, value in registers) or "none"
+            return RegisterMismatchError(
+                f"the registers of {self.spec.name} ({shown}) do not match {check}", registers
+            )
+        if terms.offset is not None and terms.offset != self.end:
+            return OffsetMismatchError(
+                f"journal {self.spec.name} ends at offset {self.end}, not {terms.offset}"
+            )
+        return None
+
+
+def change_registers(registers: Labels, terms: Terms) -> Labels:
+    """Subtraction drops a name whose values match exactly. Union then replaces names' values."""
+
+    def values(labels: Labels, name: str) -> set[str]:
+        return {value for other, value in labels if other == name}
+
+    size = sum(len(name) + len(value) + 2 for name, value in (*terms.union, *terms.subtract))
+    if size <= REGISTERS_BYTES_MAX:
+        kept = (
+            (name, value)
+            for name, value in registers
+            if not values(terms.union, name)
+            and values(terms.subtract, name) != values(registers, name)
+        )
+        registers = tuple(sorted({*kept, *terms.union}))
+        size = sum(len(name) + len(value) + 2 for name, value in registers)
+    if size > REGISTERS_BYTES_MAX:
+        raise InvalidError(
+            f"a journal's registers may hold {REGISTERS_BYTES_MAX} bytes: clear some of them"
+        )
+    return registers

@@ -1,0 +1,128 @@
+"""What one process holds and knows of one journal."""
+
+import asyncio
+from typing import Final
+
+from ..protocol.epochs import Epoch, Target
+from ..protocol.errors import NotPrimaryError, TidingsError, UnavailableError
+from ..protocol.fragments import Fragment, Inventory
+from ..protocol.tally import Tally
+from ..runtime.link import Body
+from ..runtime.tasks import Signal
+from ..storage.bucket import take_inventory
+from ..storage.spool import Spool
+from .context import Context
+from .ledger import Ledger
+from .throttle import Throttle
+
+INVENTORY_WAIT_S: Final = 120.0
+
+
+class Holdings:
+    def __init__(self, context: Context, name: str) -> None:
+        self.context = context
+        self.name = name
+        self.spools: dict[int, Spool] = {}  # By epoch id.
+        self.inventory = Inventory()
+        self.listed_at: float | None = None  # When the last complete listing began.
+        # Whether the ledger is known to be the journal's real past, and not an old backup's.
+        self.trusted = False
+        self.throttle = Throttle(context, name)
+        self.readers = Signal()  # The mark has moved.
+        self.changed = Signal()  # Anything else has.
+        self._listing: asyncio.Task[TidingsError | None] | None = None
+        self._stored_meanwhile: list[Fragment] = []
+        self._stores: tuple[str, ...] = ()
+        self._number = 0
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.context.catalog.ledger(self.name)[0]
+
+    def floor(self) -> int:
+        """Below this offset, whatever no closed epoch claims has been in the store."""
+        ledger = self.ledger
+        spool = self.spools.get(ledger.open.id) if ledger.open else None
+        return 0 if ledger.lost else spool.oldest if spool else ledger.head
+
+    def seed(self, epoch: Epoch, tally: Tally, window: Body, target: Target | None) -> Spool:
+        context = self.context
+        if epoch.id in self.spools or any(
+            spool.opened and spool.epoch.number >= epoch.number for spool in self.spools.values()
+        ):
+            raise NotPrimaryError(f"replica {context.seat} has been in a later epoch")
+        try:
+            spool = Spool.seed(context.machine.disk, self.name, epoch, tally, window, target)
+        except OSError as error:
+            raise context.disk_error(error) from error
+        self.spools[epoch.id] = context.spools[epoch.id] = spool
+        return spool
+
+    def drop(self, spool: Spool) -> None:
+        self.spools.pop(spool.epoch.id, None)
+        self.context.spools.pop(spool.epoch.id, None)
+        spool.remove()
+
+    def reconcile(self) -> None:
+        """Tell each spool what etcd has decided of its epoch."""
+        ledger, spec = self.ledger, self.context.catalog.spec(self.name)
+        if ledger.number < self._number or (spec and spec.fragment.stores != self._stores):
+            self.trusted &= ledger.number >= self._number and not self._stores
+            self.inventory, self.listed_at = Inventory(), None
+        self._number, self._stores = ledger.number, spec.fragment.stores if spec else self._stores
+        ends = {closed.epoch: closed.end for closed in ledger.closed}
+        for spool in self.spools.values():
+            if ledger.open and ledger.open.id == spool.epoch.id:
+                self.trusted |= not spool.fenced
+                spool.opened = True
+            elif spool.epoch.id in ends:
+                spool.close(ends[spool.epoch.id])
+            elif spool.epoch.number <= ledger.number:
+                spool.fenced = True
+        self.account()
+
+    def account(self) -> None:
+        waiting = [
+            (s.backlog_bytes(), len(s.segments) - (not s.fenced)) for s in self.spools.values()
+        ]
+        self.throttle.account(sum(w[0] for w in waiting), sum(w[1] for w in waiting if w[0]))
+
+    def stores(self) -> tuple[str, ...]:
+        """The spec's stores or, once it is deleted, those that our spools name."""
+        if spec := self.context.catalog.spec(self.name):
+            return spec.fragment.stores
+        targets = (s.target for spool in self.spools.values() for s in spool.segments)
+        return tuple(dict.fromkeys(target.store for target in targets if target))
+
+    def note_stored(self, fragment: Fragment) -> None:
+        self.inventory.add(fragment)
+        if self._listing:
+            self._stored_meanwhile.append(fragment)
+
+    async def refresh(self) -> Inventory:
+        """List the stores, beginning after this call. Those who wait together share a listing."""
+        try:
+            async with asyncio.timeout(INVENTORY_WAIT_S):
+                if self._listing:
+                    await asyncio.shield(self._listing)
+                if not self._listing:
+                    self._listing = self.context.tasks.spawn(self._list(), f"list {self.name}")
+                error = await asyncio.shield(self._listing)
+        except TimeoutError:
+            error = UnavailableError(f"it took over {INVENTORY_WAIT_S:.0f} s")
+        if error:
+            raise UnavailableError(f"cannot list the store of {self.name}: {error}")
+        return self.inventory
+
+    async def _list(self) -> TidingsError | None:
+        began = self.context.loop.time()
+        try:
+            inventory = await self.context.ask_store(take_inventory, self.stores(), self.name)
+            for fragment in self._stored_meanwhile:
+                inventory.add(fragment)
+            self.inventory, self.listed_at = inventory, began
+            return None
+        except TidingsError as error:
+            return error
+        finally:
+            self._listing, self._stored_meanwhile = None, []

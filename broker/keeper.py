@@ -1,0 +1,211 @@
+"""Bringing spools to the bucket. A file leaves the disk only once it has been seen in the store."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from msgspec.structs import replace
+
+from ..protocol.errors import DamagedError, TidingsError
+from ..protocol.fragments import Fragment
+from ..storage.bucket import find_fragment, write_fragment
+from ..storage.spool import Spool
+from ..storage.spool_segment import Segment
+from . import ledger as ledgers
+from .holdings import Holdings
+
+log = logging.getLogger(__name__)
+
+ORPHANS: Final = "_tidings/orphans/"
+TURN_S: Final = 15.0  # How long each earlier member is given to upload a file.
+TURN_S_HURRIED: Final = 2.0
+LOOK_S_MIN: Final = 0.1
+LOOK_S_MAX: Final = 2.0
+SWEEP_S: Final = 10.0
+AUDIT_AFTER_S: Final = 1.0  # A mirror may lag the primary's by this much without being wrong.
+
+
+class Keeper:
+    def __init__(self, held: Holdings, review: Callable[[], None]) -> None:
+        self._held = held
+        self._context = held.context
+        self._review = review
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, and 0 for the sweep.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def steer(self, leading: bool) -> None:
+        for id, spool in self._held.spools.items():
+            if id not in self._tasks and (spool.sealed() or self._is_stray(spool)):
+                self._start(id, spool)
+        if leading and self._held.ledger.closed and 0 not in self._tasks:
+            self._start(0, None)
+
+    def _start(self, id: int, spool: Spool | None) -> None:
+        task = self._context.tasks.spawn(self._run(spool), f"keep {self._held.name}")
+        self._tasks[id] = task
+        task.add_done_callback(lambda _: self._tasks.pop(id))
+
+    async def _run(self, spool: Spool | None) -> None:
+        throttle, pause_s = self._held.throttle, LOOK_S_MIN
+        while True:
+            try:
+                if spool is None:
+                    await self._sweep()
+                    return
+                if not await self._step(spool):
+                    return
+                throttle.cause, pause_s = "", LOOK_S_MIN
+                self._review()
+            except (TidingsError, OSError) as error:
+                if str(error) != throttle.cause:
+                    log.warning("cannot store %s: %s", self._held.name, error)
+                throttle.cause = str(error)
+                await asyncio.sleep(pause_s := min(2 * pause_s, LOOK_S_MAX))
+
+    async def _step(self, spool: Spool) -> bool:
+        """Do one thing for the spool. False if there is nothing to do now."""
+        if spool.epoch.id not in self._held.spools:
+            return False
+        if self._is_stray(spool):
+            await self._place_stray(spool)
+        elif sealed := spool.sealed():
+            segment, end = sealed
+            if end > segment.begin and not await self._store(spool, segment, end):
+                return True
+            spool.segments.remove(segment)
+            segment.remove()
+        elif spool.closed_at is not None:
+            await self._settle(spool)
+        else:
+            return False
+        return True
+
+    def _is_stray(self, spool: Spool) -> bool:
+        """Whether the ledger, which should name the spool's epoch, does not."""
+        ledger = self._held.ledger
+        if ledger.lost or (ledger.open and ledger.open.id == spool.epoch.id):
+            return False
+        if spool.epoch.number > ledger.number:
+            return spool.opened  # Else its swap may be on the way.
+        return not any(closed.epoch == spool.epoch.id for closed in ledger.closed)
+
+    async def _store(self, spool: Spool, segment: Segment, end: int) -> bool:
+        """See the file into the store. False if the spool's standing changed meanwhile."""
+        held, context, target = self._held, self._context, segment.target
+        began, look_s = context.loop.time(), LOOK_S_MIN
+        while spool.sealed() == (segment, end) and not self._is_stray(spool):
+            if target is None or segment.damaged or segment.end < end:
+                if (await held.refresh()).covers(segment.begin, end):
+                    return True
+                held.throttle.cause = f"spool file {segment.name} is damaged or incomplete"
+                await asyncio.sleep(LOOK_S_MAX)
+                continue
+            if context.loop.time() - began >= self._turn_s(spool):
+                try:
+                    held.note_stored(await self._upload(segment, end, ""))
+                except DamagedError as error:
+                    log.error("%s", error)
+                    segment.damaged = True
+                    continue
+                return True
+            await asyncio.sleep(look_s)
+            look_s = min(2 * look_s, LOOK_S_MAX / 8 if context.hurry else LOOK_S_MAX)
+            if found := await context.ask_store(
+                find_fragment, target.store, held.name, segment.begin, end, target.postfix
+            ):
+                held.note_stored(found)
+                return True
+        return False
+
+    def _turn_s(self, spool: Spool) -> float:
+        """Members upload in turn, so that a file is usually compressed only once."""
+        context, seats = self._context, spool.epoch.seats
+        earlier = seats[: seats.index(context.seat)] if context.seat in seats else ()
+        if context.hurry:
+            return TURN_S_HURRIED * len(earlier)
+        return TURN_S * sum(1 for seat in earlier if context.catalog.occupant(seat))
+
+    async def _upload(self, segment: Segment, end: int, prefix: str) -> Fragment:
+        target = segment.target
+        assert target is not None
+        write = partial(
+            write_fragment,
+            target.store,
+            self._held.name,
+            segment.begin,
+            end,
+            segment.stream(end),
+            target.codec,
+            target.postfix,
+            prefix=prefix,
+        )
+        return await self._context.loop.run_in_executor(self._context.machine.uploads, write)
+
+    async def _settle(self, spool: Spool) -> None:
+        """All of our files of a closed epoch are stored. If they were all it had, say so."""
+        held, catalog = self._held, self._context.catalog
+        ledger, revision = catalog.ledger(held.name)
+        closed = next(c for c in ledger.closed if c.epoch == spool.epoch.id)
+        if held.inventory.covers(closed.begin, closed.end) or (await held.refresh()).covers(
+            closed.begin, closed.end
+        ):
+            settled = ledgers.settle(ledger, [closed.epoch])
+            if not await catalog.swap_ledger(held.name, revision, settled):
+                return
+        held.drop(spool)
+
+    async def _sweep(self) -> None:
+        """Settle closed epochs whose members stored their files and died before saying so."""
+        held, catalog = self._held, self._context.catalog
+        deadline = self._context.loop.time() + SWEEP_S
+        while held.ledger.closed and (left_s := deadline - self._context.loop.time()) > 0:
+            await held.changed.wait(left_s)
+        if held.ledger.closed:
+            inventory = await held.refresh()
+            ledger, revision = catalog.ledger(held.name)
+            if covered := [c.epoch for c in ledger.closed if inventory.covers(c.begin, c.end)]:
+                await catalog.swap_ledger(held.name, revision, ledgers.settle(ledger, covered))
+
+    async def _place_stray(self, spool: Spool) -> None:
+        held = self._held
+        if spool.epoch.number > held.ledger.number:
+            await asyncio.sleep(AUDIT_AFTER_S)
+            await self.audit(spool)
+            return
+        # Bytes from the ledger's head on, and those of closed epochs, are in other spools' care.
+        ledger = held.ledger
+        ranges = [(s, min(s.end, ledger.head)) for s in spool.segments if s.begin < ledger.head]
+        ranges = [(segment, end) for segment, end in ranges if end > segment.begin]
+        if any(not held.inventory.covers(segment.begin, end) for segment, end in ranges):
+            inventory = await held.refresh()
+            for segment, end in ranges:
+                if any(ledgers.holes(inventory, ledger.closed, segment.begin, end)):
+                    await self._rescue(segment)
+        held.drop(spool)
+
+    async def _rescue(self, segment: Segment) -> None:
+        try:
+            fragment = await self._upload(segment, segment.end, ORPHANS)
+        except DamagedError as error:
+            log.error("%s", error)
+        else:
+            log.warning("a spool that etcd has given up on is kept as %s%s", ORPHANS, fragment.key)
+
+    async def audit(self, spool: Spool) -> None:
+        """Stop the journal if etcd has forgotten an epoch that this spool proves was open."""
+        held, catalog = self._held, self._context.catalog
+        if not spool.opened or spool.epoch.number <= held.ledger.number:
+            return
+        await catalog.mirror.sync()
+        ledger, revision = catalog.ledger(held.name)
+        if spool.epoch.number > ledger.number and not ledger.lost:
+            reason = f"replica {self._context.seat} holds bytes that etcd has no record of"
+            log.error("journal %s takes no more appends: %s", held.name, reason)
+            # A higher head also keeps `reset-head` from mistaking the files for Gazette's.
+            lost = replace(ledger, lost=reason, head=max(ledger.head, spool.end))
+            await catalog.swap_ledger(held.name, revision, lost)

@@ -1,0 +1,249 @@
+"""All the replicas of one process, and the frames that reach them."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from functools import partial
+from typing import Final
+
+from ..protocol import frames as f
+from ..protocol.epochs import Grade, Report
+from ..protocol.errors import DamagedError, InvalidError, TidingsError, UnavailableError
+from ..runtime.dialer import Dialer
+from ..runtime.link import Body, Link
+from ..runtime.settings import Settings
+from ..storage.spool import Spool
+from . import reads, requests
+from .catalog import Catalog
+from .context import Context, Machine
+from .follower import fenced_failure
+from .primary import Session
+from .replica import Replica
+
+log = logging.getLogger(__name__)
+
+TICK_S: Final = 0.1
+QUIET_TICKS: Final = 10  # A replica that nothing has touched lately is ticked this much less.
+QUIET_AFTER_S: Final = 0.5
+STALL_S: Final = 1.0
+REQUESTS_MAX: Final = 1 << 16
+SESSIONS_PER_LINK_MAX: Final = 1 << 16
+SESSION_GONE: Final = f.Failure.of(UnavailableError("the writer's session has ended"))
+
+
+class Node:
+    def __init__(
+        self, settings: Settings, slot: int, process: str, machine: Machine, catalog: Catalog
+    ) -> None:
+        seat = f"{settings.name}/{slot}"
+        self.context = Context(settings, machine, catalog, Dialer(self.on_frame), process, seat)
+        self.replicas: dict[str, Replica] = {}
+        self._sessions: dict[Link, dict[int, tuple[Replica, Session]]] = {}
+        self._last_session = 0
+        self._requests = 0
+
+    async def adopt(self, recovered: Iterable[Spool]) -> None:
+        """Take over an earlier process's spools, and begin to follow the catalog."""
+        for spool in recovered:
+            self._replica(spool.journal).held.spools[spool.epoch.id] = spool
+            self.context.spools[spool.epoch.id] = spool
+        # Before anyone is served, in case etcd is the one that is out of date.
+        for spool in list(self.context.spools.values()):
+            try:
+                await self.replicas[spool.journal].keeper.audit(spool)
+            except DamagedError as error:
+                log.error("%s", error)
+        self.context.catalog.observe(self._on_catalog)
+        self._on_catalog((), True)
+
+    async def run(self) -> None:
+        loop, turn = self.context.loop, 0
+        while True:
+            due = loop.time() + TICK_S
+            await asyncio.sleep(TICK_S)
+            now, turn = loop.time(), turn + 1
+            if now - due > STALL_S:
+                continue  # We were the silent one. Hear what has arrived before blaming anyone.
+            for index, (name, replica) in enumerate(list(self.replicas.items())):
+                if now - replica.used_at < QUIET_AFTER_S or (index + turn) % QUIET_TICKS == 0:
+                    try:
+                        if not replica.tick(now):
+                            del self.replicas[name]
+                    except DamagedError:
+                        continue  # Its ledger: logged at review, and told to each caller.
+
+    async def close(self) -> None:
+        for replica in self.replicas.values():
+            replica.leader.step_down()
+        self.context.stopping = True
+        await self.context.tasks.close()
+        await self.context.dialer.close()
+        for spool in self.context.spools.values():
+            spool.rest()
+
+    def status(self, ping: f.Ping) -> f.Pong:
+        context = self.context
+        context.hurry = ping.hurry or ping.stop
+        if ping.stop and not context.stopping:
+            context.stopping = True
+            self._on_catalog((), True)
+        # A seed that never opened holds nothing of its own.
+        held = [spool for spool in context.spools.values() if spool.opened]
+        trouble = ""
+        if context.hurry and held:
+            replica = self.replicas[held[0].journal]
+            cause = replica.held.throttle.cause or replica.leader.trouble or "not yet stored"
+            trouble = f"{held[0].journal}: {replica.held.ledger.lost or cause}"
+        return f.Pong(len(held), context.backlog_bytes, trouble)
+
+    def _replica(self, name: str) -> Replica:
+        replica = self.replicas.get(name)
+        if replica is None:
+            replica = self.replicas[name] = Replica(self.context, name)
+        replica.used_at = self.context.loop.time()
+        return replica
+
+    def _on_catalog(self, touched: Iterable[str], members_changed: bool) -> None:
+        context = self.context
+        if members_changed:
+            held = context.catalog.placement.held_by(context.settings.name)
+            touched = dict.fromkeys([*touched, *self.replicas, *held])
+        for name in touched:
+            try:
+                if name in self.replicas:
+                    self.replicas[name].review()
+                elif self._has_work(name):
+                    self._replica(name).review()
+            except DamagedError as error:
+                log.error("%s", error)
+
+    def _has_work(self, name: str) -> bool:
+        """A journal at rest costs nothing until it is asked for."""
+        catalog = self.context.catalog
+        route = catalog.route(name)
+        if route.primary < 0 or route.members[route.primary].process != self.context.process:
+            return False
+        ledger, _ = catalog.ledger(name)
+        return bool(ledger.open or ledger.closed)
+
+    def on_close(self, link: Link) -> None:
+        for _, session in self._sessions.pop(link, {}).values():
+            session.primary.end(session, SESSION_GONE)
+
+    def on_frame(self, link: Link, call: int, frame: f.Frame, body: Body) -> None:
+        if type(frame) is f.Append:
+            if found := self._sessions.get(link, {}).get(frame.session):
+                found[0].used_at = self.context.loop.time()
+                found[1].primary.submit(found[1], call, frame, body)
+            else:
+                link.reply(call, SESSION_GONE)
+            return
+        try:
+            self._dispatch(link, call, frame, body)
+        except TidingsError as error:
+            link.reply(call, f.Failure.of(error))
+
+    def _dispatch(self, link: Link, call: int, frame: f.Frame, body: Body) -> None:
+        context = self.context
+        match frame:
+            case f.Replicate() | f.Roll() | f.Mark():
+                replica = self._holder(frame.epoch)
+                follower = replica.followers.get(frame.epoch) if replica else None
+                if replica is None or follower is None or follower.link is not link:
+                    link.reply(call, fenced_failure(context))
+                elif isinstance(frame, f.Mark):
+                    follower.on_mark(frame)
+                elif isinstance(frame, f.Roll) and replica.held.throttle.overflowing():
+                    follower.spool.fenced = True
+                    raise replica.held.throttle.behind()
+                else:
+                    follower.take(call, frame, body)
+            case f.Request():
+                if self._requests >= REQUESTS_MAX:
+                    raise UnavailableError(f"replica {context.seat} has too many requests")
+                self._requests += 1
+                context.tasks.spawn(self._serve(link, call, frame), "request")
+            case f.Nudge():
+                if (replica := self._holder(frame.epoch)) and replica.leader.primary:
+                    replica.leader.primary.on_nudge(link)
+            case f.Close():
+                if found := self._sessions.get(link, {}).pop(frame.session, None):
+                    found[1].primary.end(found[1], SESSION_GONE)
+            case f.Seed():
+                follower = self._replica(frame.journal).plant(link, frame, body)
+                follower.syncer.after(partial(self._on_planted, link, call))
+            case f.Discard():
+                if replica := self._holder(frame.epoch):
+                    replica.discard(link, frame.epoch)
+            case f.Fence():
+                self._fence(link, call, frame.epoch)
+            case f.Borrow():
+                replica = self.replicas.get(frame.journal)
+                pieces = reads.read_spools(replica.held, frame.offset) if replica else []
+                link.reply(call, f.Content(), pieces)
+            case _:
+                raise InvalidError(f"{type(frame).__name__} is not a request")
+
+    def _holder(self, epoch: int) -> Replica | None:
+        spool = self.context.spools.get(epoch)
+        return self._replica(spool.journal) if spool else None
+
+    def _on_planted(self, link: Link, call: int, error: OSError | None) -> None:
+        link.reply(call, f.Failure.of(self.context.disk_error(error)) if error else f.Done())
+
+    def _fence(self, link: Link, call: int, epoch: int) -> None:
+        replica = self._holder(epoch)
+        if replica is None:
+            link.reply(call, f.Fenced(Report(Grade.MISSING)))
+            return
+        primary = replica.leader.primary
+        if primary and primary.spool.epoch.id == epoch:
+            replica.leader.step_down()
+        report, window = replica.held.spools[epoch].fence()
+        link.reply(call, f.Fenced(report), window)
+
+    async def _serve(self, link: Link, call: int, request: f.Request) -> None:
+        catalog = self.context.catalog
+        try:
+            await catalog.mirror.wait_revision(request.revision, f.POLL_S)
+            if catalog.spec(request.journal) is None:
+                raise UnavailableError(f"there is no journal {request.journal[:600]!r}")
+            replica = self._replica(request.journal)
+            replica.requests += 1
+            try:
+                link.reply(call, *await self._answer(link, replica, request))
+            finally:
+                replica.requests -= 1
+                replica.used_at = self.context.loop.time()
+        except TidingsError as error:
+            link.reply(call, f.Failure.of(error))
+        finally:
+            self._requests -= 1
+
+    async def _answer(self, link: Link, replica: Replica, request: f.Request) -> reads.Answer:
+        held, leader = replica.held, replica.leader
+        match request:
+            case f.Read():
+                return await replica.read(request)
+            case f.Open():
+                return await self._open(link, replica, request), ()
+            case f.Head():
+                return f.Offset(await requests.head(held, leader)), ()
+            case f.Survey():
+                return await requests.survey(held, leader, request.sign_s), ()
+            case f.Flush():
+                return await requests.flush(held, leader, request.through), ()
+            case _:
+                return f.Offset(await requests.reset_head(held, leader)), ()
+
+    async def _open(self, link: Link, replica: Replica, request: f.Open) -> f.Opened:
+        primary = await replica.leader.serving()
+        if link.closed:
+            raise UnavailableError("the writer has gone")
+        sessions = self._sessions.setdefault(link, {})
+        if len(sessions) >= SESSIONS_PER_LINK_MAX:
+            raise UnavailableError("one connection has too many writers")
+        session, head = primary.open(link, request)
+        self._last_session += 1
+        sessions[self._last_session] = replica, session
+        return f.Opened(self._last_session, head)

@@ -1,0 +1,125 @@
+"""Finding the bytes at an offset: in a spool here, in the store, or in another member's spool."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from ..protocol.errors import DamagedError, GapError, TidingsError, UnavailableError
+from ..protocol.fragments import Fragment, Inventory
+from ..protocol.frames import POLL_S, Again, Borrow, Content, Frame, Stored
+from ..runtime.link import Body
+from ..storage.stores import open_store
+from .holdings import Holdings
+from .ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+Answer = tuple[Frame, Sequence[Body]]
+
+FRAGMENTS_AHEAD: Final = 8
+SIGNED_S: Final = 3600.0
+BORROW_WAIT_S: Final = 2.0
+LISTING_FRESH_S: Final = 1.0
+
+
+def read_spools(held: Holdings, offset: int) -> list[memoryview]:
+    for spool in held.spools.values():
+        try:
+            if pieces := spool.read(offset):
+                return pieces
+        except (DamagedError, OSError) as error:
+            log.error("%s", error)
+    return []
+
+
+async def read(held: Holdings, offset: int, wait: bool, nudge: Callable[[], None]) -> Answer:
+    loop = held.context.loop
+    deadline = loop.time() + POLL_S
+    while True:
+        if pieces := read_spools(held, offset):
+            return Content(), pieces
+        if not _is_at_tail(held, offset) and (answer := await _read_elsewhere(held, offset)):
+            return answer
+        if pieces := read_spools(held, offset):
+            return Content(), pieces
+        if not wait or loop.time() >= deadline:
+            return Again(), ()
+        nudge()
+        await held.readers.wait(deadline - loop.time())
+
+
+def _is_at_tail(held: Holdings, offset: int) -> bool:
+    ledger = held.ledger
+    if ledger.open is None:
+        return offset >= ledger.head and ledger.number > 0 and not ledger.lost
+    spool = held.spools.get(ledger.open.id)
+    return spool is not None and not spool.fenced and offset >= spool.mark
+
+
+async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
+    context, ledger, floor = held.context, held.ledger, held.floor()
+    spec = context.catalog.spec(held.name)
+    age_s = None if held.listed_at is None else context.loop.time() - held.listed_at
+    if spec and age_s is not None and age_s > spec.fragment.refresh_interval:
+        await held.refresh()  # Files may have been pruned.
+    if run := held.inventory.run(offset, FRAGMENTS_AHEAD):
+        return await _stored(held, run)
+
+    closed = ledger.closed_at(offset)
+    seats = closed.seats if closed else ()
+    if ledger.open and offset >= ledger.head and context.seat in ledger.open.seats:
+        spool = held.spools.get(ledger.open.id)
+        if spool and spool.oldest <= offset < spool.mark:  # Ours is damaged there.
+            seats = ledger.open.seats
+    for seat in seats:
+        if seat != context.seat and (pieces := await _borrow(held, seat, offset)):
+            return Content(), pieces
+
+    settled = closed is None and offset < floor
+    if settled or age_s is None or age_s > LISTING_FRESH_S:
+        await held.refresh()
+    inventory = held.inventory
+    if run := inventory.run(offset, FRAGMENTS_AHEAD):
+        return await _stored(held, run)
+    following = inventory.next_begin(offset)
+    if settled or (following is not None and (ledger.lost or not ledger.number)):
+        raise _gap(held, ledger, floor, inventory, offset)
+    if closed:
+        raise UnavailableError(
+            f"offset {offset} of {held.name} is not in its store yet, and no replica that holds "
+            f"it answers ({', '.join(closed.seats)}). Start them or, if their disks are gone for "
+            f"good, run `tidings journals reset-head -l name={held.name}`."
+        )
+    return None
+
+
+def _gap(held: Holdings, ledger: Ledger, floor: int, inventory: Inventory, offset: int) -> GapError:
+    later = [inventory.next_begin(offset), floor, *(c.begin for c in ledger.closed)]
+    resume = min(begin for begin in later if begin is not None and begin > offset)
+    marker = inventory.marker_at(offset)
+    if marker and marker.kind == "pruned":
+        cause = "were pruned"
+    elif marker or any(m.begin <= offset < m.end for m in ledger.markers):
+        cause = "were given up by reset-head, and any bytes among them are lost"
+    else:
+        cause = "are missing from its store"
+    return GapError(
+        f"offsets {offset} to {resume} of {held.name} {cause}. Read on from {resume}.", resume
+    )
+
+
+async def _borrow(held: Holdings, seat: str, offset: int) -> Sequence[Body]:
+    try:
+        link = await held.context.reach(seat)
+        _, body = await link.call(Borrow(held.name, offset), BORROW_WAIT_S)
+    except TidingsError:
+        return ()
+    return (body,) if body else ()
+
+
+async def _stored(held: Holdings, run: Sequence[Fragment]) -> Answer:
+    return Stored(tuple(run), await held.context.ask_store(sign, run, SIGNED_S)), ()
+
+
+def sign(fragments: Sequence[Fragment], ttl_s: float) -> tuple[str, ...]:
+    return tuple(open_store(f.store).signed_url(f.key, ttl_s) for f in fragments)

@@ -1,0 +1,124 @@
+"""What a journal's primary answers besides appends: its head, its files, flush and reset."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
+from ..protocol.fragments import Fragment
+from ..protocol.frames import POLL_S, Again, Done, Frame, Stored
+from . import ledger as ledgers
+from .change import StrandedError, ask, check_past, fence, swap, write_markers
+from .holdings import Holdings
+from .leader import Leader
+from .ledger import Closed, Ledger
+from .reads import sign
+
+
+async def head(held: Holdings, leader: Leader) -> int:
+    """An offset at or past every append acknowledged before the call."""
+    context = held.context
+    deadline = context.loop.time() + POLL_S
+    while context.loop.time() < deadline:
+        leader.require_lead()
+        if leader.primary:
+            try:
+                return await leader.primary.head()
+            except NotPrimaryError:
+                continue
+        await context.catalog.mirror.sync()
+        ledger, revision = context.catalog.ledger(held.name)
+        if ledger.lost or not ledger.number or isinstance(leader.trouble, HeadLostError):
+            files = (await held.refresh()).fragments
+            if context.catalog.ledger(held.name)[1] == revision:
+                ends = [c.end for c in ledger.closed] + [f.end for f in files[-1:]]
+                return max(ends, default=0)
+        elif ledger.open is None:
+            if not held.trusted:
+                try:
+                    await check_past(held, ledger, revision, ledgers.resting(ledger))
+                except HeadLostError:
+                    continue
+                held.trusted = True
+            return ledger.head
+        elif not leader.primary:
+            await held.changed.wait(deadline - context.loop.time())
+    raise UnavailableError(str(leader.trouble or f"the replicas of {held.name} are changing"))
+
+
+async def survey(held: Holdings, leader: Leader, sign_s: float) -> Stored:
+    """The files up to the first byte that is still on its way to the store, and the head."""
+    leader.require_lead()
+    ledger, floor = held.ledger, held.floor()
+    inventory = await held.refresh()
+    files, markers = _leading_files(ledger, floor, inventory.fragments), tuple(inventory.markers)
+    urls = await held.context.ask_store(sign, files, sign_s) if sign_s else ()
+    return Stored(files, urls, markers, await head(held, leader))
+
+
+def _leading_files(ledger: Ledger, floor: int, files: Sequence[Fragment]) -> tuple[Fragment, ...]:
+    """Ledger and floor date from before the listing, so a hole that they do not explain is real."""
+    end = 0
+    for count, file in enumerate(files):
+        if file.begin > end and ledger.number and not ledger.lost:
+            awaited = any(c.begin < file.begin and c.end > end for c in ledger.closed)
+            if awaited or file.begin > floor:
+                return tuple(files[:count])
+        end = file.end
+    return tuple(files)
+
+
+async def flush(held: Holdings, leader: Leader, through: int) -> Frame:
+    context = held.context
+    deadline = context.loop.time() + POLL_S
+    while True:
+        leader.require_lead()
+        ledger, primary = held.ledger, leader.primary
+        if primary:
+            primary.roll_below(through)
+        unstored = [closed.begin for closed in ledger.closed]
+        if ledger.open and not ledger.lost and not isinstance(leader.trouble, HeadLostError):
+            unstored.append(primary.spool.oldest if primary else ledger.head)
+        stored = min(unstored, default=through)
+        if stored >= through:
+            return Done()
+        if context.loop.time() >= deadline:
+            return Again(stored, held.throttle.cause or str(leader.trouble or ""))
+        await held.changed.wait(deadline - context.loop.time())
+
+
+async def reset_head(held: Holdings, leader: Leader) -> int:
+    """Give up on whatever no replica can produce. A healthy journal is left as it is."""
+    catalog = held.context.catalog
+    leader.require_lead()
+    await catalog.mirror.sync()
+    ledger, revision = catalog.ledger(held.name)
+    lost = bool(ledger.lost)
+    report = None if ledger.open else ledgers.resting(ledger)
+    if ledger.open and not lost and not leader.primary:
+        try:
+            report, _ = await fence(held, ledger.open, lambda seat, error: None)
+        except (HeadLostError, StrandedError):
+            lost = True
+    kept = [closed for closed in ledger.closed if await _is_recoverable(held, closed)]
+    inventory = await held.refresh()
+    if lost or (report and ledgers.contradiction(ledger, report, inventory)):
+        await swap(held, revision, ledgers.reset(ledger, inventory, kept))
+        leader.trouble = None
+    elif dropped := [closed for closed in ledger.closed if closed not in kept]:
+        gaps = (gap for c in dropped for gap in ledgers.gaps(inventory, (), c.begin, c.end))
+        markers = (*ledger.markers, *gaps)
+        await swap(held, revision, replace(ledger, closed=tuple(kept), markers=markers))
+    await write_markers(held, held.ledger)
+    return await head(held, leader)
+
+
+async def _is_recoverable(held: Holdings, closed: Closed) -> bool:
+    for seat in closed.seats:
+        try:
+            report, _ = await ask(held, seat, closed.epoch)
+        except TidingsError:
+            continue
+        if report.sound and report.end >= closed.end:
+            return True
+    return False

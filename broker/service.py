@@ -1,0 +1,97 @@
+"""What a Broker process runs: its membership, its pool of replicas, and its public ports."""
+
+import asyncio
+import contextlib
+import os
+from typing import Final
+
+from ..allocator.etcd import Etcd
+from ..client.core import AsyncClient
+from ..protocol.errors import UnavailableError
+from ..protocol.routes import BrokerInfo
+from ..runtime.settings import Settings
+from ..storage.spool import SUFFIX
+from .catalog import Catalog
+from .grpc_server import start_grpc
+from .http_server import start_http
+from .local_directory import LocalDirectory
+from .member import BrokerMember
+from .pool import Spawner
+from .replica_service import spool_folder
+
+__all__ = ["BrokerService", "Spawner"]
+
+READY_WAIT_S: Final = 120.0
+GRPC_GRACE_S: Final = 0.5
+
+
+class BrokerService:
+    def __init__(self, settings: Settings, spawner: Spawner) -> None:
+        self._settings = settings
+        self._spawner = spawner
+        self._member: BrokerMember | None = None
+        self._stopping = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    async def run(self) -> None:
+        """Serve until stopped."""
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._ended.set)
+            catalog = Catalog(Etcd(settings.etcd))
+            stack.push_async_callback(catalog.etcd.close)
+            await catalog.load()
+            client = AsyncClient(LocalDirectory(catalog, settings), zone=settings.zone)
+            stack.push_async_callback(client.close)
+            server, grpc_port = await start_grpc(settings, catalog, client)
+            stack.push_async_callback(server.stop, GRPC_GRACE_S)
+            runner, http_port = await start_http(
+                settings.host,
+                settings.http_port,
+                lambda: settings.name in catalog.placement.members,
+            )
+            stack.push_async_callback(runner.cleanup)
+            info = BrokerInfo(
+                name=settings.name,
+                zone=settings.zone,
+                region=settings.region,
+                host=settings.host,
+                pid=os.getpid(),
+                grpc=f"{settings.host}:{grpc_port}",
+                http=f"{settings.host}:{http_port}",
+                pool=(),
+            )
+            self._member = BrokerMember(settings, catalog, self._spawner, info)
+            async with asyncio.TaskGroup() as tasks:
+                following = tasks.create_task(catalog.run(), name="catalog")
+                serving = tasks.create_task(self._member.run(self._slots_with_spools()))
+                await self._stopping.wait()
+                serving.cancel()
+                following.cancel()
+
+    async def ready(self) -> BrokerInfo:
+        """Wait until the broker is a member, with all of its replicas running."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + READY_WAIT_S
+        while loop.time() < deadline and not self._ended.is_set():
+            if self._member and self._member.joined.is_set():
+                return self._member.info
+            await asyncio.sleep(0.02)
+        slots = self._member.pool.slots.values() if self._member else ()
+        cause = next((slot.error for slot in slots if slot.error), "see its log")
+        raise UnavailableError(f"broker {self._settings.name} did not become ready: {cause}")
+
+    async def stop(self, drain: bool, timeout_s: float) -> None:
+        """With `drain`, hand all journals to other brokers first. Raises if bytes are left here."""
+        try:
+            if self._member and not self._ended.is_set():
+                await self._member.stop(drain, timeout_s)
+        finally:
+            self._stopping.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(10):
+                    await self._ended.wait()
+
+    def _slots_with_spools(self) -> set[int]:
+        folders = (path.parent for path in spool_folder(self._settings, "").glob(f"*/*{SUFFIX}"))
+        return {int(folder.name) for folder in folders if folder.name.isdecimal()}

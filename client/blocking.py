@@ -1,0 +1,83 @@
+"""The client for code that has no event loop. Any thread may use it."""
+
+import builtins
+from collections.abc import AsyncGenerator, Coroutine, Iterator
+from typing import Any, Self, TypeVar
+
+from ..protocol.frames import Appended, Terms
+from ..protocol.labels import Selector
+from ..protocol.routes import Journal
+from ..protocol.specs import JournalSpec
+from ..runtime.loop import shared_loop
+from .core import TIMEOUT_S, AsyncClient, Chunk, Extent
+
+T = TypeVar("T")
+
+
+class Client:
+    """Each method waits for `AsyncClient`'s of the same name."""
+
+    def __init__(self, address: str, zone: str = "", *, timeout_s: float = TIMEOUT_S) -> None:
+        self.core = AsyncClient.connect(address, zone, timeout_s=timeout_s)
+        self._loop = shared_loop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run(work)
+
+    def iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
+        async def step() -> tuple[T] | None:
+            async for item in source:
+                return (item,)
+            return None
+
+        try:
+            while item := self.run(step()):
+                yield item[0]
+        except GeneratorExit:
+            # The collector may end a generator on any thread, the loop's too, so do not wait.
+            self._loop.spawn(source.aclose())
+            raise
+
+    def close(self) -> None:
+        self.run(self.core.close())
+
+    def list(self, selector: Selector | str = "") -> builtins.list[Journal]:
+        return self.run(self.core.list(selector))
+
+    def select(self, selector: Selector | str) -> builtins.list[Journal]:
+        return self.run(self.core.select(selector))
+
+    def journal(self, name: str) -> Journal:
+        return self.run(self.core.journal(name))
+
+    def apply(self, *specs: JournalSpec) -> int:
+        return self.run(self.core.apply(*specs))
+
+    def delete(self, *names: str) -> int:
+        return self.run(self.core.delete(*names))
+
+    def append(self, journal: str, content: bytes, terms: Terms | None = None) -> Appended:
+        return self.run(self.core.append(journal, content, terms))
+
+    def read(
+        self, journal: str, offset: int = 0, *, end: int | None = None, block: bool = False
+    ) -> Iterator[Chunk]:
+        return self.iterate(self.core.read(journal, offset, end=end, block=block))
+
+    def head(self, journal: str) -> int:
+        return self.run(self.core.head(journal))
+
+    def extent(self, journal: str, *, sign_s: float = 0) -> Extent:
+        return self.run(self.core.extent(journal, sign_s=sign_s))
+
+    def flush(self, journal: str) -> int:
+        return self.run(self.core.flush(journal))
+
+    def reset_head(self, journal: str) -> int:
+        return self.run(self.core.reset_head(journal))

@@ -1,0 +1,160 @@
+"""Reading a journal from any offset: history from the store, and the tail from a replica."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing
+from functools import partial
+from typing import Final
+
+import msgspec
+
+from ..protocol.errors import (
+    DamagedError,
+    InvalidError,
+    NotFoundError,
+    StoreError,
+    TidingsError,
+    UnavailableError,
+)
+from ..protocol.fragments import OFFSET_MAX, Fragment
+from ..protocol.frames import POLL_S, Content, Frame, Read, Stored
+from ..protocol.routes import Journal
+from ..runtime.link import Body
+from .router import ROUTE_FRESH_S, Backoff, Router
+
+FRAGMENTS_AHEAD: Final = 2
+HISTORY_WAIT_S: Final = 150.0  # A replica may first have to list a large bucket.
+CHUNK_BYTES_MAX: Final = 4 << 20
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    offset: int
+    content: bytes
+    fragment: Fragment | None = None  # Set if the bytes came from the store.
+
+
+async def read_journal(
+    router: Router,
+    head: Callable[[], Awaitable[int]],
+    name: str,
+    offset: int,
+    end: int | None,
+    block: bool,
+) -> AsyncGenerator[Chunk, None]:
+    if not -1 <= offset <= OFFSET_MAX:
+        raise InvalidError(f"offset {offset} is out of range: give 0 or more, or -1 for the head")
+    stop = OFFSET_MAX if end is None else end
+    bounded = block  # Otherwise we stop at the head, as it is when we first reach the tail.
+    if offset == -1:
+        offset = await head()
+        stop, bounded = stop if block else offset, True
+    backoff = Backoff(router, name)
+    recheck = False
+    while offset < stop:
+        reply, body = await router.retry(name, partial(_ask, router, offset, bounded, recheck))
+        if isinstance(reply, Stored):
+            try:
+                async with aclosing(_download(reply, offset, stop)) as chunks:
+                    async for chunk in chunks:
+                        offset = chunk.offset + len(chunk.content)
+                        yield chunk
+                        backoff.reset()
+                recheck = False
+            except NotFoundError as error:
+                # Pruned since the replica listed it: a new listing turns that into a gap.
+                if recheck:
+                    raise DamagedError(f"cannot read {name} at offset {offset}: {error}") from error
+                recheck = True
+            except StoreError as error:
+                await _retry_store(backoff, error)
+            continue
+        if not bounded:
+            stop, bounded = min(stop, await head()), True
+        if isinstance(reply, Content):
+            view = memoryview(body)[: max(stop - offset, 0)]
+            for at in range(0, len(view), CHUNK_BYTES_MAX):
+                piece = view[at : at + CHUNK_BYTES_MAX]
+                whole = type(body) is bytes and len(piece) == len(body)
+                yield Chunk(offset + at, bytes(body if whole else piece))
+            offset += len(view)
+            backoff.reset()
+            continue
+        await _refresh(router, name)
+        if block:
+            backoff.reset()
+        elif offset < stop:
+            await backoff.after(UnavailableError(f"no replica of {name} has offset {offset}"))
+
+
+async def _ask(
+    router: Router,
+    offset: int,
+    wait: bool,
+    relist: bool,
+    journal: Journal,
+    revision: int,
+    tries: int,
+) -> tuple[Frame, Body]:
+    request = Read(journal.name, revision, offset, wait, relist)
+    peer = router.nearest(journal, tries)
+    _, reply, body = await router.call(journal.name, peer, request, False, POLL_S, HISTORY_WAIT_S)
+    return reply, body
+
+
+async def _refresh(router: Router, name: str) -> None:
+    """A replica that is cut off from etcd never learns that it was replaced, so we must."""
+    try:
+        await router.resolve(name, ROUTE_FRESH_S)
+    except UnavailableError:
+        return
+
+
+async def _retry_store(backoff: Backoff, error: StoreError) -> None:
+    try:
+        await backoff.after(UnavailableError(str(error)))
+    except UnavailableError:
+        raise error from None
+
+
+async def _download(stored: Stored, offset: int, stop: int) -> AsyncGenerator[Chunk, None]:
+    loop = asyncio.get_running_loop()
+    files = deque(
+        pair for pair in zip(stored.fragments, stored.urls, strict=True) if pair[0].begin < stop
+    )
+    ahead: deque[tuple[Fragment, asyncio.Future[_Opened]]] = deque()
+    try:
+        while files or ahead:
+            while files and len(ahead) < FRAGMENTS_AHEAD:
+                fragment, url = files.popleft()
+                ahead.append((fragment, loop.run_in_executor(None, _open, fragment, url)))
+            fragment, opening = ahead.popleft()
+            opened = await opening
+            if isinstance(opened, TidingsError):
+                raise opened
+            block, rest = opened
+            at = fragment.begin
+            while block and at < stop:
+                if at + len(block) > offset:
+                    content = block[max(offset - at, 0) : stop - at]
+                    yield Chunk(max(at, offset), content, fragment)
+                at += len(block)
+                block = b"" if at == fragment.end else await loop.run_in_executor(None, next, rest)
+            offset = at
+    finally:
+        for _, opening in ahead:
+            opening.cancel()
+
+
+_Opened = tuple[bytes, Iterator[bytes]] | TidingsError
+
+
+def _open(fragment: Fragment, url: str) -> _Opened:
+    """Download and check a fragment. Errors are returned, since one read ahead may go unused."""
+    from ..storage.bucket import read_fragment
+
+    blocks = read_fragment(fragment, url)
+    try:
+        return next(blocks), blocks
+    except TidingsError as error:
+        return error
