@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Self
 
 import grpc
 from etcd3 import etcdrpc
@@ -72,6 +72,12 @@ class Etcd:
         self._opened: dict[str, _Endpoint] = {}
         self._current = 0
         self._closed = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def get(self, key: str) -> KeyValue | None:
         """Linearizable, as is every read here."""

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from collections.abc import Set as AbstractSet
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, Final
 
 from ..protocol.errors import InvalidError, UnavailableError
@@ -37,12 +38,15 @@ async def allocate(
     policy = functools.partial(
         decide, ready_at_once=ready_at_once, balance_primaries=balance_primaries
     )
-    leader = _Leader(etcd, placement, membership, policy)
+    # A thread, so that the loop goes on renewing leases; our own, so that it is never busy.
+    thread = ThreadPoolExecutor(1, "allocator")
+    leader = _Leader(etcd, placement, membership, policy, thread)
     stop_observing = placement.observe(leader.on_change)
     try:
         await leader.run()
     finally:
         stop_observing()
+        thread.shutdown(wait=False)
 
 
 class _Leader:
@@ -52,6 +56,7 @@ class _Leader:
         placement: Placement[Any],
         membership: Membership,
         policy: Callable[[State], list[Txn]],
+        thread: Executor,
     ) -> None:
         assert isinstance(placement.mirror, Mirror), "a leader must be able to wait for etcd"
         self._etcd = etcd
@@ -59,6 +64,7 @@ class _Leader:
         self._placement = placement
         self._membership = membership
         self._policy = policy
+        self._thread = thread
         self._changed = asyncio.Event()
         self._member_left = False
         self._members: frozenset[int] = (
@@ -102,8 +108,8 @@ class _Leader:
     async def _round(self) -> bool:
         """Returns whether there was anything to do."""
         self._members, self._member_left = self._present(), False
-        # In a thread, so that the loop goes on serving and renewing leases.
-        queue = deque(await asyncio.to_thread(self._policy, self._placement.state()))
+        loop, state = asyncio.get_running_loop(), self._placement.state()
+        queue = deque(await loop.run_in_executor(self._thread, self._policy, state))
         if not queue:
             return False
         revisions: list[int] = []

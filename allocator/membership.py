@@ -46,8 +46,7 @@ class Membership:
         self._key = placement.keys.member(member.name)
         self._lease_s = lease_s
         self._wanted = False  # Between join and leave.
-        self._announced = False
-        self._mirrored = False  # Whether the placement has shown our key under this lease.
+        self._announced = 0  # The revision that last wrote our key; 0 if it may be gone.
         self._valid_until = 0.0
         self._lock = asyncio.Lock()
         self._wake = asyncio.Event()
@@ -125,7 +124,7 @@ class Membership:
 
     async def leave(self) -> None:
         """Give up the name and all assignments at once. `join` may follow."""
-        self._wanted = self._announced = False
+        self._wanted, self._announced = False, 0
         async with self._lock:
             lease = self.lease
             self._forget()
@@ -134,7 +133,7 @@ class Membership:
 
     async def _maintain(self) -> None:
         # Renewal takes no lock, so that a slow write cannot cost us the lease.
-        if self._announced:
+        if self.lease:
             await self._renew()
         self._on_change(frozenset(), True)
         if self._wanted and self._is_outdated():
@@ -143,10 +142,13 @@ class Membership:
                     await self._announce(take_over=False)
 
     def _is_outdated(self) -> bool:
-        entry = self._placement.mirror.get(self._key)
         if not self._announced:
             return True
-        return self._mirrored and entry is not None and entry.value != encode_member(self.member)
+        mirror = self._placement.mirror
+        entry = mirror.get(self._key)
+        if entry is None or mirror.revision < self._announced:
+            return False
+        return entry.value != encode_member(self.member)
 
     async def _renew(self) -> None:
         lease, sent = self.lease, time.monotonic()
@@ -161,7 +163,7 @@ class Membership:
                 self._valid_until = sent + min(ttl_s, self._lease_s)
 
     async def _announce(self, take_over: bool) -> None:
-        revision = 0
+        revision, doubted = 0, False
         for _ in range(ATTEMPTS_MAX):
             if not self.lease:
                 sent = time.monotonic()
@@ -175,10 +177,15 @@ class Membership:
             except LeaseLostError:
                 self._forget()
                 continue
+            except UnavailableError:
+                if doubted:
+                    raise
+                doubted = True  # It may have committed. The next attempt finds out.
+                continue
             if outcome.succeeded:
                 if lease != self.lease:
                     continue
-                self._announced = self._wanted
+                self._announced = outcome.revision if self._wanted else 0
                 return
             revision = 0
             for holder in outcome.found:
@@ -195,18 +202,15 @@ class Membership:
         raise UnavailableError(f"cannot announce member {self.member.name}: its key keeps changing")
 
     def _on_change(self, _items: AbstractSet[str], members_changed: bool) -> None:
-        if not (members_changed and self.lease):
-            return
-        entry = self._placement.mirror.get(self._key)
-        if entry and entry.lease == self.lease:
-            self._mirrored = True
-        elif self._mirrored:
-            log.warning("member %s lost its key", self.member.name)
-            self._forget()
-            self._wake.set()
+        mirror = self._placement.mirror
+        if members_changed and 0 < self._announced <= mirror.revision:
+            entry = mirror.get(self._key)
+            if entry is None or entry.lease != self.lease:
+                self._announced = 0  # Keep the lease until etcd itself says that it has ended.
+                self._wake.set()
 
     def _forget(self) -> None:
-        self.lease, self._announced, self._mirrored = 0, False, False
+        self.lease = self._announced = 0
 
 
 def _is_draining(placement: Placement[Any], name: str) -> bool:
@@ -215,19 +219,21 @@ def _is_draining(placement: Placement[Any], name: str) -> bool:
         return False
     if not placement.members[name].exiting:
         return True  # The mirror has yet to show it.
-    staying = {m.name: m for m in placement.members.values() if not m.exiting}
-    roomy = [m for m in staying.values() if len(placement.held_by(m.name)) < m.limit]
+    staying = [m for m in placement.members.values() if m.limit and not m.exiting]
     for id, ours in placement.held_by(name).items():
-        item, group = placement.items.get(id), placement.assignments(id)
-        if item is None:
+        if (item := placement.items.get(id)) is None:
             continue
-        holders = {a.member for a in group}
-        if (
-            len(group) > item.demand.replicas
-            or (ours.primary and any(a.ready and a.member in staying for a in group))
-            or any(m.name not in holders and m.suits(item.demand.where) for m in roomy)
-        ):
+        group = {a.member: a for a in placement.assignments(id)}
+        if len(group) > item.demand.replicas:
             return True
+        for other in staying:
+            if other.name in placement.shunned(id) or not other.suits(item.demand.where):
+                continue
+            if other.name not in group:
+                if len(placement.held_by(other.name)) < other.limit:
+                    return True
+            elif ours.primary and group[other.name].ready:
+                return True
     return False
 
 

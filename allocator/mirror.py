@@ -36,7 +36,7 @@ class Mirror(Keyspace):
         self._advanced = asyncio.Event()
         self._audit_now = asyncio.Event()
         self._asking = asyncio.Lock()
-        self._probing = asyncio.Lock()
+        self._probe_now = asyncio.Event()
         self._asks_begun = 0
         self._answer = (0, 0)  # The number of the last ask to be answered, and etcd's revision.
 
@@ -65,6 +65,7 @@ class Mirror(Keyspace):
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._watch(), name=f"watch {self.prefix}")
                     tasks.create_task(self._audit(), name=f"audit {self.prefix}")
+                    tasks.create_task(self._probe_for_waiters(), name=f"probe {self.prefix}")
             except* UnavailableError as errors:
                 if not complained:
                     log.warning("listing %s again: %s", self.prefix, errors.exceptions[0])
@@ -113,12 +114,15 @@ class Mirror(Keyspace):
                             await self._advanced.wait()
                     except TimeoutError:
                         patience_s = min(2 * patience_s, PROBE_AFTER_S_MAX)
-                        async with self._probing:
-                            if not done():
-                                with contextlib.suppress(UnavailableError):
-                                    await self._probe()
+                        self._probe_now.set()
         except TimeoutError:
             raise self._behind() from None
+
+    async def _probe_for_waiters(self) -> None:
+        while True:
+            await self._probe_now.wait()
+            self._probe_now.clear()
+            await self._probe()
 
     async def _probe(self) -> None:
         """Skip over revisions that changed nothing under the prefix.

@@ -75,6 +75,10 @@ class Placement(Generic[T]):
     def held_by(self, member: str) -> Mapping[str, Assignment]:
         return self._held.get(member, {})
 
+    def shunned(self, item: str) -> AbstractSet[str]:
+        """The members that the item is to keep off."""
+        return self._shunned.get(item, frozenset())
+
     def item_key(self, id: str) -> str:
         return self.keys.item(id)
 

@@ -34,6 +34,7 @@ class EtcdServer:
         self.log = Path(directory) / f"{name}.log"
         self.endpoint, self.peer = addresses or free_addresses(2)
         self.endpoints = (self.endpoint,)
+        self.peer_listen = self.peer  # Differs if a proxy stands at `peer`.
         self.members = f"{name}=http://{self.peer}"
         self.token = "tidings"  # With the peer addresses, this decides the cluster id.
         self.process = None
@@ -51,7 +52,7 @@ class EtcdServer:
             "data-dir": self.data,
             "listen-client-urls": f"http://{self.endpoint}",
             "advertise-client-urls": f"http://{self.endpoint}",
-            "listen-peer-urls": f"http://{self.peer}",
+            "listen-peer-urls": f"http://{self.peer_listen}",
             "initial-advertise-peer-urls": f"http://{self.peer}",
             "initial-cluster": self.members,
             "initial-cluster-token": self.token,
@@ -110,11 +111,14 @@ class EtcdServer:
         self.process.send_signal(signal.SIGCONT)
 
 
-@contextlib.contextmanager
-def etcd_cluster(directory, size=3):
+def cluster_servers(directory, size=3):
     addresses = free_addresses(2 * size)
-    servers = [EtcdServer(directory, f"etcd{n}", addresses[n::size]) for n in range(size)]
-    members = ",".join(server.members for server in servers)
+    return [EtcdServer(directory, f"etcd{n}", addresses[n::size]) for n in range(size)]
+
+
+@contextlib.contextmanager
+def run_together(servers):
+    members = ",".join(f"{server.name}=http://{server.peer}" for server in servers)
     try:
         for server in servers:
             server.members = members
@@ -125,6 +129,11 @@ def etcd_cluster(directory, size=3):
     finally:
         for server in servers:
             server.stop()
+
+
+def etcd_cluster(directory, size=3):
+    """A context manager that gives the running members of one etcd."""
+    return run_together(cluster_servers(directory, size))
 
 
 @pytest.fixture(scope="session")

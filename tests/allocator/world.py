@@ -88,8 +88,8 @@ class World:
     def primaries(self):
         return Counter(self.primary(id) for id in self.placement.items if self.holders(id))
 
-    def decide(self):
-        return decide(self.placement.state(), ready_at_once=self.ready_at_once)
+    def decide(self, **policy):
+        return decide(self.placement.state(), ready_at_once=self.ready_at_once, **policy)
 
     def step(self):
         txns = self.decide()
