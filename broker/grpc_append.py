@@ -4,8 +4,6 @@ import asyncio
 import hashlib
 from typing import Final
 
-import grpc
-
 from ..client.core import AsyncClient
 from ..protocol.errors import (
     HeadLostError,
@@ -19,8 +17,9 @@ from ..protocol.fragments import Fragment
 from ..protocol.frames import APPEND_BYTES_MAX, Appended, Terms
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
-from ..protocol.specs import Codec, validate_name
-from .grpc_replies import Context, Headers, aborting, journal_name, status_of
+from ..protocol.specs import Codec
+from .catalog import Catalog
+from .grpc_replies import Context, Headers, aborting, journal_name, require_journal, status_of
 
 RECEIVE_S_MAX: Final = 120.0
 HELD_BYTES_MAX: Final = 4 * APPEND_BYTES_MAX  # For all of this broker's calls together.
@@ -28,8 +27,9 @@ HASH_INLINE_BYTES_MAX: Final = 256 << 10
 
 
 class AppendCalls:
-    def __init__(self, client: AsyncClient, headers: Headers) -> None:
+    def __init__(self, client: AsyncClient, catalog: Catalog, headers: Headers) -> None:
         self._client = client
+        self._catalog = catalog
         self._headers = headers
         self._held_bytes = 0
 
@@ -40,12 +40,10 @@ class AppendCalls:
             if first is None or first.content:
                 raise InvalidError("an append's first message names the journal and has no content")
             name, content = journal_name(first.journal), bytearray()
-            validate_name(name)
-            terms = _terms(first)
             try:
-                await self._client.journal(name)  # Before the sender spends time on content.
+                # Refusing any sooner would reach a grpc.aio sender as a failed write, unexplained.
                 chunks = await self._receive(context, content, deadline)
-                appended = await self._append(name, bytes(content), terms, first)
+                appended = await self._append(name, bytes(content), first)
                 sha1 = await _sha1(content)
             except TidingsError as error:
                 return self._refusal(name, error)
@@ -92,13 +90,12 @@ class AppendCalls:
             )
         return chunks
 
-    async def _append(
-        self, name: str, content: bytes, terms: Terms, first: pb.AppendRequest
-    ) -> Appended:
+    async def _append(self, name: str, content: bytes, first: pb.AppendRequest) -> Appended:
+        await require_journal(self._catalog, name, reading=False)
         if content and first.suspend >= pb.AppendRequest.SUSPEND_IF_FLUSHED:
             raise NotAllowedError("an append in this suspend mode has no content: leave it out")
         try:
-            return await self._client.append(name, content, terms)
+            return await self._client.append(name, content, _terms(first))
         except HeadLostError:
             if first.suspend != pb.AppendRequest.SUSPEND_KEEP:
                 raise
@@ -118,13 +115,13 @@ class AppendCalls:
 async def _next(context: Context, deadline: float) -> pb.AppendRequest | None:
     try:
         async with asyncio.timeout_at(deadline):
-            message: pb.AppendRequest = await context.read()
+            message = await context.read()
     except TimeoutError:
         raise InvalidError(
             f"the append took over {RECEIVE_S_MAX:g} s to arrive, and nothing was written: "
             "start it once its content is ready"
         ) from None
-    return None if message is grpc.aio.EOF else message
+    return message if isinstance(message, pb.AppendRequest) else None
 
 
 def _terms(first: pb.AppendRequest) -> Terms:

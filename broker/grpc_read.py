@@ -6,13 +6,14 @@ from contextlib import aclosing
 from typing import Final
 
 from ..client.core import AsyncClient
-from ..protocol.errors import GapError, InvalidError, NotAllowedError, TidingsError
-from ..protocol.fragments import Fragment
+from ..protocol.errors import GapError, InvalidError, TidingsError
+from ..protocol.fragments import Fragment, Inventory
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
-from ..protocol.specs import Codec, validate_name
+from ..protocol.specs import Codec
 from ..storage.stores import open_store
-from .grpc_replies import Context, Headers, aborting, journal_name, status_of
+from .catalog import Catalog
+from .grpc_replies import Context, Headers, aborting, journal_name, require_journal, status_of
 
 CHUNK_BYTES_MAX: Final = 1 << 20
 URL_TTL_S: Final = 60
@@ -21,8 +22,9 @@ PAGE_FRAGMENTS_MAX: Final = 10_000
 
 
 class ReadCalls:
-    def __init__(self, client: AsyncClient, headers: Headers) -> None:
+    def __init__(self, client: AsyncClient, catalog: Catalog, headers: Headers) -> None:
         self._client = client
+        self._catalog = catalog
         self._headers = headers
 
     async def read(self, request: pb.ReadRequest, context: Context) -> None:
@@ -33,7 +35,7 @@ class ReadCalls:
             ):
                 raise InvalidError("give an offset from -1, and an end_offset of 0 or not below it")
             try:
-                await self._check_readable(name)
+                await require_journal(self._catalog, name, reading=True)
                 async with aclosing(_Read(self._client, name, request).replies()) as replies:
                     async for reply in replies:
                         if first:
@@ -51,7 +53,7 @@ class ReadCalls:
             name = journal_name(request.journal)
             _check_fragments_request(request)
             try:
-                await self._check_readable(name)
+                await require_journal(self._catalog, name, reading=True)
                 extent = await self._client.extent(name)
             except TidingsError as error:
                 status, header = status_of(error), self._headers(name)
@@ -62,7 +64,7 @@ class ReadCalls:
                 if request.begin_mod_time <= fragment.mod_time
                 and (not request.end_mod_time or fragment.mod_time <= request.end_mod_time)
             ]
-            stored_end = max((each.end for each in (*extent.stored, *extent.markers)), default=0)
+            stored_end = Inventory(extent.stored[-1:], extent.markers).end
             if stored_end < extent.head and not request.end_mod_time:
                 fragments.append(_unstored(name, stored_end, extent.head))
             rest = [each for each in fragments if each.begin >= request.next_page_token]
@@ -76,11 +78,6 @@ class ReadCalls:
                 ],
                 next_page_token=rest[limit].begin if len(rest) > limit else 0,
             )
-
-    async def _check_readable(self, name: str) -> None:
-        validate_name(name)
-        if not (await self._client.journal(name)).spec.readable:
-            raise NotAllowedError(f"journal {name} is write-only: change its flags to read it")
 
 
 class _Read:

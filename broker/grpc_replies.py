@@ -10,6 +10,7 @@ from ..protocol import errors
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.routes import Route
+from ..protocol.specs import validate_name
 from ..runtime.settings import Settings
 from .catalog import Catalog
 
@@ -59,6 +60,19 @@ async def aborting(context: Context) -> AsyncIterator[None]:
 def journal_name(requested: str) -> str:
     """Gazette's clients may add `;metadata` to a name, which brokers ignore."""
     return requested.partition(";")[0]
+
+
+async def require_journal(catalog: Catalog, name: str, *, reading: bool) -> None:
+    """Only a refusal needs etcd to confirm it, so known journals are served through an outage."""
+    validate_name(name)
+    spec = catalog.spec(name)
+    if spec is None or (reading and not spec.readable):
+        await catalog.mirror.sync()
+        spec = catalog.spec(name)
+    if spec is None:
+        raise errors.NotFoundError(f"there is no journal {name}: apply its spec first")
+    if reading and not spec.readable:
+        raise errors.NotAllowedError(f"journal {name} is write-only: change its flags to read it")
 
 
 class Headers:

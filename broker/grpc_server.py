@@ -48,12 +48,12 @@ async def start_grpc(
         ) from None
     headers = Headers(settings, catalog, port)
     specs = SpecCalls(LocalDirectory(catalog, settings), catalog, headers)
-    reads = ReadCalls(client, headers)
+    reads = ReadCalls(client, catalog, headers)
     calls: Any = SimpleNamespace(
         List=specs.list,
         Apply=specs.apply,
         Describe=specs.describe,
-        Append=AppendCalls(client, headers).append,
+        Append=AppendCalls(client, catalog, headers).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,
     )

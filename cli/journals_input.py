@@ -183,7 +183,7 @@ def fixed_records(blocks: Iterable[bytes], *, keyed: bool) -> Iterator[Batch]:
         del rest[:at]
         if records:
             yield Batch(records, keys, through)
-    if rest not in (b"", b"\n") or key is not None:
+    if bytes(rest) not in (b"", b"\n") or key is not None:
         raise InvalidError(f"the input ends before frame {number + 1} does: give all of it")
 
 
