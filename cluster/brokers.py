@@ -44,8 +44,6 @@ async def stop_consumers(run: Run, names: Sequence[str]) -> list[str]:
 
 async def stop_all(run: Run, names: Sequence[str]) -> list[str]:
     """Stop consumers and then brokers. Returns why some bytes may not be in the store."""
-    for process in processes.tagged(run.tag):
-        processes.resume(process)  # A paused one could upload nothing.
     if processes.find(run.pids.get("head", 0), run.tag):
         await asyncio.gather(*(_wait_restarted(run, name) for name in names))
     # A consumer that fails to stop loses nothing: what it committed is in its recovery log.

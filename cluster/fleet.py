@@ -21,7 +21,7 @@ from ..runtime.settings import Settings
 from . import brokers, processes
 from .folder import BROKERS_MAX, HOST, BrokerPlan, Folder, Layout, Run
 from .ports import Ports
-from .ray_attach import head_answers
+from .ray_attach import require_head
 from .ray_node import RayNode
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Fleet:
         async with self._changing:
             if len(self._layout.brokers) >= BROKERS_MAX:
                 raise InvalidError(f"a local cluster has at most {BROKERS_MAX} brokers")
-            await self._require_head()
+            await asyncio.to_thread(require_head, self._run.ray)
             plan = self._layout.plan_broker(zone)
             plan.grpc_port, plan.http_port = self._ports.reserve(0), self._ports.reserve(0)
             # It is remembered first, and even if it fails: from its start it may hold spools.
@@ -162,12 +162,8 @@ class Fleet:
                     f"journal {journal.name} needs {journal.spec.replication} brokers, and "
                     f"{len(plans) - 1} would be left. Add one first, or lower its replication."
                 )
-        await self._require_head()
+        await asyncio.to_thread(require_head, self._run.ray)
         return plans[name]
-
-    async def _require_head(self) -> None:
-        if not await asyncio.to_thread(head_answers, self._run.ray):
-            raise UnavailableError("Ray's head does not answer. See `tidings status`.")
 
     async def _start(self, plan: BrokerPlan) -> None:
         layout, socket = self._layout, self._run.socket(plan.name)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -35,6 +36,7 @@ T = TypeVar("T")
 
 CHANGE_WAIT_S: Final = 300.0  # Above the supervisor's own limits on adding or draining a broker.
 HANDLE_WAIT_S: Final = 30.0
+RAY_ADDRESS_FRESH_S: Final = 1.0  # Spares a query the round trip to a broker.
 
 
 class Cluster:
@@ -54,7 +56,7 @@ class Cluster:
         self._publisher = Publisher(self.client.core)
         self._lock = threading.Lock()
         self._made_apps: Apps | None = None
-        self._ray = ""
+        self._ray, self._ray_known_until = "", 0.0
         self._closed = False
         try:
             self.store = self.info.store
@@ -162,7 +164,7 @@ class Cluster:
         route = self.client.select(f"name={journal}")[0].route
         first = max(route.primary, 0)
         peers = route.members[first:] + route.members[:first]
-        self.attach_ray()
+        ray_attach.require_head(self.attach_ray())
         try:
             owners = [ray.get_actor(broker_actor_name(p.broker), RAY_NAMESPACE) for p in peers]
             asked = [o.replica.remote(p.process) for o, p in zip(owners, peers, strict=True)]
@@ -175,8 +177,10 @@ class Cluster:
 
         Calls that need Ray do this themselves. Handles from before a change of address are dead.
         """
-        self._ray = ray_attach.attach(self.info.ray)
-        return self._ray
+        if time.monotonic() > self._ray_known_until:
+            self._ray = self.info.ray
+            self._ray_known_until = time.monotonic() + RAY_ADDRESS_FRESH_S
+        return ray_attach.attach(self._ray)
 
     def status(self) -> Status:
         return self.client.run(gather_status(self.client, self._folder))

@@ -140,7 +140,7 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
     if earlier := folder.run():
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
-    folder.logs.mkdir(exist_ok=True)
+    folder.logs.mkdir(0o700, exist_ok=True)  # Ray lets anyone write in its folders there.
     folder.save(layout)
     short = len(os.fsencode(tempfile.gettempdir())) <= TEMP_PATH_BYTES_MAX
     scratch = tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=None if short else "/tmp")
@@ -221,6 +221,7 @@ def _stop_orphans(folder: Folder) -> list[str] | None:
     if run is None or layout is None:
         return None
     problems: list[str] | None = None
+    processes.resume_tagged(run.tag)
     if processes.find(run.pids.get("etcd", 0), run.tag):
         problems = shared_loop().run(
             brokers.stop_all(run, [broker.name for broker in layout.brokers])

@@ -49,6 +49,11 @@ def resume(process: psutil.Process) -> None:
     _send(process, signal.SIGCONT)
 
 
+def resume_tagged(tag: str) -> None:
+    for process in tagged(tag):
+        resume(process)
+
+
 def is_alive(process: psutil.Process) -> bool:
     try:
         if process.status() == psutil.STATUS_ZOMBIE:

@@ -31,6 +31,15 @@ def head_answers(address: str) -> bool:
         return False
 
 
+def require_head(address: str) -> None:
+    """Ray's own calls would wait for it without end."""
+    if not head_answers(address):
+        raise UnavailableError(
+            f"Ray's head at {address} does not answer, so no actor can be found or started for "
+            "now. Appends and reads go on. See `tidings status`."
+        )
+
+
 def attach(address: str) -> str:
     """Join the Ray cluster whose head is at `address`, leaving any that this module joined."""
     global _attached
@@ -46,11 +55,7 @@ def attach(address: str) -> str:
                     f"this process is attached to the Ray cluster at {current}, and Tidings runs "
                     f"on the one at {address}. Call ray.shutdown() first, or leave out ray.init()."
                 )
-        if not head_answers(address):
-            raise UnavailableError(
-                f"Ray's head at {address} does not answer, so there are no actor handles for now. "
-                "Appends and reads go on. See `tidings status`."
-            )
+        require_head(address)
         ray.shutdown()
         if address.startswith(f"{HOST}:"):
             _match_local_settings()

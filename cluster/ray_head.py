@@ -21,6 +21,7 @@ from ..protocol.errors import UnavailableError
 from ..runtime import control
 from ..runtime.settings import RAY_NAMESPACE, Settings
 from .folder import HOST
+from .ray_node import SYSTEM_CONFIG
 
 OBJECT_STORE_BYTES: Final = 256 << 20  # Only large query results pass through it.
 CPUS_MAX: Final = 8  # Ray keeps an idle Python process for each CPU that it is given.
@@ -32,6 +33,9 @@ class _QuietNode(Node):
 
 
 def _start_node(scratch: Path, user_home: str) -> Any:
+    # Ray then runs its node agent as for a minimal install. The full one takes jobs by HTTP on a
+    # fixed port, and logs an error each second while there is no dashboard.
+    ray._private.utils.get_dashboard_dependency_error = lambda: ImportError("not wanted")
     parameters = RayParams(
         node_ip_address=HOST,
         num_cpus=min(os.cpu_count() or 1, CPUS_MAX),
@@ -40,9 +44,11 @@ def _start_node(scratch: Path, user_home: str) -> Any:
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
+        dashboard_agent_listen_port=0,
         temp_dir=str(scratch / "logs"),
         raylet_socket_name=str(scratch / "raylet"),
         plasma_store_socket_name=str(scratch / "plasma"),
+        _system_config=dict(SYSTEM_CONFIG),
         env_vars={"HOME": user_home},  # Actors find the store's credentials there.
     )
     return _QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)

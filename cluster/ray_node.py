@@ -29,21 +29,26 @@ ENVIRONMENT: Final = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Brokers must not yield to other work, be killed for others' memory, or die with the head.
+    # Brokers must not yield to other work, or be killed for others' memory or for a pause.
     "RAY_worker_niceness": "0",
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": str(_FOR_EVER_S),
     "RAY_health_check_failure_threshold": str(_FOR_EVER_S),
-    # With no dashboard, no one would read these.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_enable_ray_event": "0",
-    "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "1",
     "RAY_ROTATION_MAX_BYTES": str(16 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     # Ray retitles its processes, which would otherwise overwrite their tag.
     "SPT_NOENV": "1",
+}
+
+# Unlike the environment, these also reach the user's scripts when they attach.
+SYSTEM_CONFIG: Final = {
+    # Or every process would exit a minute after the head went away.
+    "gcs_rpc_server_reconnect_timeout_s": _FOR_EVER_S,
+    # With no dashboard no one would read these, and leaving Ray would wait to deliver them.
+    "enable_metrics_collection": False,
+    "enable_ray_event": False,
+    "task_events_report_interval_ms": 0,
 }
 
 

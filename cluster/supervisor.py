@@ -89,7 +89,8 @@ class Supervisor:
             if not self._folder.is_locked_by(self._commission.lock):
                 problems = ["the cluster's folder was moved or deleted"]
             elif self._started:
-                # Brokers that are between two Rays could not upload what they hold.
+                # Brokers that are paused, or between two Rays, could not upload what they hold.
+                processes.resume_tagged(self._run.tag)
                 await self._fleet.settle(REBUILD_WAIT_S)
                 keeping.cancel()
                 problems = await brokers.stop_all(self._run, [b.name for b in self._layout.brokers])

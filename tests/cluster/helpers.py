@@ -1,0 +1,102 @@
+"""Waiting for, signalling and finding the processes of a cluster that a test started."""
+
+import contextlib
+import json
+import threading
+import time
+
+import psutil
+
+from tidings.cluster import processes
+from tidings.cluster.folder import Folder
+from tidings.protocol.errors import UnavailableError
+from tidings.storage.bucket import read_fragment, take_inventory
+
+DEADLINE_S = 120
+
+
+def wait_for(condition):
+    """Return the condition's first true value. An unavailable cluster counts as not yet."""
+    deadline = time.monotonic() + DEADLINE_S
+    while time.monotonic() < deadline:
+        with contextlib.suppress(UnavailableError):
+            if found := condition():
+                return found
+        time.sleep(0.1)
+    raise AssertionError(f"still false after {DEADLINE_S} s: {condition}")
+
+
+def pids(rows, role):
+    return {row["id"]: row["pid"] for row in rows if row["role"] == role}
+
+
+def family(folder):
+    """The supervisor and its descendants, found without the tags that the product relies on."""
+    supervisor = psutil.Process(Folder(folder).run().pids["supervisor"])
+    return [supervisor, *supervisor.children(recursive=True)]
+
+
+def living(found):
+    return [process for process in found if processes.is_alive(process)]
+
+
+def kill(*victims):
+    """SIGKILL them all at one instant: none may react to another's death."""
+    found = [psutil.Process(each) if isinstance(each, int) else each for each in victims]
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in found:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(process)
+    wait_for(lambda: not living(found))
+
+
+@contextlib.contextmanager
+def paused(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        processes.resume(process)
+
+
+def output(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def stored(store, journal):
+    fragments = take_inventory([store], journal).fragments
+    return b"".join(chunk for fragment in fragments for chunk in read_fragment(fragment))
+
+
+@contextlib.contextmanager
+def steady_appends(cluster, name):
+    """Append throughout the block. No append may fail, and each must be there once, in order."""
+    selector = cluster.create(name)
+    acknowledged, failures, done = [], [], threading.Event()
+
+    def append():
+        try:
+            while not done.wait(0.05):
+                cluster.publish(selector, [{"n": len(acknowledged)}])
+                acknowledged.append({"n": len(acknowledged)})
+        except Exception as error:
+            failures.append(error)
+
+    def progress():
+        count = len(acknowledged)
+        wait_for(lambda: failures or len(acknowledged) > count + 1)
+        assert not failures
+
+    writer = threading.Thread(target=append)
+    writer.start()
+    try:
+        progress()
+        yield progress
+        progress()
+    finally:
+        done.set()
+        writer.join()
+    assert not failures
+    assert list(cluster.read(selector)) == acknowledged
