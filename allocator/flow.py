@@ -53,6 +53,10 @@ class Network(ABC):
         """The best of `members`, before their load is considered."""
         return members
 
+    def eagerness(self, item: int, member: int) -> int:
+        """Of the units that could leave a member, the most eager goes, then the last to arrive."""
+        return 0
+
     @abstractmethod
     def moved(self, item: int, source: int, target: int) -> None: ...
 
@@ -87,13 +91,16 @@ class Network(ABC):
         return False
 
     def level(self, total: int, members: int, tolerance: float = 0.0) -> None:
-        """Bring members that are over their share of `total` by more than `tolerance` down to it.
+        """Bring members down to their shares of `total`, unless all are within `tolerance` of them.
 
         Those that are cut off from all room then share their own load among themselves.
         """
         while members:
             shares = self.shares(total, members)
-            over = [m for m in bits(members) if len(self.units[m]) > shares[m] * (1 + tolerance)]
+            loads = {member: len(self.units[member]) for member in bits(members)}
+            starved = any(load < (shares[m] - 1) * (1 - tolerance) for m, load in loads.items())
+            bound = 1 if starved else 1 + tolerance
+            over = [member for member, load in loads.items() if load > shares[member] * bound]
             if not over:
                 return
             self.open(shares, members)
@@ -167,12 +174,11 @@ class Network(ABC):
     def _downhill(self, member: int) -> tuple[int, int, int] | None:
         units, height = self.units[member], self._heights[member]
         if member not in self._untried:
-            self._untried[member] = list(units)
+            self._untried[member] = sorted(units, key=lambda item: self.eagerness(item, member))
         untried = self._untried[member]
         lower = 0
         for level in self._levels[:height]:
             lower |= level
-        # The latest arrival goes first: it may exist only in this plan, and be free to move.
         while untried:
             item = untried[-1]
             if item in units and (targets := self.options(item, member) & lower):

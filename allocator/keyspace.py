@@ -132,7 +132,7 @@ def pack(parts: Iterable[Txn], guard: tuple[Check, ...] = ()) -> list[Txn]:
     ops: list[Put | Delete] = []
     size = 0
     for part in parts:
-        # A check names at most two keys, none much longer than those written.
+        # An estimate: a check names at most two keys, none much longer than those written.
         part_size = sum(len(op.key) + (len(op.value) if type(op) is Put else 0) for op in part.ops)
         part_size += 2 * len(part.checks) * len(part.ops[0].key)
         if ops and (

@@ -133,7 +133,7 @@ class Membership:
 
     async def _maintain(self) -> None:
         # Renewal takes no lock, so that a slow write cannot cost us the lease.
-        if self.lease:
+        if self._wanted and self.lease:
             await self._renew()
         self._on_change(frozenset(), True)
         if self._wanted and self._is_outdated():

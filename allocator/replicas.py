@@ -96,6 +96,15 @@ class _Replicas(Network):
                 fewest = count
         return members & best
 
+    def eagerness(self, item: int, member: int) -> int:
+        problem = self.problem
+        if not problem.present[item] >> member & 1:
+            return 4  # It exists only in this plan, so moving it is free.
+        crowded = (self.held[item] & problem.zone_of[member]).bit_count() > 1
+        name = problem.members[member].name
+        leads = any(a.primary and a.member == name for a in problem.groups[item])
+        return 2 * crowded + (not leads)
+
     def moved(self, item: int, source: int, target: int) -> None:
         self.held[item] ^= 1 << target if source == NOWHERE else 1 << target | 1 << source
 

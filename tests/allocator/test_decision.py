@@ -145,6 +145,24 @@ def test_a_member_that_comes_back_gets_primaries_again_unless_that_is_turned_off
     assert world.handed_over == 10
 
 
+def test_one_newcomer_among_many_is_not_left_without_primaries():
+    world = settled(names(20), 420, 2)
+    world.join("c999")
+    world.settle()
+    assert set(world.primaries().values()) == {20}
+
+
+def test_a_zone_that_comes_back_takes_the_replicas_that_had_doubled_up():
+    world = settled(names(6), 60, 3)
+    for name in ("c002", "c005"):
+        world.kill(name)
+    world.settle()
+    world.join("c002", "c005")
+    world.settle()
+    assert world.added == 60
+    assert sum(len(zones(world, id)) == 3 for id in world.placement.items) >= 54
+
+
 def test_a_shunned_member_keeps_a_replica_only_if_it_must_and_never_leads():
     world = settled(["a1", "b1"], 1, 2)
     first = world.primary("item00000")

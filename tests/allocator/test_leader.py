@@ -43,7 +43,7 @@ async def test_the_next_oldest_replaces_an_expelled_leader_and_moves_nothing_els
 
 
 async def test_a_silent_primary_is_replaced_by_its_ready_standby(site):
-    silent = await site.member("a1", lease_s=1, ready_at_once=False)
+    silent = await site.member("a1", lease_s=3, ready_at_once=False)
     await site.items(1, 3)
     await until(site.assignments)
     await site.members("b1", "c1", ready_at_once=False)

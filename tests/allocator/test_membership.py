@@ -19,9 +19,9 @@ def lease_of(site, name):
 
 async def test_a_member_outlasts_its_lease_while_it_runs_and_not_after(site):
     node = await site.node()
-    await node.join("a1", lease_s=2)
+    await node.join("a1", lease_s=3)
     lease, first_deadline = node.membership.lease, node.membership.valid_until
-    await until(lambda: node.membership.valid_until > first_deadline + 2.5)
+    await until(lambda: node.membership.valid_until > first_deadline + 3.5)
     assert lease_of(site, "a1") == lease
 
     await node.silence()
@@ -176,6 +176,8 @@ async def test_a_shun_moves_an_item_and_then_lapses(site):
     await site.items(1, 1)
     await until(site.complete)
     (first,) = site.assignments()
-    await shun(site.etcd, site.placement, first.item, first.member, 2)
+    await shun(site.etcd, site.placement, first.item, first.member, LONG_LEASE_S)
     await until(lambda: site.complete() and not site.placement.held_by(first.member))
-    await until(lambda: not site.placement.state().shunned)
+    assert site.placement.shunned(first.item) == {first.member}
+    await shun(site.etcd, site.placement, first.item, first.member, 1)
+    await until(lambda: not site.placement.shunned(first.item))
