@@ -53,7 +53,6 @@ async def aborting(context: Context) -> AsyncIterator[None]:
         await context.abort(
             next(codes, grpc.StatusCode.UNKNOWN),
             str(error).encode(errors="replace")[:DETAILS_BYTES_MAX].decode(errors="ignore"),
-            ((convert.ERROR_KEY, type(error).__name__),),
         )
 
 

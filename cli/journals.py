@@ -23,6 +23,7 @@ Selector = Annotated[
         show_default=False,
     ),
 ]
+MaxTxnSize = Annotated[int, typer.Option(min=0, help="Changes in each request; 0 is all in one.")]
 
 
 def _call(address: str | None, work: Callable[["AsyncClient"], Awaitable[None]]) -> None:
@@ -49,9 +50,7 @@ def apply(
         str, typer.Option(metavar="FILE", help="The YAML; - is standard input.")
     ] = "-",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change.")] = False,
-    max_txn_size: Annotated[
-        int, typer.Option(min=0, help="Changes in each request; 0 sends all in one.")
-    ] = 0,
+    max_txn_size: MaxTxnSize = 0,
     address: Address = None,
 ) -> None:
     """Create, change or delete journals from YAML."""
@@ -59,6 +58,15 @@ def apply(
 
     changes = journals_specs.read_changes(specs)
     _call(address, lambda client: journals_specs.apply(client, changes, dry_run, max_txn_size))
+
+
+@app.command()
+def edit(selector: Selector, max_txn_size: MaxTxnSize = 0, address: Address = None) -> None:
+    """Open specs in $GAZ_EDITOR, $EDITOR or vi, and apply what is saved."""
+    _require(selector)
+    from . import journals_specs
+
+    journals_specs.edit(find_address(address), selector, max_txn_size)
 
 
 @app.command("list")

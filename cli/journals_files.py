@@ -34,22 +34,26 @@ class Wanted(NamedTuple):
         return self.from_s <= fragment.mod_time and not 0 != self.to_s <= fragment.mod_time
 
 
+async def _names(client: AsyncClient, selector: str) -> list[str]:
+    """A selector that matches nothing is a mistake, but a cluster may well be empty."""
+    journals = await (client.select(selector) if selector else client.list(selector))
+    return [journal.name for journal in journals]
+
+
 async def flush(client: AsyncClient, selector: str) -> None:
-    names = [journal.name for journal in await client.select(selector)]
+    names = await _names(client, selector)
     for name, end in zip(names, await for_each(names, client.flush), strict=True):
         tell(f"{name}: stored up to offset {end}")
 
 
 async def reset_head(client: AsyncClient, selector: str) -> None:
-    names = [journal.name for journal in await client.select(selector)]
+    names = await _names(client, selector)
     for name, head in zip(names, await for_each(names, client.reset_head), strict=True):
         print(f"{name}: appends continue at offset {head}")
 
 
 async def show(client: AsyncClient, selector: str, wanted: Wanted, format: str) -> None:
-    names = [
-        journal.name for journal in await (client.select if selector else client.list)(selector)
-    ]
+    names = await _names(client, selector)
     extents = await for_each(names, lambda name: client.extent(name, sign_s=wanted.sign_s))
     files = [
         (fragment, extent.urls[index] if wanted.sign_s else "")

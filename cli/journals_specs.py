@@ -1,10 +1,15 @@
 """`journals apply` and `journals list`."""
 
 import json
+import os
+import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Final, NamedTuple
 
+from ..client.blocking import Client
 from ..client.core import AsyncClient
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step
 from ..protocol.errors import TidingsError
@@ -50,6 +55,23 @@ async def apply(client: AsyncClient, changes: Sequence[Change], dry_run: bool, s
     for message, names in _warnings(steps, info).items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         warn(f"journal {names[0]}{more}: {message}")
+
+
+def edit(address: str, selector: str, size: int) -> None:
+    editor = os.environ.get("GAZ_EDITOR") or os.environ.get("EDITOR") or "vi"
+    with Client(address) as client:
+        listed = format_specs(client.select(selector)).encode()
+        with tempfile.NamedTemporaryFile(prefix="journals-", suffix=".yaml", delete=False) as file:
+            file.write(listed)
+        # As git does: the variable is a shell command, and the path only its argument.
+        status = subprocess.call(["sh", "-c", f'{editor} "$@"', "sh", file.name])
+        try:
+            if status:
+                raise TidingsError(f"the editor {editor!r} failed, so nothing was applied")
+            client.run(apply(client.core, read_changes(file.name), False, size))
+        except TidingsError as error:
+            raise TidingsError(f"{error} (`apply --specs {file.name}` tries again)") from error
+        Path(file.name).unlink()
 
 
 async def _send(client: AsyncClient, changes: Sequence[Change], size: int) -> int:

@@ -22,7 +22,7 @@ from ..protocol.routes import Change, ClusterInfo, Journal, Listing
 T = TypeVar("T")
 
 TIMEOUT_S: Final = 15.0
-FIRST_CONTACT_S: Final = 2.0  # An address that has never answered is more likely wrong than busy.
+FIRST_CONTACT_S: Final = 2.0  # Where nobody has ever listened, the address is probably wrong.
 ATTEMPT_S: Final = 10.0
 ATTEMPT_S_PER_CHANGE: Final = 0.01
 PAUSE_S_MIN: Final = 0.05
@@ -49,6 +49,7 @@ _RETRIED: Final = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,
 )
+_NOBODY: Final = {"Connection refused": "connection refused", "errors resolving": "no such host"}
 _ENDPOINT: Final = re.compile(r"(?:http://)?((?:[\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5}))/?", re.A)
 
 
@@ -160,14 +161,15 @@ class GrpcDirectory:
                 except grpc.aio.AioRpcError as error:
                     _raise_unless_retried(error, endpoint)
                     reasons[endpoint] = _reason(error)
-                    self._answered |= _from_broker(error)
                     self._leave(endpoint)
                     if time.monotonic() - started > self._timeout_s + ATTEMPT_S:
                         break
                 else:
                     self._answered = True
                     return result
-            limit_s = self._timeout_s if self._answered else min(self._timeout_s, FIRST_CONTACT_S)
+            limit_s = self._timeout_s
+            if not self._answered and all(why in _NOBODY.values() for why in reasons.values()):
+                limit_s = min(limit_s, FIRST_CONTACT_S)
             if time.monotonic() - started + pause_s > limit_s:
                 told = "; ".join(f"{where}: {why}" for where, why in reasons.items())
                 raise UnavailableError(
@@ -207,13 +209,9 @@ def _revisions(listing: Listing) -> list[tuple[str, int]]:
     return [(journal.name, journal.mod_revision) for journal in listing.journals]
 
 
-def _from_broker(error: grpc.aio.AioRpcError) -> bool:
-    return any(key == convert.ERROR_KEY for key, _ in error.trailing_metadata() or ())
-
-
 def _reason(error: grpc.aio.AioRpcError) -> str:
     details = error.details() or error.code().name
-    return "connection refused" if "Connection refused" in details else details
+    return next((why for sign, why in _NOBODY.items() if sign in details), details)
 
 
 def _raise_unless_retried(error: grpc.aio.AioRpcError, endpoint: str) -> None:

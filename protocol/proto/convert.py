@@ -24,7 +24,6 @@ from . import journal_pb2 as pb
 MESSAGE_BYTES_MAX: Final = 16 << 20  # Set on every channel and server; also gazctl's limit.
 GAZETTE_FLUSH_S_MIN: Final = 60
 URL_TTL_S_MAX: Final = 7 * 86_400  # S3's own limit.
-ERROR_KEY: Final = "tidings-error"  # Trailing metadata of a failed call: the class of its error.
 
 _SHA1: Final = struct.Struct(">QQI")
 _DEFAULT: Final = JournalSpec("")

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -97,7 +98,7 @@ def test_wrong_usage_exits_2(args):
     assert CliRunner().invoke(app, ["journals", *args]).exit_code == 2
 
 
-def test_list_edit_and_apply(journals, create, top):
+def test_a_listing_is_changed_and_applied(journals, create, top):
     selector = create("a", "b", shared="labels: {app: x}")
     create("a", "b", shared="labels: {app: x}")
     listed = journals("list", "-l", selector, "-o", "yaml").stdout
@@ -120,6 +121,28 @@ def test_list_edit_and_apply(journals, create, top):
     (left,) = json.loads(journals("list", "-l", selector, "-o", "json").stdout)["journals"]
     assert (left["spec"]["name"], left["spec"]["replication"]) == (f"{top}b", 1)
     assert f'name: "{top}b"' in journals("list", "-l", selector, "-o", "proto").stdout
+
+
+def test_edit_applies_what_is_saved_and_keeps_what_it_refuses(
+    journals, create, monkeypatch, tmp_path
+):
+    selector = create("a")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def edit(script):
+        monkeypatch.setenv("GAZ_EDITOR", f"change() {{ {script}; }}; change")
+        journals("edit", "-l", selector)
+
+    edit('echo "fsync: true" >> "$1"')
+    assert list(tmp_path.iterdir()) == []
+    with pytest.raises(TidingsError, match=r"no field 'oops'.*apply --specs"):
+        edit('echo "oops: 1" >> "$1"')
+    (kept,) = tmp_path.iterdir()
+    assert kept.read_text().endswith("oops: 1\n")
+    with pytest.raises(TidingsError, match="nothing was applied"):
+        edit('echo "dedicated: true" >> "$1"; false')
+    listed = journals("list", "-l", selector, "-o", "yaml").stdout
+    assert ("fsync: true" in listed, "dedicated" in listed) == (True, False)
 
 
 def test_list_shows_routes(journals, create, brokers):
