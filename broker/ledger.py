@@ -119,6 +119,7 @@ def settle(ledger: Ledger, epochs: Collection[int]) -> Ledger:
 def reset(ledger: Ledger, inventory: Inventory, kept: Sequence[Closed]) -> Ledger:
     """Give up on the head: resume past every offset that can have been handed out."""
     known = max(inventory.end, ledger.head)
+    markers: tuple[Marker, ...]
     if ledger.head == 0 and inventory.fragments and not (inventory.markers or ledger.open):
         # Gazette wrote these files, and no epoch of ours has followed them.
         head, markers = known, (Marker("start", known, known),)

@@ -62,15 +62,15 @@ def _recover(disk: Disk, segments: list[Segment]) -> Spool | None:
 def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spool | None:
     size = file.size()
     signature = file.read(0, len(SIGNATURE))
-    records = scan(file, len(SIGNATURE), size)
-    header, note, _ = next(records, (None, b"", b""))
-    if header is None or header.begin != segment.begin:
-        return _without_preamble(disk, segment, size, spool)
     if signature[:-1] == SIGNATURE[:-1] and signature[-1] > SPOOL_VERSION:
         raise InvalidError(
             f"spool file {segment.name} has format version {signature[-1]}, and this release "
             f"reads up to {SPOOL_VERSION}. Start the release that wrote it."
         )
+    records = scan(file, len(SIGNATURE), size)
+    header, note, _ = next(records, (None, b"", b""))
+    if header is None or header.begin != segment.begin:
+        return _without_preamble(disk, segment, size, spool)
     preamble = decode_preamble(note)
     spool = spool or Spool(disk, preamble.journal, preamble.epoch, preamble.tally)
     spool.fenced = True

@@ -1,0 +1,142 @@
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tidings.protocol.epochs import Epoch, Grade, Target
+from tidings.protocol.errors import DamagedError, InvalidError
+from tidings.protocol.specs import Codec
+from tidings.protocol.tally import Entry, Tally
+from tidings.storage.spool import Spool
+from tidings.storage.spool_disk import LocalDisk
+from tidings.storage.spool_records import SIGNATURE, Note, parse_header, record_head
+from tidings.storage.spool_recovery import recover_spools
+
+TARGET = Target("file:///store/", Codec.NONE, "")
+
+
+def start(folder, window=b"", fsync=False):
+    epoch = Epoch(7, 1, 100, ("a/0", "b/0"), "a", fsync)
+    spool = Spool.seed(LocalDisk(folder), "a/journal", epoch, Tally(), window, TARGET)
+    spool.opened = True
+    return spool
+
+
+def add(spool, content, registers=None):
+    """Append, with all before it committed."""
+    seq = spool.tally.last_seq(1) + 1
+    note = Note([Entry(1, seq, seq, len(content), registers)], TARGET)
+    head = record_head(note, spool.end, spool.end, [content])
+    spool.append([head, content], parse_header(head), note)
+
+
+def read_from(spool, offset):
+    content = b""
+    while pieces := spool.read(offset + len(content)):
+        content += b"".join(pieces)
+    return content
+
+
+@settings(deadline=None, max_examples=60, suppress_health_check=[HealthCheck.too_slow])
+@given(st.lists(st.sampled_from([None, 0, 1, 7, 3000, 40_000, 1_200_000]), max_size=60), st.data())
+def test_any_offset_reads_back_before_and_after_recovery(tmp_path_factory, sizes, data):
+    folder = tmp_path_factory.mktemp("spool")
+    spool, content = start(folder, b"carried"), bytearray(b"carried")
+    for number, size in enumerate(sizes):
+        if size is not None:
+            add(spool, part := (b"%03d" % number * size)[:size], (("last", str(number)),))
+            content += part
+        elif spool.end > spool.segments[-1].begin:
+            spool.roll(spool.tally)
+    (recovered,) = recover_spools(spool.disk)
+    report, window = recovered.fence()
+    assert (report.grade, report.end, report.tally) == (Grade.CLEAN, spool.end, spool.tally)
+    assert b"".join(window) == content[report.mark - 100 :]
+    for copy in (spool, recovered):
+        copy.close(copy.end)
+        skipped = data.draw(st.integers(0, len(content)))
+        assert read_from(copy, 100 + skipped) == content[skipped:]
+        whole = (s.stream(s.end) for s in copy.segments if s.end > s.begin)
+        assert b"".join(piece for pieces in whole for piece in pieces) == content
+        copy.rest()
+    shutil.rmtree(folder)
+
+
+def test_only_committed_bytes_of_an_opened_epoch_are_shown(tmp_path):
+    spool = start(tmp_path, b"carried ")
+    add(spool, b"committed ")
+    add(spool, b"in flight")
+    assert read_from(spool, 100) == b"carried committed "
+    spool.opened = False
+    assert read_from(spool, 100) == b""
+
+
+def test_a_file_is_sealed_only_when_every_member_holds_its_roll(tmp_path):
+    spool = start(tmp_path)
+    add(spool, b"first")
+    spool.roll(Tally())
+    add(spool, b"second")
+    assert spool.sealed() is None
+    spool.rolled = 105
+    assert spool.sealed() == (spool.segments[0], 105)
+    spool.close(103)
+    assert spool.sealed() == (spool.segments[0], 103)
+
+
+def two_appends(tmp_path, **options):
+    spool = start(tmp_path, **options)
+    sizes = [spool.segments[0].size]
+    for content in (b"first", b"second"):
+        add(spool, content)
+        sizes.append(spool.segments[0].size)
+    spool.rest()
+    return spool.disk, tmp_path / spool.segments[0].name, sizes
+
+
+def test_a_file_cut_at_any_byte_keeps_its_whole_records(tmp_path):
+    disk, path, sizes = two_appends(tmp_path)
+    whole = path.read_bytes()
+    for size in range(sizes[0], len(whole) + 1):
+        path.write_bytes(whole[:size])
+        (spool,) = recover_spools(disk)
+        assert spool.fenced
+        assert spool.grade == (Grade.CLEAN if size in sizes else Grade.TORN)
+        assert spool.end == [100, 105, 111][sum(size >= s for s in sizes[1:])]
+
+
+def test_no_flipped_bit_passes_for_a_clean_spool_or_is_served(tmp_path):
+    disk, path, _ = two_appends(tmp_path)
+    whole = path.read_bytes()
+    for at in range(len(SIGNATURE), len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        for spool in recover_spools(disk):
+            assert spool.grade < Grade.CLEAN
+            spool.close(111)
+            assert b"firstsecond".startswith(read_from(spool, 100))
+            spool.rest()
+
+
+def test_damage_while_running_is_named(tmp_path):
+    spool = start(tmp_path)
+    add(spool, b"precious")
+    path = tmp_path / spool.segments[0].name
+    path.write_bytes(path.read_bytes().replace(b"precious", b"vicious!"))
+    assert spool.fence()[0].grade == Grade.UNUSABLE
+    with pytest.raises(DamagedError, match=f"{path.name} is damaged at offset 100"):
+        list(spool.segments[0].stream(108))
+
+
+@pytest.mark.parametrize(("fsync", "grade"), [(False, Grade.UNUSABLE), (True, Grade.CLEAN)])
+def test_after_a_reboot_only_a_synced_spool_is_whole(tmp_path, fsync, grade):
+    disk, _, _ = two_appends(tmp_path, fsync=fsync)
+    disk.boot = "another boot"
+    assert recover_spools(disk)[0].grade == grade
+
+
+def test_a_later_format_is_refused_and_left_alone(tmp_path):
+    disk, path, _ = two_appends(tmp_path)
+    path.write_bytes(later := SIGNATURE[:-1] + b"\x02" + b"whatever comes")
+    with pytest.raises(InvalidError, match="format version 2"):
+        recover_spools(disk)
+    assert path.read_bytes() == later
