@@ -38,7 +38,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
 
 soak: .venv/installed-dev

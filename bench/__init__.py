@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its own results, so that a wrong answer cannot be fast."""

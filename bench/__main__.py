@@ -1,0 +1,56 @@
+"""`make bench`. Each part runs on a local cluster of its own, beside its baseline."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import tidings
+from bench import allocator, appends, consumer, failover, journals
+from bench.report import Report
+
+CONSUMER_ROUNDS = 3
+
+
+def measure_consumer(cluster, folder):
+    runs = [consumer.measure(cluster) for _ in range(CONSUMER_ROUNDS)]
+    shard, plain = ([run[f"{kind}_messages_per_s"] for run in runs] for kind in ("shard", "plain"))
+    report = Report("Word count, against a plain loop")
+    report.versus("One exactly-once shard: messages/s", shard, plain, least=1 / 5)
+    return report
+
+
+ON_A_CLUSTER = {
+    "appends": appends.measure,
+    "consumer": measure_consumer,
+    "failover": failover.measure,
+    "journals": journals.measure,
+}
+PARTS = [*ON_A_CLUSTER, "allocator"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parts = parser.parse_args().parts or PARTS
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}")
+    print(f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}")
+    print("Figures are medians, with their range.\n", flush=True)
+    missed = 0
+    for part in parts:
+        if part == "allocator":
+            missed += allocator.main()
+            continue
+        with (
+            tempfile.TemporaryDirectory(prefix="tidings-bench-") as folder,
+            tidings.local(Path(folder, "cluster"), lease_s=failover.LEASE_S) as cluster,
+        ):
+            missed += ON_A_CLUSTER[part](cluster, folder).show()
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""The table that the benchmarks fill."""
+
+import statistics
+
+from rich.console import Console
+from rich.table import Table
+
+
+def spread(values, digits=2):
+    """The median and, after it, the range."""
+    median = f"{statistics.median(values):,.{digits}f}"
+    if len(values) == 1:
+        return median
+    return f"{median} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
+
+
+class Report:
+    def __init__(self, title):
+        self.table = Table(title, "Tidings", "Baseline", "Ratio", "Target", "", box=None)
+        self.missed = 0
+
+    def versus(self, name, ours, theirs, digits=0, least=None, most=None):
+        """Runs are paired in order, so that a drift of the machine cancels out."""
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        cells = spread(ours, digits), spread(theirs, digits), spread(ratios)
+        self._add(name, cells, ratios, least, most)
+
+    def alone(self, name, values, digits=2, most=None):
+        self._add(name, (spread(values, digits), "", ""), values, None, most)
+
+    def _add(self, name, cells, judged, least, most):
+        median = statistics.median(judged)
+        missed = (least is not None and median < least) or (most is not None and median > most)
+        target = f"≥ {least:.2f}" if least is not None else "" if most is None else f"≤ {most:g}"
+        self.missed += missed
+        self.table.add_row(name, *cells, target, "missed" if missed else "")
+
+    def show(self):
+        console = Console()
+        console.width = console.width if console.is_terminal else 150
+        console.print(self.table, "")
+        return self.missed
