@@ -28,6 +28,8 @@ _PR_SET_CHILD_SUBREAPER: Final = 36
 
 def find(pid: int, tag: str) -> psutil.Process | None:
     """The process, if it is alive and its tag starts with `tag`."""
+    if not tag:  # As from a damaged run.json. Every process on the machine would match.
+        return None
     try:
         process = psutil.Process(pid)
         return process if process.environ().get(TAG_VARIABLE, "").startswith(tag) else None

@@ -24,7 +24,7 @@ from tidings.runtime.settings import ETCD_ROOT
 def sleeper():
     children = []
 
-    def start(tag=""):
+    def start(tag="sleeper"):
         environment = {**os.environ, processes.TAG_VARIABLE: tag}
         children.append(subprocess.Popen(["sleep", "600"], env=environment))
         wait_for(lambda: processes.find(children[-1].pid, tag))
@@ -42,6 +42,11 @@ async def test_only_processes_with_the_tag_are_killed(sleeper):
     assert processes.find(stranger.pid, tag) is None
     await processes.kill_tagged(tag)
     assert (ours.poll(), deeper.poll(), stranger.poll()) == (-9, -9, None)
+
+
+def test_an_empty_tag_matches_no_process(sleeper):
+    sleeper()
+    assert processes.tagged("") == []
 
 
 @pytest.mark.parametrize("pidfd", [True, False])
