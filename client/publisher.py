@@ -25,6 +25,8 @@ from .publisher_feed import Pace, Pump, Source, batches
 log = logging.getLogger(__name__)
 
 ACKNOWLEDGE_WAIT_S: Final = 120.0  # For the commit of the transaction before.
+# The client bounds each journal's share. This bounds the sum, however many partitions there are.
+IN_FLIGHT_BYTES_MAX: Final = 64 << 20
 
 
 class _Appends:
@@ -32,15 +34,26 @@ class _Appends:
 
     def __init__(self) -> None:
         self._open: set[asyncio.Future[Appended]] = set()
+        self._open_bytes = 0
+        self._progress = asyncio.Event()
         self._ends: dict[str, int] = {}
         self._error: BaseException | None = None
 
-    def add(self, journal: str, append: asyncio.Future[Appended]) -> None:
-        self._open.add(append)
-        append.add_done_callback(functools.partial(self._settle, journal))
+    async def room(self) -> None:
+        while self._open_bytes >= IN_FLIGHT_BYTES_MAX:
+            self._progress.clear()
+            await self._progress.wait()
 
-    def _settle(self, journal: str, append: asyncio.Future[Appended]) -> None:
+    def start(self, client: AsyncClient, journal: str, content: bytes) -> None:
+        append = client.start_append(journal, content)
+        self._open.add(append)
+        self._open_bytes += len(content)
+        append.add_done_callback(functools.partial(self._settle, journal, len(content)))
+
+    def _settle(self, journal: str, size: int, append: asyncio.Future[Appended]) -> None:
         self._open.discard(append)
+        self._open_bytes -= size
+        self._progress.set()
         if append.cancelled():
             self.fail(UnavailableError(f"an append to {journal} was cut off, and may have landed."))
         elif error := append.exception():
@@ -196,7 +209,7 @@ class Publisher:
         appends = {}
         for journal, intent in intents.items():
             appends[journal] = _Appends()
-            appends[journal].add(journal, self._client.start_append(journal, intent))
+            appends[journal].start(self._client, journal, intent)
             if journal in self._unacknowledged and self._unacknowledged[journal][0] == intent:
                 self._unacknowledged.pop(journal)[1].set()
         ends: dict[str, int] = {}
@@ -238,6 +251,7 @@ class Publisher:
                 await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
 
     async def _write(self, write: Encoded, appends: _Appends, pending: bool) -> None:
+        await appends.room()
         await self._client.room(write.journal)
         while pending and write.journal in self._unacknowledged:
             await self._wait_acknowledged(write.journal)
@@ -252,7 +266,7 @@ class Publisher:
         else:
             uuids = self._outside.stamp(count, Flag.OUTSIDE_TXN, now)
         content = write.framing.stamp(write.draft, uuids)
-        appends.add(write.journal, self._client.start_append(write.journal, content))
+        appends.start(self._client, write.journal, content)
 
     async def _wait_acknowledged(self, journal: str) -> None:
         """An acknowledgement that came after the next transaction's messages would drop them."""

@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 import msgspec
@@ -13,10 +14,12 @@ from ..protocol.errors import DamagedError, GapError, NotFoundError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.framing import framing_for
 from ..protocol.records import Records, Splitter
+from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
 from ..storage.bucket import read_fragment
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
+SURVEYS_AT_ONCE_MAX: Final = 16
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -53,20 +56,23 @@ def client_for(address: str) -> Client:
 
 def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) -> list[Source]:
     client = client_for(address)
-    sources = []
-    for journal in client.select(selector):
+
+    def survey(journal: Journal) -> Source:
         framing_for(journal.spec)  # A journal that holds no messages is refused before any read.
         extent = client.extent(journal.name, sign_s=SIGNATURE_S)
         parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
-        sources.append(Source(journal.spec, parts, address))
-    return sources
+        return Source(journal.spec, parts, address)
+
+    with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
+        return list(pool.map(survey, client.select(selector)))
 
 
 def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> tuple[Part, ...]:
     """Pruned ranges are passed over. Any other hole is an error, unless `skip_gaps` is set."""
     markers = Inventory(markers=extent.markers)
     # Without a marker, as in a bucket that Gazette wrote, nothing says where the journal began.
-    begins = [found.begin for found in (*extent.stored[:1], *extent.markers)]
+    begins = [fragment.begin for fragment in extent.stored[:1]]
+    begins += [marker.begin for marker in extent.markers]
     offset = min(begins, default=0)
 
     def past_markers(offset: int, limit: int) -> int:

@@ -3,6 +3,7 @@ from decimal import Decimal
 
 import pytest
 
+import tidings
 from tests.conftest import run_tidings
 from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result
 from tidings.protocol.errors import InvalidError
@@ -12,6 +13,13 @@ ROWS = [
     ['[red]é[/red],"\n\x1b[2J', Decimal("12345678901234567890.10"), {"a": [1, None]}],
     [None, 2, datetime.date(2030, 1, 2)],
 ]
+
+
+@pytest.fixture(scope="module")
+def cluster(brokers):
+    """Real brokers, without the Ray that reading has no use for."""
+    with tidings.connect(brokers.address) as connected:
+        yield connected
 
 
 def test_a_query_prints_its_rows_and_nothing_else_and_leaves_nothing(

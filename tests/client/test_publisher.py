@@ -87,6 +87,22 @@ async def test_a_generator_is_read_only_a_little_ahead_of_the_writes():
     assert max(ahead) < 4 << 20
 
 
+async def test_stalled_brokers_stop_an_endless_generator(monkeypatch):
+    monkeypatch.setattr("tidings.client.publisher.IN_FLIGHT_BYTES_MAX", 100_000)
+    client, appends = MemoryClient(*NAMES), []
+
+    def never_answer(journal, content):
+        appends.append(len(content))
+        return asyncio.get_running_loop().create_future()
+
+    client.start_append = never_answer
+    publishing = asyncio.create_task(Publisher(client).publish("", each_async(iter(dict, None))))
+    for _ in range(500):
+        await asyncio.sleep(0)
+    publishing.cancel()
+    assert sum(appends[:-1]) < 100_000 <= sum(appends)
+
+
 async def test_a_batch_too_large_for_one_append_is_split():
     client = MemoryClient("topic/only")
     text = "x" * (7 << 20)

@@ -1,4 +1,4 @@
-"""Real Spark over a real cluster. All tests share one session."""
+"""Real Spark over real brokers. All tests share one session."""
 
 import datetime
 from decimal import Decimal
@@ -9,10 +9,18 @@ import psutil
 import pytest
 from pyspark.errors import PySparkException
 
+import tidings
 from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, reference
 from tidings.pipeline.query import run_query
 from tidings.pipeline.session import start_spark
 from tidings.protocol.errors import DamagedError, InvalidError, NotFoundError
+
+
+@pytest.fixture(scope="module")
+def cluster(brokers):
+    """Real brokers, without the Ray that reading has no use for."""
+    with tidings.connect(brokers.address) as connected:
+        yield connected
 
 
 @pytest.fixture(scope="module")
