@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import psutil
 
@@ -42,7 +42,7 @@ ENVIRONMENT: Final = {
 }
 
 # Unlike the environment, these also reach the user's scripts when they attach.
-SYSTEM_CONFIG: Final = {
+SYSTEM_CONFIG: Final[dict[str, Any]] = {
     # Or every process would exit a minute after the head went away.
     "gcs_rpc_server_reconnect_timeout_s": _FOR_EVER_S,
     # With no dashboard no one would read these, and leaving Ray would wait to deliver them.

@@ -15,10 +15,10 @@ class MemoryEtcd:
         self._granted = 0
         self._sorted = []
 
-    def grant(self):
+    def grant(self, lease=0):
         self._granted += 1
-        self._leases.add(self._granted)
-        return self._granted
+        self._leases.add(lease or self._granted)
+        return lease or self._granted
 
     def revoke(self, lease):
         self._leases.discard(lease)
@@ -39,7 +39,7 @@ class MemoryEtcd:
         changes = {}
         for op in txn.ops:
             if not isinstance(op, Put):
-                changes.update(dict.fromkeys(self._under(op.key) if op.prefix else [op.key]))
+                changes.update(dict.fromkeys(self.under(op.key) if op.prefix else [op.key]))
             elif op.lease and op.lease not in self._leases:
                 raise LeaseLostError(f"no lease {op.lease}")
             else:
@@ -55,13 +55,13 @@ class MemoryEtcd:
         )
         keyspace.apply(self.history[begin:end])
 
-    def _under(self, prefix):
+    def under(self, prefix):
         begin = bisect.bisect_left(self._sorted, prefix)
         return self._sorted[begin : bisect.bisect_left(self._sorted, prefix + "\U0010ffff")]
 
     def _holds(self, check):
         if isinstance(check, Unwritten):
-            keys = self._under(check.prefix)
+            keys = self.under(check.prefix)
             return all(self.entries[key].mod_revision <= check.revision for key in keys)
         entry = self.entries.get(check.key, KeyValue(check.key, b"", 0, 0))
         modified = check.mod_revision in (None, entry.mod_revision)

@@ -1,0 +1,58 @@
+"""Bugs to plant in the brokers, to show that the checkers notice. Each gives a patch."""
+
+from unittest import mock
+
+from tidings.broker.admission import Group
+from tidings.broker.primary import Primary
+from tidings.broker.syncer import Syncer
+from tidings.protocol.tally import Tally
+from tidings.storage.spool import Spool
+
+
+def early_acknowledgement():
+    """The primary answers once it has written, whatever the other replicas have."""
+    launch = Primary._launch
+
+    def hasty(self, frame, record, replies):
+        for link, call, reply in replies:
+            link.reply(call, reply)
+        return launch(self, frame, record, [])
+
+    return mock.patch.object(Primary, "_launch", hasty)
+
+
+def skipped_fence():
+    """A spool reports where it ends, and goes on taking appends from the old primary."""
+    fence = Spool.fence
+
+    def porous(self):
+        before, report = self.fenced, fence(self)
+        self.fenced = before
+        return report
+
+    return mock.patch.object(Spool, "fence", porous)
+
+
+def skipped_sync():
+    return mock.patch.object(Syncer, "after", lambda self, callback: callback(None))
+
+
+def forgotten_writers():
+    """A resent append is taken for a new one."""
+    return mock.patch.object(Tally, "last_seq", lambda self, writer: 0)
+
+
+def ignored_condition():
+    return mock.patch.object(Group, "_refusal", lambda self, terms: None)
+
+
+BUGS = {
+    bug.__name__: bug
+    for bug in (
+        early_acknowledgement,
+        skipped_fence,
+        skipped_sync,
+        forgotten_writers,
+        ignored_condition,
+    )
+}

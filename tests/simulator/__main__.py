@@ -1,0 +1,67 @@
+"""Run many seeds, or watch one: `python -m tests.simulator --first 123 --seeds 1 --verbose`."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from tests.proof.planted import BUGS
+from tests.simulator.loop import CURRENT
+from tests.simulator.world import simulate
+
+
+def attempt(seed, bug=None, verbose=False):
+    """The seed's counts, and what went wrong if anything did."""
+    logging.disable(logging.NOTSET if verbose else logging.CRITICAL)
+    try:
+        with BUGS[bug]() if bug else contextlib.nullcontext():
+            return simulate(seed), ""
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        return Counter(), f"seed {seed}: {type(error).__name__}: {error}"
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def stamp(record):
+    process = CURRENT.get()
+    record.stamp = f"{asyncio.get_running_loop().time():9.4f} {process.name}"
+    return process.alive
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--bug", choices=BUGS, help="plant this bug")
+    parser.add_argument("--verbose", action="store_true", help="print every process's log")
+    options = parser.parse_args()
+    if options.verbose:
+        logging.basicConfig(format="%(stamp)s %(message)s", level=logging.DEBUG)
+        logging.root.handlers[0].addFilter(stamp)
+
+    seeds = range(options.first, options.first + options.seeds)
+    began, totals, failed = time.monotonic(), Counter(), 0
+    run = partial(attempt, bug=options.bug, verbose=options.verbose)
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for counts, failure in pool.map(run, seeds, chunksize=5):
+            totals += counts
+            if failure:
+                failed += 1
+                print(failure, flush=True)
+    print(", ".join(f"{name} {count:,.0f}" for name, count in sorted(totals.items())))
+    print(f"{failed} of {len(seeds):,} seeds failed, in {time.monotonic() - began:.0f} s")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,215 @@
+"""One seed: draw a cluster, load it and break it, let it heal, and judge what it kept."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from random import Random
+from types import SimpleNamespace
+from unittest import mock
+
+from tests.proof.history import History, Violation, require
+from tests.proof.workload import Workload
+from tests.simulator import etcd
+from tests.simulator.faults import Faults
+from tests.simulator.hosts import Directory, Host
+from tests.simulator.loop import Loop, Process
+from tests.simulator.network import Network
+from tests.simulator.store import Store
+from tidings.allocator import membership
+from tidings.allocator.records import decode_assignment
+from tidings.broker import keeper, leader
+from tidings.broker.catalog import JOURNALS
+from tidings.client import writer
+from tidings.client.core import AsyncClient
+from tidings.protocol.errors import DamagedError, HeadLostError, TidingsError, UnavailableError
+from tidings.protocol.specs import Codec, FragmentSpec, JournalSpec
+from tidings.runtime.settings import Settings
+from tidings.storage import stores
+
+log = logging.getLogger(__name__)
+
+HEAL_WAIT_S = 120
+
+
+def simulate(seed):
+    """Returns counts of what happened, or raises. The same seed always does the same."""
+    loop = Loop(Random(seed))
+    world = World(loop)
+    idle_s = loop.random.choice([0.6, 3, leader.IDLE_S])
+    with (
+        mock.patch.dict(stores._KINDS, simulated=lambda _: world.store),
+        mock.patch.object(membership, "time", SimpleNamespace(monotonic=loop.time)),
+        # So that a few seconds reach what would otherwise take minutes.
+        mock.patch.object(keeper, "TURN_S", loop.random.choice([0, 0.3, keeper.TURN_S])),
+        mock.patch.object(writer, "IDLE_S", writer.IDLE_S * idle_s / leader.IDLE_S),
+        mock.patch.object(leader, "IDLE_S", idle_s),
+    ):
+        try:
+            return loop.run(world.run())
+        finally:
+            stores.open_store.cache_clear()
+
+
+class World:
+    def __init__(self, loop):
+        random = loop.random
+        self.loop = loop
+        loop.network = Network(loop, random.choice([0.0002, 0.002, 0.01]))
+        self.etcd = etcd.Server(loop, self._check_assignments)
+        self.store = Store(loop)
+        self.lease_s = 1.0
+        self.disaster = random.random() < 0.15
+        zones = [f"zone-{n}" for n in range(random.randint(2, 3))]
+        self.hosts = [self._host(n, zones[n % len(zones)]) for n in range(random.randint(3, 4))]
+        fsync = random.random() < 0.4
+        self.specs = [self._spec(n, fsync) for n in range(random.choice([1, 1, 2]))]
+        pause_s = random.choice([0.1, 0.3, 1.5]) * len(self.specs)
+        self.workloads = [
+            Workload(History(spec.name, self.disaster), random, pause_s) for spec in self.specs
+        ]
+        self.admin = self._client("")
+        self.clients = {Process(loop, f"client-{z}", f"client-{z}"): self._client(z) for z in zones}
+        self.counts = Counter()
+
+    def client_process(self):
+        return self.loop.random.choice(list(self.clients))
+
+    def _host(self, number, zone):
+        name, random = f"b{number}", self.loop.random
+        settings = Settings(
+            etcd=(),
+            ray="",
+            store=Store.url,
+            address="",
+            zone=zone,
+            name=name,
+            directory=name,
+            host=name,
+            replicas=random.choice([1, 1, 1, 2]),
+            lease_s=self.lease_s,
+            backlog_bytes=random.choice([20_000, 1 << 30, 1 << 30]),
+        )
+        return Host(self.loop, self.etcd, settings)
+
+    def _spec(self, number, fsync):
+        random = self.loop.random
+        fragment = FragmentSpec(
+            length=random.choice([1024, 8192, 1 << 20]),
+            compression_codec=random.choice([Codec.NONE, Codec.LZ4]),
+            flush_interval=random.choice([0, 1, 3]),
+            path_postfix_template=random.choice(
+                ["", 'at={{ .Spool.FirstAppendTime.Format "05" }}']
+            ),
+        )
+        return JournalSpec(f"journal/{number}", random.randint(2, 3), (), fragment, fsync=fsync)
+
+    def _client(self, zone):
+        random = self.loop.random
+        directory, timeout_s = Directory(self.loop, self.hosts), random.choice([1, 30, 30])
+        return AsyncClient(
+            directory, zone=zone, timeout_s=timeout_s, random=Random(random.random())
+        )
+
+    async def run(self):
+        for host in self.hosts:
+            host.boot()
+        await self._eventually("create the journals", self.admin.apply, *self.specs)
+        users = [
+            self._watch(process.spawn(role(client)))
+            for workload in self.workloads
+            for process, client in self.clients.items()
+            for role in self._roles(workload)
+        ]
+        await self._break_things()
+        log.info("all faults are over")
+        for task in users:
+            task.cancel()
+        for process, client in self.clients.items():
+            await process.spawn(client.close())
+
+        finished = [
+            await self._eventually(f"use {workload.journal} again", self._finish, workload)
+            for workload in self.workloads
+        ]
+        await self._eventually("place the journals", self._check_placement)
+        await self._stop()
+        for workload, outcome in zip(self.workloads, finished, strict=True):
+            workload.verify(outcome, Store.url)
+            self.counts += workload.history.counts
+        return self.counts + Counter(steps=self.loop.steps, seconds=self.loop.time())
+
+    def _roles(self, workload):
+        extras = [workload.take_turns, workload.read, workload.probe]
+        return [workload.write, *(role for role in extras if self.loop.random.random() < 0.7)]
+
+    def _watch(self, task):
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
+        return task
+
+    async def _break_things(self):
+        random, menu, faults = self.loop.random, Faults(self).menu(), []
+        for _ in range(random.randint(3, 10)):
+            await asyncio.sleep(self.lease_s * random.choice([0.01, 0.2, 1, 2]) * random.random())
+            fault = random.choice(menu)
+            log.info("fault: %s", fault.__name__)
+            self.counts[fault.__name__] += 1
+            faults.append(self._watch(asyncio.create_task(fault())))
+            self._check_spools()
+        await asyncio.wait(faults)
+        await asyncio.sleep(self.lease_s * random.random())
+        self._check_spools()
+
+    async def _eventually(self, aim, function, *args):
+        deadline = self.loop.time() + HEAL_WAIT_S
+        while True:
+            try:
+                return await function(*args)
+            except TidingsError as error:
+                if self.loop.time() > deadline:
+                    raise Violation(f"with no fault left, cannot {aim}: {error}") from error
+                if isinstance(error, HeadLostError | DamagedError):
+                    self.workloads[0].history.lost(error)
+            await asyncio.sleep(0.2)
+
+    async def _finish(self, workload):
+        await self.admin.list()  # By now no broker has a stale view of etcd.
+        if self.disaster:
+            await self.admin.apply(*self.specs)
+            await self.admin.reset_head(workload.journal)
+        return await workload.finish(self.admin)
+
+    async def _stop(self):
+        for host in self.hosts:
+            host.held_down += 1
+        running = [host for host in self.hosts if host.member and host.broker.alive]
+        stored = await asyncio.gather(*(host.stop_cleanly(False, 60) for host in running))
+        require(all(stored), "a clean stop left spools behind")
+        await asyncio.sleep(1)  # For writes that land late.
+
+    def _check_spools(self):
+        """What any replica would show a reader, even a paused or deposed one."""
+        histories = {workload.journal: workload.history for workload in self.workloads}
+        for host in self.hosts:
+            for slot, node in host.nodes.items():
+                for spool in node.context.spools.values() if host.replicas[slot].alive else ():
+                    # Reading a rotten file would tell the replica of the damage.
+                    if not self.counts["rot_disk"]:
+                        with contextlib.suppress(DamagedError):
+                            content = b"".join(spool.read(spool.oldest))
+                            histories[spool.journal].saw(spool.oldest, content, node.context.seat)
+
+    def _check_assignments(self):
+        prefix, primaries = f"{JOURNALS}assign/", Counter()
+        for entry in self.etcd.range(prefix)[0]:
+            item, member = entry.key.removeprefix(prefix).split("#")
+            primaries[item] += decode_assignment(item, member, entry).primary
+            holder = self.etcd.data.entries.get(f"{JOURNALS}members/{member}")
+            require(holder and holder.lease == entry.lease, f"{entry.key} has no member")
+        require(max(primaries.values(), default=0) <= 1, f"too many primaries: {primaries}")
+
+    async def _check_placement(self):
+        for journal in await self.admin.list():
+            members = journal.route.members
+            if len(members) != journal.spec.replication or len({m.zone for m in members}) < 2:
+                raise UnavailableError(f"{journal.name} is on {members}")
