@@ -32,6 +32,7 @@ DRAIN_S: Final = 120.0
 HANDOVER_S: Final = 10.0  # A broker that is replaced keeps its spools, so it need not finish.
 REBUILD_PAUSE_S_MAX: Final = 30.0
 POOL_MAX: Final = 4
+RETIRED_MAX: Final = 2
 _ZONE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
@@ -50,6 +51,7 @@ class Fleet:
         self._ports, self._changed = ports, changed
         self._numbers = itertools.count(1)
         self._nodes: list[RayNode] = []  # The last is the one in use.
+        self._retired: list[RayNode] = []
         self._changing = asyncio.Lock()
 
     async def start_ray(self) -> None:
@@ -88,7 +90,7 @@ class Fleet:
                 pass
 
     async def kill(self) -> None:
-        for node in self._nodes:
+        for node in (*self._retired, *self._nodes):
             await node.kill_head()
             await node.kill()
 
@@ -220,7 +222,7 @@ class Fleet:
                     await processes.kill(brokers.broker_process(self._run, plan.name))
                     await self._start(plan)
             while len(self._nodes) > 1:
-                await self._nodes.pop(0).kill()
+                await self._retire(self._nodes[0])
             log.info("every broker now runs on the new Ray")
             rebuilt = True
         except* (TidingsError, OSError) as errors:
@@ -229,6 +231,15 @@ class Fleet:
             pids = [brokers.broker_process(self._run, plan.name) for plan in self._layout.brokers]
             for node in self._nodes[:-1]:
                 if not any(each and processes.find(each.pid, node.tag) for each in pids):
-                    self._nodes.remove(node)
-                    await node.kill()
+                    await self._retire(node)
         return rebuilt
+
+    async def _retire(self, node: RayNode) -> None:
+        """Its raylet stays, since Ray would end every script that is attached to it."""
+        self._nodes.remove(node)
+        if node.has_raylet():
+            self._retired.append(node)
+        else:
+            await node.kill()
+        if len(self._retired) > RETIRED_MAX:
+            await self._retired.pop(0).kill()

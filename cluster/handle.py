@@ -177,10 +177,11 @@ class Cluster:
 
         Calls that need Ray do this themselves. Handles from before a change of address are dead.
         """
-        if time.monotonic() > self._ray_known_until:
-            self._ray = self.info.ray
-            self._ray_known_until = time.monotonic() + RAY_ADDRESS_FRESH_S
-        return ray_attach.attach(self._ray)
+        if time.monotonic() < self._ray_known_until:
+            return ray_attach.attach(self._ray)
+        self._ray = ray_attach.attach(self.info.ray)
+        self._ray_known_until = time.monotonic() + RAY_ADDRESS_FRESH_S
+        return self._ray
 
     def status(self) -> Status:
         return self.client.run(gather_status(self.client, self._folder))

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 import msgspec
 import ray
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import RayError
@@ -21,6 +22,7 @@ from ..protocol.errors import UnavailableError
 from ..runtime import control
 from ..runtime.settings import RAY_NAMESPACE, Settings
 from .folder import HOST
+from .processes import python_module
 from .ray_node import SYSTEM_CONFIG
 
 OBJECT_STORE_BYTES: Final = 256 << 20  # Only large query results pass through it.
@@ -32,10 +34,14 @@ class _QuietNode(Node):
         """Even with no dashboard, this server starts, and asks cloud metadata addresses."""
 
 
+def _python_for(component: str, session_dir: str, *_: object) -> list[str]:
+    if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+        return python_module("ray_agent")
+    return [sys.executable, "-u"]
+
+
 def _start_node(scratch: Path, user_home: str) -> Any:
-    # Ray then runs its node agent as for a minimal install. The full one takes jobs by HTTP on a
-    # fixed port, and logs an error each second while there is no dashboard.
-    ray._private.utils.get_dashboard_dependency_error = lambda: ImportError("not wanted")
+    services._build_python_executable_command_memory_profileable = _python_for  # type: ignore[assignment]
     parameters = RayParams(
         node_ip_address=HOST,
         num_cpus=min(os.cpu_count() or 1, CPUS_MAX),

@@ -88,6 +88,9 @@ class RayNode:
     def is_whole(self) -> bool:
         return bool(self._parts) and all(part and processes.is_alive(part) for part in self._parts)
 
+    def has_raylet(self) -> bool:
+        return processes.find(self.pids.get("raylet", 0), self.tag) is not None
+
     async def broken(self) -> None:
         """Return once a process that Ray cannot do without has ended."""
         waits = [asyncio.create_task(processes.exited(part)) for part in self._parts]

@@ -19,6 +19,7 @@ from ..protocol.specs import JournalSpec
 from ..storage.bucket import read_fragment
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
+_MISSING: Final = "have no fragment in the store, and were not pruned"
 SURVEYS_AT_ONCE_MAX: Final = 16
 
 
@@ -61,6 +62,8 @@ def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) ->
         framing_for(journal.spec)  # A journal that holds no messages is refused before any read.
         extent = client.extent(journal.name, sign_s=SIGNATURE_S)
         parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
+        if parts and parts[-1].fragment is None:
+            parts = parts[:-1] + _present_tail(client, journal.name, parts[-1], skip_gaps)
         return Source(journal.spec, parts, address)
 
     with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
@@ -90,14 +93,24 @@ def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> 
         if offset < fragment.begin:
             offset = past_markers(offset, fragment.begin)
             if offset < fragment.begin and not skip_gaps:
-                cause = "have no fragment in the store, and were not pruned"
-                raise _gap(journal, offset, fragment.begin, cause)
+                raise _gap(journal, offset, fragment.begin, _MISSING)
         parts.append(Part(max(offset, fragment.begin), fragment.end, fragment, url))
         offset = fragment.end
     offset = past_markers(offset, extent.head)
     if tail and offset < extent.head:
         parts.append(Part(offset, extent.head))
     return tuple(parts)
+
+
+def _present_tail(client: Client, journal: str, tail: Part, skip_gaps: bool) -> tuple[Part, ...]:
+    """If the last files have gone, a listing cannot tell their range from the tail. A broker can."""
+    try:
+        list(client.read(journal, tail.begin, end=tail.begin + 1))
+    except GapError as error:
+        if not skip_gaps:
+            raise _gap(journal, tail.begin, error.resume, _MISSING) from None
+        return (Part(error.resume, tail.end),) if error.resume < tail.end else ()
+    return (tail,)
 
 
 def _gap(journal: str, begin: int, end: int, cause: str) -> GapError:

@@ -1,4 +1,4 @@
-"""Fixtures for every test, and an environment in which no test reaches the user's own things."""
+"""Fixtures for every test."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import tempfile
 import pytest
 
 import tidings
+from tests.environment import isolate
 
 pytest_plugins = ["tests.etcd_server", "tests.s3_server", "tests.brokers"]
 
@@ -17,20 +18,8 @@ TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
 def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="tidings-test-")
     config.add_cleanup(home.cleanup)
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    for name in ("TIDINGS_ADDRESS", "RAY_ADDRESS"):
-        os.environ.pop(name, None)
-    os.environ.update(
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        AWS_EC2_METADATA_DISABLED="true",
-        # Set before any cluster starts, so that its processes can use the tests' S3 server.
-        AWS_ACCESS_KEY_ID="tidings-test",
-        AWS_SECRET_ACCESS_KEY="tidings-test-secret",
-        SPARK_LOCAL_IP="127.0.0.1",
-        XDG_DATA_HOME=home.name,  # Where a bare `tidings up` keeps its cluster.
-    )
+    isolate()
+    os.environ["XDG_DATA_HOME"] = home.name  # Where a bare `tidings up` keeps its cluster.
 
 
 def run_tidings(*args, input=None, env=None, cwd=None, timeout=120):

@@ -109,11 +109,12 @@ def test_a_change_that_cannot_work_is_refused(abused):
     assert pids(abused.processes(), "broker") == before
 
 
-def test_a_dead_head_is_replaced(abused, folder):
+def test_a_dead_head_is_replaced_and_this_attached_script_lives_on(abused, folder):
     with steady_appends(abused, "faults/head"):
         assert abused.replicas("faults/head")
         before = abused.processes()
-        old = [p for p in family(folder)[1:] if p.pid != pids(before, "etcd")["etcd"]]
+        actors = {*pids(before, "broker").values(), *pids(before, "replica").values()}
+        old = [p for p in family(folder) if p.pid in actors]
         kill(pids(before, "ray")["head"])
         wait_for(lambda: not living(old))
     wait_for(lambda: not abused.status().warnings)

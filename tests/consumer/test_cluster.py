@@ -111,7 +111,7 @@ def test_a_silent_shard_is_replaced_and_shards_die_with_their_worker(cluster, na
 
         def worker():
             rows = cluster.processes()
-            return next((row.pid for row in rows if row.id == f"{name}/{primary.broker}"), None)
+            return next((r["pid"] for r in rows if r["id"] == f"{name}/{primary.broker}"), None)
 
         os.kill(killed := worker(), signal.SIGKILL)
         until(lambda: is_gone(primary.pid))
@@ -146,7 +146,7 @@ def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name)
 
     assert ray.get(ask.remote(cluster.shard(f"{name}/{name}/part-002"))) == 1
 
-    pids = [row.pid for row in cluster.processes() if row.id.startswith(f"{name}/")]
+    pids = [row["pid"] for row in cluster.processes() if row["id"].startswith(f"{name}/")]
     app.remove()
     until(lambda: all(map(is_gone, pids)))
     assert len(pids) >= 6

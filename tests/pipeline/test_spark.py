@@ -13,7 +13,7 @@ import tidings
 from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, reference
 from tidings.pipeline.query import run_query
 from tidings.pipeline.session import start_spark
-from tidings.protocol.errors import DamagedError, InvalidError, NotFoundError
+from tidings.protocol.errors import DamagedError, GapError, InvalidError, NotFoundError
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +117,11 @@ def test_a_fragment_that_is_damaged_or_gone_is_named(spark, cluster):
     with pytest.raises(DamagedError, match=f"{fragment.name} .* is damaged"):
         query(spark, selector, "select * from t")
     path.unlink()
-    with pytest.raises(DamagedError, match=f"{fragment.name} was listed but is not in the store"):
+    cluster.client.append("spark/damaged", b'{"a":2}\n')
+    with pytest.raises(GapError, match=r"bytes 0 to 8 have no fragment.*--skip-gaps"):
         query(spark, selector, "select * from t")
+    left = spark.read.format("tidings").options(selector=selector, skipGaps=True).load()
+    assert [row.a for row in left.collect()] == [2]
 
 
 def test_wrong_options_are_named(spark):

@@ -71,7 +71,7 @@ class History:
         """Judge the journal at rest.
 
         `runs` are the (offset, bytes) read from start to head, and `gaps` the (begin, end) that
-        the reader was told to skip. `files` are the bucket's (begin, bytes). `turn` is the register.
+        the reader had to skip. `files` are the bucket's (begin, bytes), and `turn` the register.
         """
         self._require(self.may_lose or not gaps, f"it has gaps: {gaps}")
         files = sorted(files)

@@ -39,11 +39,11 @@ def skipped_sync():
 
 def forgotten_writers():
     """A resent append is taken for a new one."""
-    return mock.patch.object(Tally, "last_seq", lambda self, writer: 0)
+    return mock.patch.object(Tally, "last_seq", return_value=0)
 
 
 def ignored_condition():
-    return mock.patch.object(Group, "_refusal", lambda self, terms: None)
+    return mock.patch.object(Group, "_refusal", return_value=None)
 
 
 BUGS = {

@@ -34,8 +34,8 @@ class Network:
     async def connect(self, factory, host, port):
         caller = CURRENT.get()
         await asyncio.sleep(self.loop.delay(self.latency_s))
-        while not (self.passes(caller.host, host) and self.passes(host, caller.host)):
-            await asyncio.sleep(RETRANSMIT_S)  # noqa: ASYNC110
+        while not (self.passes(caller.host, host) and self.passes(host, caller.host)):  # noqa: ASYNC110
+            await asyncio.sleep(RETRANSMIT_S)
         owner, accept = self._listeners.get((host, port), (None, None))
         if not (owner and owner.alive):
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")

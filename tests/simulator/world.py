@@ -127,6 +127,8 @@ class World:
             task.cancel()
         for process, client in self.clients.items():
             await process.spawn(client.close())
+        while any(end.peer.process in self.clients for end in self.loop.network.ends):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)  # Until then, an append on its way could still land.
 
         finished = [
             await self._eventually(f"use {workload.journal} again", self._finish, workload)

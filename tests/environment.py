@@ -1,0 +1,19 @@
+"""An environment in which no test reaches the user's own clusters or buckets."""
+
+import os
+
+
+def isolate():
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    for name in ("TIDINGS_ADDRESS", "RAY_ADDRESS"):
+        os.environ.pop(name, None)
+    os.environ.update(
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_EC2_METADATA_DISABLED="true",
+        # Set before any cluster starts, so that its processes can use the tests' S3 server.
+        AWS_ACCESS_KEY_ID="tidings-test",
+        AWS_SECRET_ACCESS_KEY="tidings-test-secret",
+        SPARK_LOCAL_IP="127.0.0.1",
+    )
