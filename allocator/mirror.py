@@ -8,7 +8,7 @@ listing is right in that case too.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+import math
 from typing import Final
 
 from ..protocol.errors import UnavailableError
@@ -33,9 +33,10 @@ class Mirror(Keyspace):
         self._etcd = etcd
         self._cluster_id = 0
         self._suspect = False  # From the moment that is seen until the next listing.
-        self._advanced = asyncio.Event()
+        self._waiters: dict[asyncio.Future[None], int] = {}  # The revision that each awaits.
+        self._wanted_next = math.inf  # No waiter awaits a lower one.
         self._audit_now = asyncio.Event()
-        self._asking = asyncio.Lock()
+        self._asking: asyncio.Event | None = None  # Set when the ask under way ends.
         self._probe_now = asyncio.Event()
         self._asks_begun = 0
         self._answer = (0, 0)  # The number of the last ask to be answered, and etcd's revision.
@@ -76,7 +77,7 @@ class Mirror(Keyspace):
     async def wait_revision(self, revision: int, timeout_s: float = CALL_TIMEOUT_S) -> None:
         """Wait until the mirror is as new as `revision`, which need not have touched the prefix."""
         if self.revision < revision:
-            await self._wait(lambda: self.revision >= revision, timeout_s)
+            await self._wait(revision, timeout_s)
 
     async def sync(self) -> None:
         """Catch up with all that etcd had committed when this was called."""
@@ -86,43 +87,59 @@ class Mirror(Keyspace):
                 revision = await self._ask()
         except TimeoutError:
             raise self._behind() from None
-        await self._wait(lambda: self.revision >= revision and not self._suspect, CALL_TIMEOUT_S)
+        await self._wait(revision, CALL_TIMEOUT_S)
         if self.resets != resets:
             await self.sync()
 
     async def _ask(self) -> int:
         """etcd's revision, by a request begun after this call. Those who queue share the next."""
         begun = self._asks_begun
-        async with self._asking:
-            if self._answer[0] <= begun:
-                self._asks_begun += 1
-                known = self.revision
+        while self._answer[0] <= begun:
+            if self._asking:
+                await self._asking.wait()
+                continue
+            self._asking = asyncio.Event()
+            self._asks_begun += 1
+            known = self.revision
+            try:
                 revision = await self._etcd.revision()
-                if self._is_other_history(min(known, self.revision), revision):
-                    self._suspect = True
-                    self._audit_now.set()
-                self._answer = (self._asks_begun, revision)
-            return self._answer[1]
+            finally:
+                self._asking.set()
+                self._asking = None
+            if self._is_other_history(min(known, self.revision), revision):
+                self._suspect = True
+                self._audit_now.set()
+            self._answer = (self._asks_begun, revision)
+        return self._answer[1]
 
-    async def _wait(self, done: Callable[[], bool], timeout_s: float) -> None:
-        patience_s = PROBE_AFTER_S_MIN
+    async def _wait(self, revision: int, timeout_s: float) -> None:
+        """Each waiter is woken once. Waking all at each revision collapses with many journals."""
+        if self.revision >= revision and not self._suspect:
+            return
+        reached = asyncio.get_running_loop().create_future()
+        self._waiters[reached] = revision
+        self._wanted_next = min(self._wanted_next, revision)
+        self._probe_now.set()
         try:
             async with asyncio.timeout(timeout_s):
-                while not done():
-                    try:
-                        async with asyncio.timeout(patience_s):
-                            await self._advanced.wait()
-                    except TimeoutError:
-                        patience_s = min(2 * patience_s, PROBE_AFTER_S_MAX)
-                        self._probe_now.set()
+                await reached
         except TimeoutError:
             raise self._behind() from None
+        finally:
+            del self._waiters[reached]
 
     async def _probe_for_waiters(self) -> None:
         while True:
-            await self._probe_now.wait()
+            patience_s = PROBE_AFTER_S_MIN
             self._probe_now.clear()
-            await self._probe()
+            while self._waiters:
+                known = self.revision
+                await asyncio.sleep(patience_s)
+                if self._waiters and self.revision == known:
+                    await self._probe()
+                stuck = self.revision == known
+                patience_s = min(2 * patience_s, PROBE_AFTER_S_MAX) if stuck else PROBE_AFTER_S_MIN
+            await self._probe_now.wait()
 
     async def _probe(self) -> None:
         """Skip over revisions that changed nothing under the prefix.
@@ -163,8 +180,14 @@ class Mirror(Keyspace):
         return revision < known or self._cluster_id not in (0, self._etcd.identity.cluster_id)
 
     def _wake(self) -> None:
-        self._advanced.set()
-        self._advanced = asyncio.Event()
+        if self.revision < self._wanted_next or self._suspect:
+            return
+        self._wanted_next = math.inf
+        for reached, revision in self._waiters.items():
+            if revision > self.revision:
+                self._wanted_next = min(self._wanted_next, revision)
+            elif not reached.done():
+                reached.set_result(None)
 
     def _behind(self) -> UnavailableError:
         return UnavailableError(

@@ -1,5 +1,6 @@
 """What etcd says of journals and brokers, as of this process's mirror."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Final
@@ -8,9 +9,10 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from ..allocator.etcd import Etcd
-from ..allocator.keyspace import Check, Event, Put
+from ..allocator.keyspace import Event
 from ..allocator.mirror import Mirror
 from ..allocator.placement import Demand, Placement
+from ..allocator.swaps import Swaps
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, Journal, Peer, Process, Route
 from ..protocol.specs import JournalSpec, decode_spec
@@ -38,6 +40,7 @@ class Catalog:
         self.etcd = etcd
         self.mirror = Mirror(etcd, JOURNALS)
         self.placement: Placement[JournalSpec] = Placement(self.mirror, JOURNALS, _decode_item)
+        self._swaps = Swaps(etcd)
         self._brokers: dict[str, BrokerInfo] = {}
         self._seats: dict[str, Peer] = {}
         self._routes: dict[str, Route] = {}
@@ -52,7 +55,9 @@ class Catalog:
         await self.mirror.load()
 
     async def run(self) -> None:
-        await self.mirror.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.mirror.run(), name="mirror")
+            tasks.create_task(self._swaps.run(), name="swaps")
 
     def observe(self, callback: Callable[[Iterable[str], bool], None]) -> None:
         """Call back with the journals that a batch touched, and whether brokers changed."""
@@ -93,9 +98,7 @@ class Catalog:
 
     async def swap_ledger(self, name: str, revision: int, ledger: Ledger) -> bool:
         """Replace the ledger if it is still at `revision`, and let the mirror catch up."""
-        key = LEDGERS + name
-        put = Put(key, encode_ledger(ledger))
-        outcome = await self.etcd.txn([Check(key, mod_revision=revision)], [put])
+        outcome = await self._swaps.swap(LEDGERS + name, revision, encode_ledger(ledger))
         await self.mirror.wait_revision(outcome.revision)
         return outcome.succeeded
 

@@ -21,9 +21,12 @@ from ..runtime.tasks import Tasks
 from .directory import Directory
 
 T = TypeVar("T")
+_Found = dict[str, tuple[Journal, int]] | TidingsError
 
 ROUTES_MAX: Final = 1 << 16
 ROUTE_FRESH_S: Final = 5.0
+NAMES_PER_LOOKUP_MAX: Final = 256
+LOOKUPS_AT_ONCE_MAX: Final = 2
 PAUSE_S_MIN: Final = 0.005
 PAUSE_S_MAX: Final = 0.2
 CHECK_S: Final = 0.25  # While a replica is silent, how often we ask whether it has been replaced.
@@ -39,7 +42,10 @@ class Router:
         self.tasks = Tasks()
         self._zone = zone
         self._known: dict[str, tuple[Journal, int, float]] = {}
-        self._lookups: dict[str, asyncio.Task[TidingsError | None]] = {}
+        self._lookups: dict[str, asyncio.Task[_Found]] = {}
+        self._unasked: list[str] = []
+        self._next_lookup: asyncio.Task[_Found]
+        self._lookup_turns = asyncio.Semaphore(LOOKUPS_AT_ONCE_MAX)
 
     def learn(self, listing: Listing) -> None:
         now = asyncio.get_running_loop().time()
@@ -58,26 +64,37 @@ class Router:
             return known[:2]
         validate_name(name)
         if name not in self._lookups:
-            self._lookups[name] = self.tasks.spawn(self._look_up(name), f"look up {name}")
-        error = await asyncio.shield(self._lookups[name])
-        if error:
-            raise type(error)(str(error))
-        if name not in self._known:
-            raise UnavailableError(f"the replicas of {name} are changing")
-        return self._known[name][:2]
+            if not 0 < len(self._unasked) < NAMES_PER_LOOKUP_MAX:
+                self._unasked = []
+                self._next_lookup = self.tasks.spawn(self._look_up(self._unasked), "look up")
+            self._unasked.append(name)
+            self._lookups[name] = self._next_lookup
+        found = await asyncio.shield(self._lookups[name])
+        if isinstance(found, TidingsError):
+            raise type(found)(str(found))
+        if name not in found:
+            raise NotFoundError(
+                f"there is no journal {name}: create it with `tidings journals apply`"
+            )
+        return found[name]
 
-    async def _look_up(self, name: str) -> TidingsError | None:
+    async def _look_up(self, names: list[str]) -> _Found:
+        """Names join the list until its turn comes, so a fail-over of many journals is few calls."""
         try:
-            listing = await self.directory.list(Selector((Term("name", name),)))
+            async with self._lookup_turns:
+                if names is self._unasked:
+                    self._unasked = []
+                terms = tuple(Term("name", name) for name in sorted(names))
+                listing = await self.directory.list(Selector(terms))
         except TidingsError as error:
             return error
         finally:
-            del self._lookups[name]
+            for name in names:
+                del self._lookups[name]
+        for name in names:
+            self.forget(name)
         self.learn(listing)
-        if listing.journals:
-            return None
-        self.forget(name)
-        return NotFoundError(f"there is no journal {name}: create it with `tidings journals apply`")
+        return {journal.name: (journal, listing.revision) for journal in listing.journals}
 
     def primary(self, journal: Journal) -> Peer:
         route = journal.route

@@ -103,7 +103,7 @@ def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> 
 
 
 def _present_tail(client: Client, journal: str, tail: Part, skip_gaps: bool) -> tuple[Part, ...]:
-    """If the last files have gone, a listing cannot tell their range from the tail. A broker can."""
+    """If the last files are gone, a listing takes their range for the tail. A broker knows."""
     try:
         list(client.read(journal, tail.begin, end=tail.begin + 1))
     except GapError as error:
