@@ -116,7 +116,7 @@ class Membership:
                 while self._wanted and _is_draining(self._placement, self.member.name):
                     changed.clear()
                     await changed.wait()
-        except (TimeoutError, UnavailableError):
+        except (TimeoutError, UnavailableError, ConflictError):
             return False
         finally:
             stop_observing()

@@ -1,6 +1,7 @@
 """What etcd says of journals and brokers, as of this process's mirror."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Final
@@ -13,6 +14,7 @@ from ..allocator.keyspace import Event
 from ..allocator.mirror import Mirror
 from ..allocator.placement import Demand, Placement
 from ..allocator.swaps import Swaps
+from ..protocol.errors import DamagedError
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, Journal, Peer, Process, Route
 from ..protocol.specs import JournalSpec, decode_spec
@@ -45,6 +47,7 @@ class Catalog:
         self._seats: dict[str, Peer] = {}
         self._routes: dict[str, Route] = {}
         self._ledgers: dict[str, tuple[Ledger, int]] = {}
+        self._forgotten: dict[str, int] = {}  # The last epoch seen before etcd went back.
         self._touched: set[str] = set()
         self._members_changed = False
         self._observers: list[Callable[[Iterable[str], bool], None]] = []
@@ -96,6 +99,10 @@ class Catalog:
         self._ledgers[name] = known = decode_ledger(name, entry.value), entry.mod_revision
         return known
 
+    def went_back(self, name: str) -> bool:
+        """Whether this process has seen a later epoch than etcd now knows of."""
+        return self._forgotten.get(name, 0) > self.ledger(name)[0].number
+
     async def swap_ledger(self, name: str, revision: int, ledger: Ledger) -> bool:
         """Replace the ledger if it is still at `revision`, and let the mirror catch up."""
         outcome = await self._swaps.swap(LEDGERS + name, revision, encode_ledger(ledger))
@@ -138,6 +145,11 @@ class Catalog:
                 name = event.key[len(LEDGERS) :]
                 self._ledgers.pop(name, None)
                 self._touched.add(name)
+                before, after = event.before, event.after
+                if before and (after is None or after.mod_revision <= before.mod_revision):
+                    with contextlib.suppress(DamagedError):
+                        number = decode_ledger(name, before.value).number
+                        self._forgotten[name] = max(number, self._forgotten.get(name, 0))
         touched, members_changed = sorted(self._touched), self._members_changed
         self._touched, self._members_changed = set(), False
         for observer in self._observers:

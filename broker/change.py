@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, NoReturn
 
 from msgspec.structs import replace
 
@@ -55,6 +55,8 @@ async def change_epoch(
     context = held.context
     ledger, revision = context.catalog.ledger(held.name)
     window: Body = b""
+    if context.catalog.went_back(held.name):
+        await _declare_lost(held, ledger, revision, "etcd has forgotten its latest epochs")
     if ledger.open:
         report, window = await fence(held, ledger.open, blame)
     else:
@@ -87,16 +89,22 @@ async def swap(held: Holdings, revision: int, ledger: Ledger) -> None:
 async def check_past(held: Holdings, ledger: Ledger, revision: int, report: Report) -> None:
     """Refuse to build on a ledger that the bucket contradicts."""
     if reason := ledgers.contradiction(ledger, report, await held.refresh()):
-        # If the ledger was merely out of date, the swap fails.
-        await swap(held, revision, replace(ledger, lost=reason))
-        raise head_lost(held.name, reason)
+        await _declare_lost(held, ledger, revision, reason)
+
+
+async def _declare_lost(held: Holdings, ledger: Ledger, revision: int, reason: str) -> NoReturn:
+    # If the ledger was merely out of date, the swap fails.
+    await swap(held, revision, replace(ledger, lost=reason))
+    raise head_lost(held.name, reason)
 
 
 async def write_markers(held: Holdings, ledger: Ledger) -> None:
     for marker in ledger.markers:
         if marker not in held.inventory.markers:
+            if not (stores := held.stores()):
+                raise UnavailableError(f"journal {held.name} has been deleted")
             try:
-                await held.context.ask_store(write_marker, held.stores()[0], held.name, marker)
+                await held.context.ask_store(write_marker, stores[0], held.name, marker)
             except TidingsError as error:
                 raise UnavailableError(
                     f"cannot write to the store of {held.name}: {error}"

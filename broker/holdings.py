@@ -78,7 +78,7 @@ class Holdings:
             elif spool.epoch.id in ends:
                 spool.close(ends[spool.epoch.id])
             elif spool.epoch.number <= ledger.number:
-                spool.fenced = True
+                spool.fenced, spool.disowned = True, not ledger.lost
         self.account()
 
     def account(self) -> None:

@@ -15,6 +15,7 @@ from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from . import ledger as ledgers
 from .holdings import Holdings
+from .ledger import Closed
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,10 @@ class Keeper:
                 return True
             spool.segments.remove(segment)
             segment.remove()
-        elif spool.closed_at is not None:
-            await self._settle(spool)
+        elif closed := next(
+            (c for c in self._held.ledger.closed if c.epoch == spool.epoch.id), None
+        ):
+            await self._settle(spool, closed)
         else:
             return False
         return True
@@ -146,11 +149,10 @@ class Keeper:
         )
         return await self._context.loop.run_in_executor(self._context.machine.uploads, write)
 
-    async def _settle(self, spool: Spool) -> None:
+    async def _settle(self, spool: Spool, closed: Closed) -> None:
         """All of our files of a closed epoch are stored. If they were all it had, say so."""
         held, catalog = self._held, self._context.catalog
         ledger, revision = catalog.ledger(held.name)
-        closed = next(c for c in ledger.closed if c.epoch == spool.epoch.id)
         if held.inventory.covers(closed.begin, closed.end) or (await held.refresh()).covers(
             closed.begin, closed.end
         ):

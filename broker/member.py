@@ -100,8 +100,10 @@ class BrokerMember:
                 continue
             try:
                 if any(not process.journal for process in self.pool.processes()):
-                    await self._membership.update(self._member())
-                    if not member and not self._leaving:
+                    if member:
+                        await self._membership.update(self._member())
+                    else:
+                        self._membership.member = self._member()
                         await self._membership.join()
                     member = True
                     if all(slot.process for slot in self.pool.slots.values()):

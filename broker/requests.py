@@ -93,7 +93,7 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
     leader.require_lead()
     await catalog.mirror.sync()
     ledger, revision = catalog.ledger(held.name)
-    lost = bool(ledger.lost)
+    lost = bool(ledger.lost) or catalog.went_back(held.name)
     report = None if ledger.open else ledgers.resting(ledger)
     if ledger.open and not lost and not leader.primary:
         try:

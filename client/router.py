@@ -79,7 +79,7 @@ class Router:
         return found[name]
 
     async def _look_up(self, names: list[str]) -> _Found:
-        """Names join the list until its turn comes, so a fail-over of many journals is few calls."""
+        """Names join the list until its turn comes, so many journals cost few calls."""
         try:
             async with self._lookup_turns:
                 if names is self._unasked:

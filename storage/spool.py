@@ -33,6 +33,7 @@ class Spool:
         self.closed_at: int | None = None
         self.opened = False  # Known to have won its place in etcd. Until then it shows nothing.
         self.fenced = False
+        self.disowned = False  # etcd no longer names it: its bytes are stored, or given up.
         self.grade = Grade.LIVE
 
     @classmethod
@@ -113,7 +114,7 @@ class Spool:
 
     def read(self, offset: int) -> list[memoryview]:
         """Committed bytes from `offset`, or none if this spool cannot show them."""
-        if self.opened and offset < self.mark:
+        if self.opened and offset < self.mark and not self.disowned:
             for segment in reversed(self.segments):
                 if segment.begin <= offset < segment.end and not segment.damaged:
                     return segment.read(offset, min(segment.end, self.mark))

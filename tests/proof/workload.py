@@ -9,6 +9,7 @@ from tidings.protocol.errors import (
     DamagedError,
     GapError,
     HeadLostError,
+    NotFoundError,
     RefusedError,
     RegisterMismatchError,
     StoreError,
@@ -45,7 +46,7 @@ class Workload:
             yield
         except (UnavailableError, StoreError):
             self.history.counts["unanswered"] += 1
-        except (HeadLostError, DamagedError) as error:
+        except (HeadLostError, DamagedError, NotFoundError) as error:
             self.history.lost(error)
 
     async def append(self, client, line, terms=None):

@@ -5,6 +5,7 @@ import contextlib
 
 from msgspec.structs import replace
 
+from tests.allocator.memory import MemoryEtcd
 from tests.simulator import etcd, store
 from tidings.protocol.errors import TidingsError
 
@@ -30,7 +31,8 @@ class Faults:
         ]
         chosen = self.random.sample(kinds, self.random.randint(2, 8))
         if self.world.disaster:
-            disasters = [self.cut_power, self.replace_disk, self.restore_etcd, self.reset_head]
+            disasters = [self.cut_power, self.replace_disk, self.restore_etcd, self.wipe_etcd]
+            disasters.append(self.reset_head)
             chosen += self.random.sample(disasters, self.random.randint(1, 4))
         return chosen
 
@@ -193,6 +195,12 @@ class Faults:
         backup = self.world.etcd.back_up()
         await self._last()
         self.world.etcd.restore(backup)
+
+    async def wipe_etcd(self):
+        self.world.etcd.restore(MemoryEtcd())
+        await self._last()
+        with contextlib.suppress(TidingsError):
+            await self.world.admin.apply(*self.world.specs)
 
     async def reset_head(self):
         """An operator who does not wait to see whether the replicas come back."""

@@ -90,6 +90,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._numbers = itertools.count()
         self._tasks = {}
         self._failure = None
+        self._ending = False
 
     def time(self):
         return self._now
@@ -131,6 +132,8 @@ class Loop(asyncio.AbstractEventLoop):
         task = Task(next(self._numbers), coro, loop=self, **options)
         self._tasks[task] = None  # Or the collector would unwind a dead process's tasks.
         task.add_done_callback(self._tasks.pop, context=self.outside.context)
+        if self._ending:
+            task.cancel()
         return task
 
     def run_in_executor(self, executor, function, *args):
@@ -201,6 +204,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def _unwind(self):
         """Let every task end, so that none complains when it is collected."""
+        self._ending = True
         for process in self.processes:
             process.alive = process.paused = False
             self.ready.extend(process.parked)
