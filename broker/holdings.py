@@ -11,11 +11,19 @@ from ..runtime.link import Body
 from ..runtime.tasks import Signal
 from ..storage.bucket import take_inventory
 from ..storage.spool import Spool
+from ..storage.spool_segment import Segment
 from .context import Context
 from .ledger import Ledger
 from .throttle import Throttle
 
 INVENTORY_WAIT_S: Final = 120.0
+
+
+def damage(journal: str, segment: Segment) -> str:
+    return (
+        f"spool file {segment.name} is damaged or incomplete. If no other replica stores its copy, "
+        f"give those bytes up with `tidings journals reset-head -l name={journal}`"
+    )
 
 
 class Holdings:

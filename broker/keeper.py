@@ -14,7 +14,7 @@ from ..storage.bucket import find_fragment, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from . import ledger as ledgers
-from .holdings import Holdings
+from .holdings import Holdings, damage
 from .ledger import Closed
 
 log = logging.getLogger(__name__)
@@ -100,12 +100,13 @@ class Keeper:
     async def _store(self, spool: Spool, segment: Segment, end: int) -> bool:
         """See the file into the store. False if the spool's standing changed meanwhile."""
         held, context, target = self._held, self._context, segment.target
-        began, look_s = context.loop.time(), LOOK_S_MIN
+        # With more files behind it, this one is probably stored, and a pause would add to them.
+        began, look_s = context.loop.time(), 0 if len(spool.segments) > 2 else LOOK_S_MIN
         while spool.sealed() == (segment, end) and not self._is_stray(spool):
-            if target is None or segment.damaged or segment.end < end:
+            if target is None or not segment.holds(end):
                 if (await held.refresh()).covers(segment.begin, end):
                     return True
-                held.throttle.cause = f"spool file {segment.name} is damaged or incomplete"
+                held.throttle.cause = damage(held.name, segment)
                 await asyncio.sleep(LOOK_S_MAX)
                 continue
             if context.loop.time() - began >= self._turn_s(spool):
@@ -117,7 +118,8 @@ class Keeper:
                     continue
                 return True
             await asyncio.sleep(look_s)
-            look_s = min(2 * look_s, LOOK_S_MAX / 8 if context.hurry else LOOK_S_MAX)
+            longest_s = LOOK_S_MAX / 8 if context.hurry or len(spool.segments) > 2 else LOOK_S_MAX
+            look_s = min(max(2 * look_s, LOOK_S_MIN), longest_s)
             if found := await context.ask_store(
                 find_fragment, target.store, held.name, segment.begin, end, target.postfix
             ):
@@ -187,14 +189,16 @@ class Keeper:
             inventory = await held.refresh()
             for segment, end in ranges:
                 if any(ledgers.holes(inventory, ledger.closed, segment.begin, end)):
-                    await self._rescue(segment)
+                    await self._rescue(spool, segment)
         held.drop(spool)
 
-    async def _rescue(self, segment: Segment) -> None:
+    async def _rescue(self, spool: Spool, segment: Segment) -> None:
         try:
             fragment = await self._upload(segment, segment.end, ORPHANS)
         except DamagedError as error:
-            log.error("%s", error)
+            log.error("%s It is left in its folder, since it may be the only copy.", error)
+            segment.rest()
+            spool.segments.remove(segment)
         else:
             log.warning("a spool that etcd has given up on is kept as %s%s", ORPHANS, fragment.key)
 

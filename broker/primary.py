@@ -133,14 +133,15 @@ class Primary:
         return session.ended
 
     def submit(self, session: Session, call: int, append: Append, body: Body) -> None:
-        if session.ended is None:
-            if append.seq <= session.last_seq:
-                self.end(session, Failure.of(UnavailableError("an append came out of order")))
-            elif self._queued_bytes > QUEUE_BYTES_MAX or len(self._queue) >= QUEUE_APPENDS_MAX:
-                full = UnavailableError(f"too many appends are waiting for {self.spec.name}")
-                self.end(session, Failure.of(full))
-        if session.ended:
-            session.link.reply(call, session.ended)
+        # Only what tells the writer to resend may overtake the answers to its earlier appends.
+        resend = self.stopped
+        if append.seq <= session.last_seq:
+            resend = Failure.of(UnavailableError("an append came out of order"))
+        elif self._queued_bytes > QUEUE_BYTES_MAX or len(self._queue) >= QUEUE_APPENDS_MAX:
+            resend = Failure.of(UnavailableError(f"too many appends wait for {self.spec.name}"))
+        if resend:
+            self.end(session, resend)
+            session.link.reply(call, resend)
             return
         session.last_seq = append.seq
         self._queue.append((session, call, append, body))

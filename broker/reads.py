@@ -9,7 +9,7 @@ from ..protocol.fragments import Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Borrow, Content, Frame, Stored
 from ..runtime.link import Body
 from ..storage.stores import open_store
-from .holdings import Holdings
+from .holdings import Holdings, damage
 from .ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,10 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
     following = inventory.next_begin(offset)
     if settled or (following is not None and (ledger.lost or not ledger.number)):
         raise _gap(held, ledger, floor, inventory, offset)
+    for spool in held.spools.values():
+        for segment in spool.segments:
+            if seats and segment.damaged and segment.begin <= offset <= segment.end:
+                raise UnavailableError(f"cannot read {held.name}: {damage(held.name, segment)}.")
     if closed:
         raise UnavailableError(
             f"offset {offset} of {held.name} is not in its store yet, and no replica that holds "

@@ -92,6 +92,9 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
     catalog = held.context.catalog
     leader.require_lead()
     await catalog.mirror.sync()
+    if leader.primary and any(segment.damaged for segment in leader.primary.spool.segments):
+        leader.step_down()  # Only a closed epoch's bytes can be given up.
+        await leader.serving()
     ledger, revision = catalog.ledger(held.name)
     lost = bool(ledger.lost) or catalog.went_back(held.name)
     report = None if ledger.open else ledgers.resting(ledger)
@@ -114,6 +117,7 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
 
 
 async def _is_recoverable(held: Holdings, closed: Closed) -> bool:
+    uploading = False
     for seat in closed.seats:
         try:
             report, _ = await ask(held, seat, closed.epoch)
@@ -121,4 +125,7 @@ async def _is_recoverable(held: Holdings, closed: Closed) -> bool:
             continue
         if report.sound and report.end >= closed.end:
             return True
+        uploading |= report.uploading
+    if uploading:
+        raise UnavailableError(f"the undamaged files of {held.name} are still being uploaded")
     return False

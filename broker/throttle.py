@@ -41,14 +41,14 @@ class Throttle:
         return self.behind() if self.fill() >= 1 else None
 
     def overflowing(self) -> bool:
-        """Past where a primary stops by itself: it can reach the store, and we cannot."""
-        return bool(self.cause) and self.fill() >= 2
+        """Past where a primary stops by itself: it keeps up with the store, and we do not."""
+        return self.fill() >= 2
 
     def behind(self) -> StoreBehindError:
         return StoreBehindError(
             f"{self.backlog_bytes} bytes of {self._journal} wait for its store on replica "
             f"{self._context.seat}: {self.cause or 'uploads are slower than appends'}. "
-            "Nothing is lost, and appends resume once the store has caught up."
+            "Appends resume once the store has caught up."
         )
 
     def pause_s(self, spec: JournalSpec, size: int) -> float:

@@ -118,7 +118,8 @@ class Writer:
         if error and not isinstance(error, RefusedError):
             self._break(session, error)
             return
-        assert pending is self._queue.popleft(), "a session answers in order"
+        oldest = self._queue.popleft()
+        assert pending is oldest, "a session answers in order"
         session.sent -= 1
         session.sent_bytes -= len(pending.content)
         self._queued_bytes -= len(pending.content)
@@ -168,7 +169,14 @@ class Writer:
         router, name = self._router, self._journal
         journal, revision = await router.resolve(name, 0 if self._backoff.failures else None)
         peer = router.primary(journal)
-        doubt = self._known_end if self._queue[0].seq <= self._doubtful else None
+        doubt = None
+        if doubtful := [
+            each
+            for each in islice(self._queue, APPENDS_IN_FLIGHT_MAX)
+            if each.seq <= self._doubtful
+        ]:
+            # A change of registers alone ends where it began, and must not pass for an earlier one.
+            doubt = self._known_end - any(each.terms and not each.content for each in doubtful)
         link, reply, _ = await router.call(name, peer, Open(name, revision, self._id, doubt), True)
         opened = expect(Opened, reply)
         if doubt is None:

@@ -44,3 +44,4 @@ class Report(msgspec.Struct, frozen=True):
     end: int = 0
     tally: Tally = msgspec.field(default_factory=Tally)  # As of `end`.
     sound: bool = False  # No damage is known in any of its files.
+    uploading: bool = False  # Some of its sound files have yet to reach the bucket.

@@ -1,7 +1,7 @@
 """One member's copy of one epoch: the bytes that the bucket may not hold yet."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from ..protocol.epochs import Epoch, Grade, Report, Target
@@ -35,6 +35,7 @@ class Spool:
         self.fenced = False
         self.disowned = False  # etcd no longer names it: its bytes are stored, or given up.
         self.grade = Grade.LIVE
+        self.boot = disk.boot  # Under which it was last written.
 
     @classmethod
     def seed(
@@ -106,7 +107,8 @@ class Spool:
         except (DamagedError, OSError):
             grade, window = Grade.UNUSABLE, []
         sound = self.end >= self.mark and not any(s.damaged for s in self.segments)
-        return Report(grade, self.oldest, self.mark, self.end, self.tally, sound), window
+        uploading = any(s.holds(end) for s, end in self.all_sealed())
+        return Report(grade, self.oldest, self.mark, self.end, self.tally, sound, uploading), window
 
     @property
     def oldest(self) -> int:
@@ -121,17 +123,23 @@ class Spool:
         return []
 
     def sealed(self) -> tuple[Segment, int] | None:
-        """The oldest file and its end, once no member could upload another range in its place."""
-        if not self.segments:
-            return None
-        first = self.segments[0]
-        roll = self.segments[1].begin if len(self.segments) > 1 else None
-        if self.closed_at is not None:
-            end = self.closed_at if roll is None else min(roll, self.closed_at)
-            return first, max(end, first.begin)
-        if roll is not None and (roll < self.mark or roll <= self.rolled):
-            return first, roll
-        return None
+        """The next file to upload and its end. A damaged one waits behind all that are sound."""
+        damaged = None
+        for segment, end in self.all_sealed():
+            if segment.holds(end):
+                return segment, end
+            damaged = damaged or (segment, end)
+        return damaged
+
+    def all_sealed(self) -> Iterator[tuple[Segment, int]]:
+        """Files and their ends, once no member could upload another range in their place."""
+        for index, segment in enumerate(self.segments, 1):
+            roll = self.segments[index].begin if index < len(self.segments) else None
+            if self.closed_at is not None:
+                end = self.closed_at if roll is None else min(roll, self.closed_at)
+                yield segment, max(end, segment.begin)
+            elif roll is not None and (roll < self.mark or roll <= self.rolled):
+                yield segment, roll
 
     def backlog_bytes(self) -> int:
         """What waits for the store. The file being written does not."""

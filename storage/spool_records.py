@@ -18,6 +18,8 @@ SPOOL_VERSION: Final = 1
 SIGNATURE: Final = b"tidings spool\n\x00" + bytes([SPOOL_VERSION])
 NOTE_BYTES_MAX: Final = 8 << 20
 HEADER: Final = struct.Struct("<QIIQQQ")
+BEGIN_AT: Final = 16  # Where those fields lie in a header.
+MARK_AT: Final = 24
 _FIELDS: Final = struct.Struct("<IIQQQ")
 _SUM: Final = struct.Struct("<Q")
 

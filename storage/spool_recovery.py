@@ -1,5 +1,6 @@
 """Reading the spools that an earlier process left behind."""
 
+import errno
 import logging
 import re
 from itertools import pairwise
@@ -10,7 +11,9 @@ from ..protocol.errors import InvalidError
 from .spool import SUFFIX, Spool
 from .spool_disk import Disk, File
 from .spool_records import (
+    BEGIN_AT,
     HEADER,
+    MARK_AT,
     NOTE_BYTES_MAX,
     SIGNATURE,
     SPOOL_VERSION,
@@ -25,6 +28,7 @@ from .spool_segment import Segment, scan
 log = logging.getLogger(__name__)
 
 NAME: Final = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})" + re.escape(SUFFIX))
+SEARCH_BYTES: Final = 4 << 20
 
 
 def recover_spools(disk: Disk) -> list[Spool]:
@@ -42,6 +46,13 @@ def _recover(disk: Disk, segments: list[Segment]) -> Spool | None:
         file = disk.open(segment.name)
         try:
             spool = _load(disk, file, segment, spool)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            log.error("spool file %s cannot be read: %s", segment.name, error.strerror)
+            segment.damaged = True
+            if spool:
+                _end_with(spool, segment, Grade.UNUSABLE)
         finally:
             file.close()
     if spool is None:
@@ -70,10 +81,10 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
     records = scan(file, len(SIGNATURE), size)
     header, note, _ = next(records, (None, b"", b""))
     if header is None or header.begin != segment.begin:
-        return _without_preamble(disk, segment, size, spool)
+        return _without_preamble(disk, file, segment, spool)
     preamble = decode_preamble(note)
     spool = spool or Spool(disk, preamble.journal, preamble.epoch, preamble.tally)
-    spool.fenced = True
+    spool.fenced, spool.boot = True, preamble.boot
     spool.opened |= segment.begin > spool.epoch.begin
     spool.tally, spool.end, spool.mark = preamble.tally, segment.begin, header.mark
     spool.segments.append(segment)
@@ -94,7 +105,7 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
     if preamble.boot == disk.boot:
         whole = not broken and _is_cut_short(file, segment.size, size)
     else:
-        whole = spool.epoch.fsync
+        whole = spool.epoch.fsync and not _shows_commit(file, segment.size, spool.end)
     if not whole or spool.mark > spool.end:
         spool.grade = Grade.UNUSABLE
     else:
@@ -113,15 +124,52 @@ def _is_cut_short(file: File, position: int, size: int) -> bool:
     return head_is_sound(header, memoryview(file.read(position, head_size)))
 
 
-def _without_preamble(disk: Disk, segment: Segment, size: int, spool: Spool | None) -> Spool | None:
-    segment.damaged = size > 0
-    if spool is None and size == 0:
-        disk.remove(segment.name)
-    elif spool is None:
-        log.error("spool file %s is damaged at its start; it is left as it is", segment.name)
+def _shows_commit(file: File, position: int, end: int) -> bool:
+    """Whether any record from `position` on has a mark past `end`.
+
+    Then what is broken before it had been synced, and is damage rather than a torn write. Records
+    cannot be followed past a broken header, so every position is tried.
+    """
+    size = file.size()
+    if size - position < HEADER.size:
+        return False
+    import numpy as np
+
+    for start in range(position, size - HEADER.size + 1, SEARCH_BYTES):
+        block = file.read(start, SEARCH_BYTES + HEADER.size - 1)
+        count = len(block) - HEADER.size + 1
+        begins, marks = (np.ndarray(count, "<u8", block, at, (1,)) for at in (BEGIN_AT, MARK_AT))
+        for at in np.flatnonzero((end < marks) & (marks <= begins) & (begins <= end + size)):
+            header = parse_header(block, int(at))
+            if header.note_size <= NOTE_BYTES_MAX:
+                head = file.read(start + int(at), HEADER.size + header.note_size)
+                if head_is_sound(header, memoryview(head)):
+                    return True
+    return False
+
+
+def _without_preamble(
+    disk: Disk, file: File, segment: Segment, spool: Spool | None
+) -> Spool | None:
+    size = file.size()
+    if spool is None:
+        segment.damaged = size > 0
+        if size:
+            log.error("spool file %s is damaged at its start; it is left as it is", segment.name)
+        else:
+            disk.remove(segment.name)
+        return None
+    # Is it a roll that a crash or a power cut interrupted, or may it hide acknowledged bytes?
+    if spool.boot == disk.boot:
+        segment.damaged = not _is_cut_short(file, len(SIGNATURE), size)
     else:
-        # An empty file is a roll that a crash interrupted. Any other may hide acknowledged bytes.
-        spool.grade = min(spool.grade, Grade.UNUSABLE if size else Grade.TORN)
-        spool.mark = max(spool.mark, segment.begin)
-        spool.segments.append(segment)
+        segment.damaged = _shows_commit(file, 0, segment.begin)
+    _end_with(spool, segment, Grade.UNUSABLE if segment.damaged else Grade.TORN)
     return spool
+
+
+def _end_with(spool: Spool, segment: Segment, grade: Grade) -> None:
+    spool.grade = min(spool.grade, grade)
+    spool.mark = max(spool.mark, segment.begin)
+    if segment not in spool.segments:
+        spool.segments.append(segment)

@@ -1,6 +1,7 @@
 """One file of a spool. It becomes one fragment."""
 
 import contextlib
+import errno
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -75,6 +76,10 @@ class Segment:
         self.end += header.size
         self.size += HEADER.size + header.note_size + header.size
 
+    def holds(self, end: int) -> bool:
+        """Whether it has its bytes up to `end`, as far as is known."""
+        return end == self.begin or not (self.damaged or self.end < end or self.target is None)
+
     def read(self, begin: int, end: int) -> list[memoryview]:
         """Checked bytes from `begin`: about a megabyte, or the rest of a larger record."""
         first = bisect_right(self._offsets, begin) - 1
@@ -108,7 +113,9 @@ class Segment:
                 begin += len(piece)
                 if begin == end:
                     return
-        except FileNotFoundError as error:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
             raise self._damage(begin, str(error)) from error
         raise self._damage(begin, "a record fails its checksum")
 

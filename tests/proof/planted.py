@@ -3,6 +3,7 @@
 from unittest import mock
 
 from tidings.broker.admission import Group
+from tidings.broker.leader import Leader
 from tidings.broker.primary import Primary
 from tidings.broker.syncer import Syncer
 from tidings.protocol.tally import Tally
@@ -42,6 +43,11 @@ def forgotten_writers():
     return mock.patch.object(Tally, "last_seq", return_value=0)
 
 
+def endless_patience():
+    """A primary never has an unreachable replica replaced."""
+    return mock.patch.object(Leader, "_shun")
+
+
 def ignored_condition():
     return mock.patch.object(Group, "_refusal", return_value=None)
 
@@ -53,6 +59,7 @@ BUGS = {
         skipped_fence,
         skipped_sync,
         forgotten_writers,
+        endless_patience,
         ignored_condition,
     )
 }

@@ -59,12 +59,15 @@ class Workload:
         self.history.acknowledged(line, appended.begin, appended.end, floor)
         return appended
 
+    async def append_one(self, client):
+        return await self.append(client, self.line())
+
     async def write(self, client):
         """Pipelined bursts, which must land in the order sent."""
 
         async def one():
             with self.excusing():
-                return (await self.append(client, self.line())).begin
+                return (await self.append_one(client)).begin
 
         while True:
             begins = await asyncio.gather(*(one() for _ in range(self._random.randint(1, 5))))
@@ -118,7 +121,7 @@ class Workload:
 
     async def finish(self, client):
         """With all faults over: append once more, store everything, and read it back."""
-        registers = (await self.append(client, self.line())).registers
+        registers = (await self.append_one(client)).registers
         head = await client.flush(self.journal)
         runs, gaps, offset = [], [], 0
         while offset < head:

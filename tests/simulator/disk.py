@@ -9,6 +9,7 @@ class File:
     def __init__(self, disk):
         self.content = bytearray()
         self.synced = 0
+        self.unreadable = False
         self._disk = disk
 
     def append(self, parts):
@@ -25,6 +26,8 @@ class File:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     def read(self, position, size):
+        if self.unreadable:
+            raise OSError(errno.EIO, "Input/output error")
         return bytes(self.content[position : position + size])
 
     def size(self):

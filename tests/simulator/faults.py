@@ -27,7 +27,7 @@ class Faults:
             *(self.cut_link, self.cut_from_etcd, self.isolate_host, self.reset_connections),
             *(self.stop_etcd, self.lag_watches, self.lose_etcd_answers, self.end_leases),
             *(self.fail_store, self.cut_from_store, self.fill_disk, self.change_spec),
-            *(self.cut_power, self.replace_disk, self.rot_disk),
+            *(self.cut_power, self.replace_disk, self.rot_disk, self.fail_sector),
         ]
         chosen = self.random.sample(kinds, self.random.randint(2, 8))
         if self.world.disaster:
@@ -169,6 +169,11 @@ class Faults:
     async def cut_power(self):
         synced = all(spec.fsync for spec in self.world.specs)
         hosts = self.world.hosts if synced and self.random.random() < 0.5 else self._victims()
+        disks = [disk for host in hosts for disk in host.disks]
+        for _ in range(self.random.choice([0, 200])):  # Often, wait for the worst moment.
+            if any(file.content and not file.synced for d in disks for file in d.files.values()):
+                break
+            await asyncio.sleep(0.002)
         async with self._down(hosts):
             for host in hosts:
                 self.network.cuts.append((host.name, None))  # It does not even close connections.
@@ -190,6 +195,32 @@ class Faults:
 
     async def rot_disk(self):
         self.random.choice(self.unlucky.disks).rot()
+
+    async def fail_sector(self):
+        if files := list(self.random.choice(self.unlucky.disks).files.values()):
+            self.random.choice(files).unreadable = True
+
+    def silence(self, member, peer):
+        """A fault of one of a journal's replicas that lasts until the returned call is made."""
+        host = next(host for host in self.world.hosts if host.name == member.broker)
+        processes, cuts = self.random.choice(
+            [
+                ([host.replicas[member.slot]], []),
+                (host.processes(), []),
+                ([], [(host.name, None), (None, host.name)]),
+                ([], [(host.name, peer.broker)]),
+            ]
+        )
+        self.network.cuts += cuts
+        for process in processes:
+            process.pause()
+
+        def heal():
+            self.network.cuts.clear()
+            for process in processes:
+                process.resume()
+
+        return heal
 
     async def restore_etcd(self):
         backup = self.world.etcd.back_up()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.proof.planted import BUGS
 from tests.simulator.__main__ import attempt
 
 SEEDS = 300
@@ -23,20 +24,11 @@ def test_seeds_keep_every_promise(first):
     assert all(counts["acknowledged"] and counts["files"] for counts, _ in outcomes)
 
 
-@pytest.mark.parametrize(
-    "bug",
-    [
-        "early_acknowledgement",
-        "skipped_fence",
-        "skipped_sync",
-        "forgotten_writers",
-        "ignored_condition",
-    ],
-)
+@pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug):
     failures = ((seed, attempt(seed, bug)[1]) for seed in range(SEARCHED_MAX))
     seed, failure = next((seed, failure) for seed, failure in failures if failure)
-    assert failure.startswith(f"seed {seed}: Violation: journal/")
+    assert failure.startswith(f"seed {seed}: Violation: ")
     assert attempt(seed)[1] == "", "the seed fails without the bug too"
 
 

@@ -30,6 +30,7 @@ from tidings.storage import stores
 log = logging.getLogger(__name__)
 
 HEAL_WAIT_S = 120
+SILENCE_WAIT_S = 10  # The lease, and the longest delays that a few messages can draw.
 
 
 def simulate(seed):
@@ -121,7 +122,10 @@ class World:
             for process, client in self.clients.items()
             for role in self._roles(workload)
         ]
-        await self._break_things()
+        faults = Faults(self)
+        if self.loop.random.random() < 0.2:
+            await self._outlast_silence(faults)
+        await self._break_things(faults.menu())
         log.info("all faults are over")
         for task in users:
             task.cancel()
@@ -149,8 +153,22 @@ class World:
         task.add_done_callback(lambda task: task.cancelled() or task.result())
         return task
 
-    async def _break_things(self):
-        random, menu, faults = self.loop.random, Faults(self).menu(), []
+    async def _outlast_silence(self, faults):
+        """Faults that always heal would hide a replica that is never replaced."""
+        workload = self.workloads[0]
+        await self._eventually("append", workload.append_one, self.admin)
+        await asyncio.sleep(self.lease_s)
+        members = (await self._eventually("list", self.admin.list))[0].route.members
+        if 2 <= len(members) == self.specs[0].replication < len(self.hosts):
+            self.counts["lasting silence"] += 1
+            heal, began = faults.silence(*self.loop.random.sample(members, 2)), self.loop.time()
+            await self._eventually("append past a silent replica", workload.append_one, self.admin)
+            waited_s = self.loop.time() - began
+            require(waited_s < SILENCE_WAIT_S, f"a silent replica held appends up for {waited_s} s")
+            heal()
+
+    async def _break_things(self, menu):
+        random, faults = self.loop.random, []
         for _ in range(random.randint(3, 10)):
             await asyncio.sleep(self.lease_s * random.choice([0.01, 0.2, 1, 2]) * random.random())
             fault = random.choice(menu)
@@ -169,7 +187,7 @@ class World:
                 return await function(*args)
             except TidingsError as error:
                 if self.loop.time() > deadline:
-                    raise Violation(f"with no fault left, cannot {aim}: {error}") from error
+                    raise Violation(f"cannot {aim} in {HEAL_WAIT_S} s: {error}") from error
                 if isinstance(error, HeadLostError | DamagedError):
                     self.workloads[0].history.lost(error)
             await asyncio.sleep(0.2)
@@ -196,7 +214,7 @@ class World:
             for slot, node in host.nodes.items():
                 for spool in node.context.spools.values() if host.replicas[slot].alive else ():
                     # Reading a rotten file would tell the replica of the damage.
-                    if not self.counts["rot_disk"]:
+                    if not (self.counts["rot_disk"] or self.counts["fail_sector"]):
                         with contextlib.suppress(DamagedError):
                             content = b"".join(spool.read(spool.oldest))
                             histories[spool.journal].saw(spool.oldest, content, node.context.seat)

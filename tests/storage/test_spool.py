@@ -140,3 +140,40 @@ def test_a_later_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(InvalidError, match="format version 2"):
         recover_spools(disk)
     assert path.read_bytes() == later
+
+
+def test_after_a_reboot_damage_below_a_later_mark_is_not_taken_for_a_torn_write(tmp_path):
+    disk, path, sizes = two_appends(tmp_path, fsync=True)
+    disk.boot, whole = "another boot", path.read_bytes()
+    for at in range(sizes[0], sizes[2]):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert recover_spools(disk)[0].grade == (Grade.UNUSABLE if at < sizes[1] else Grade.TORN)
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_a_roll_that_is_cut_at_any_byte_keeps_all_before_it(tmp_path, rebooted):
+    spool = start(tmp_path, fsync=True)
+    add(spool, b"first")
+    spool.roll(spool.tally)
+    spool.rest()
+    spool.disk.boot += " again" * rebooted
+    path = tmp_path / spool.segments[1].name
+    whole = path.read_bytes()
+    for left in [whole[:size] for size in range(len(whole))] + [bytes(len(whole))] * rebooted:
+        path.write_bytes(left)
+        report, _ = recover_spools(spool.disk)[0].fence()
+        assert (report.grade, report.end, report.sound) == (Grade.TORN, 105, True)
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_a_damaged_start_of_a_file_with_committed_bytes_is_no_cut_roll(tmp_path, rebooted):
+    spool = start(tmp_path, fsync=True)
+    add(spool, b"first")
+    spool.roll(spool.tally)
+    add(spool, b"second")
+    add(spool, b"third")
+    spool.rest()
+    spool.disk.boot += " again" * rebooted
+    path = tmp_path / spool.segments[1].name
+    path.write_bytes(path.read_bytes().replace(b"a/journal", b"a/jOurnal"))
+    assert recover_spools(spool.disk)[0].grade == Grade.UNUSABLE
