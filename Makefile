@@ -30,7 +30,7 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/python -m tidings.cluster.programs etcd java jq minio
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import abc
 from collections.abc import AsyncIterable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Final
 
 from ..protocol.errors import InvalidError, NotFoundError, UnavailableError
@@ -18,6 +18,7 @@ from ..protocol.records import Framing
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.loop import LoopThread
+from .backwards import last_offset_of
 from .core import AsyncClient
 from .publisher_encoder import Encoded, Encoder
 from .publisher_feed import Pace, Pump, Source, batches
@@ -223,6 +224,16 @@ class Publisher:
                 self._sent.fail(error)
                 raise
         return ends
+
+    async def owed(self, intents: abc.Mapping[str, bytes]) -> dict[str, bytes]:
+        """A predecessor's intents, less those in a journal that has since been made read-only."""
+        owed = dict(intents)
+        for name, intent in intents.items():
+            with suppress(NotFoundError):
+                spec = (await self._client.select(f"name={name}"))[0].spec
+                if not spec.writable and await last_offset_of(self._client, name, intent) >= 0:
+                    del owed[name]
+        return owed
 
     async def _write_all(
         self,

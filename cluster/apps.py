@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..allocator.etcd import Check, Etcd, Put
+from ..client.backwards import last_offset_of
 from ..client.blocking import Client
 from ..consumer.api import Consumer
 from ..consumer.bundles import upload
@@ -15,6 +16,7 @@ from ..consumer.versioned import encode_versioned
 from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.labels import Selector, as_selector
+from ..protocol.records import RECORD_BYTES_MAX
 from ..protocol.routes import ClusterInfo
 from .apps_app import TIMEOUT_S, App, AsyncApp, check_query
 from .apps_router import Offsets, Router
@@ -90,7 +92,9 @@ class Apps:
         app = self._client.run(self._router.app_of(id))
         check_query(app, method)
         source = id.partition("/")[2]
-        heads = {source: self._client.head(source)}
+        head = self._client.head(source)
+        search = last_offset_of(self._client.core, source, b"\n", head, head - RECORD_BYTES_MAX)
+        heads = {source: self._client.run(search) + 1}  # No shard can pass an unfinished line.
         self._attach()
 
         async def call() -> Any:

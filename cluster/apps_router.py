@@ -15,6 +15,7 @@ from ..protocol.errors import (
     InvalidError,
     NotFoundError,
     NotPrimaryError,
+    QueryError,
     TidingsError,
     UnavailableError,
 )
@@ -32,6 +33,10 @@ Offsets = Mapping[str, int]
 
 class _MovedError(Exception):
     """The process called is not, or no longer, the shard's primary."""
+
+
+class _DiedError(_MovedError):
+    """It died before it answered."""
 
 
 class Router:
@@ -62,6 +67,8 @@ class Router:
     async def primary(self, app: AppSpec, shard: str, read_through: Offsets | None) -> Any:
         """The handle of a primary that answers queries, and has committed those offsets."""
         offsets = _checked(read_through)
+        if offsets and shard.partition("/")[2] not in offsets:
+            await self._require_source(app, offsets)
         while True:
             with contextlib.suppress(_MovedError):
                 actor = await self._primary_actor(app, shard)
@@ -82,10 +89,20 @@ class Router:
         # Any later primary has what this one committed, so the wait need not be repeated.
         if read_through is not None:
             await self.primary(app, shard, read_through)
+        died: set[str] = set()
         while True:
-            with contextlib.suppress(_MovedError):
+            try:
                 actor = await self._primary_actor(app, shard)
                 return await self._call(app, shard, actor, method, args, kwargs or {})
+            except _DiedError:
+                died.add(actor)
+                if len(died) > 1 and method in app.code.queries:
+                    raise QueryError(
+                        f"two processes of shard {shard} died while running {method}, so it is "
+                        "not sent again. Look for a crash in it, or a lack of memory"
+                    ) from None
+            except _MovedError:
+                pass
             await asyncio.sleep(POLL_S)
             await self.primary(app := await self.app_of(shard), shard, None)
 
@@ -102,6 +119,13 @@ class Router:
                 f"application {name} did not get there within {timeout_s:g} s"
                 f"{await self._trouble(name)}. Allow longer, or see `tidings shards list --lag`"
             ) from None
+
+    async def _require_source(self, app: AppSpec, offsets: Offsets) -> None:
+        if not {f"{app.name}/{name}" for name in offsets} & set(await self.shard_ids(app)):
+            raise InvalidError(
+                f"read_through names {quote(min(offsets))}, and no journal that {app.name} reads "
+                f"({app.sources}): pass what a publish to those returned"
+            )
 
     async def _trouble(self, name: str) -> str:
         with contextlib.suppress(TidingsError):
@@ -166,7 +190,7 @@ class Router:
             raise
         except RayError:
             self._handles.pop(actor, None)
-            raise _MovedError from None
+            raise _DiedError from None
         finally:
             answer.cancel()
 

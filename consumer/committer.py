@@ -82,7 +82,7 @@ class Committer:
 
     async def start(self) -> None:
         """Complete the predecessor's last commit, and log the store as it is now opened."""
-        await self._publisher.acknowledge(self.checkpoint.ack_intents)
+        await self._publisher.acknowledge(await self._publisher.owed(self.checkpoint.ack_intents))
         self._show(self._durable())
         await self._take_base()
         if not self.checkpoint.number:

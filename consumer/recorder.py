@@ -99,7 +99,7 @@ class Recorder:
                 raise NotPrimaryError(f"another primary has taken over {self._log}") from error
             raise DamagedError(
                 f"recovery log {self._log} has lost its registers, so its last commits may be "
-                "lost too. The shard will recover from what the log holds"
+                "lost too. Submit the consumer under a new name to rebuild its state"
             ) from error
         self.end = max(self.end, appended.end)
         return appended

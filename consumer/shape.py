@@ -12,9 +12,10 @@ from ..protocol.names import quote
 from .api import QUERY_MARK, Consumer
 from .state import Values
 
-ERROR_CHARS_MAX: Final = 4000
+ERROR_CHARS_MAX: Final = 3500  # So that a status fits in its assignment.
 RESERVED_PREFIXES: Final = ("_", "tidings_")  # Of the Shard actor's own methods.
 
+_CONTROLS: Final = {code: f"\\x{code:02x}" for code in range(32) if chr(code) not in "\t\n"}
 _OUR_FOLDER: Final = Path(__file__).parent
 
 
@@ -102,7 +103,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def bounded(text: str) -> str:
-    text = text.encode(errors="backslashreplace").decode()
+    """As JSON, no character of the result takes more than four bytes."""
+    text = text.encode(errors="backslashreplace").decode().translate(_CONTROLS)
     if len(text) <= ERROR_CHARS_MAX:
         return text
     return f"{text[: ERROR_CHARS_MAX // 2]}\n...\n{text[-ERROR_CHARS_MAX // 2 :]}"

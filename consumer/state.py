@@ -61,8 +61,8 @@ class Values:
 
 
 def _same(value: Any, stored: Any) -> bool:
-    # NaN is unequal to itself, but prints the same.
-    return type(value) is type(stored) and (value == stored or repr(value) == repr(stored))
+    # By ==, NaN would differ from itself, and a nested Counter would pass for the dict it becomes.
+    return type(value) is type(stored) and repr(value) == repr(stored)
 
 
 class _Items(ItemsView[Any, Any]):

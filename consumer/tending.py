@@ -157,9 +157,11 @@ class Tender:
                 status = Report(health, spec.code.digest, launch.actor, process.pid)
                 await self._report(assignment, status)
                 # The fault may be this node's own, such as a full disk, if a standby is well.
-                others = [a for a in self._placement.assignments(spec.id) if not a.primary]
-                if health.phase == "failed" and health.stuck and any(a.ready for a in others):
-                    await self._shun(assignment)
+                while health.phase == "failed" and health.stuck and not news.is_set():
+                    if any(a.ready and not a.primary for a in self._placement.assignments(spec.id)):
+                        await self._shun(assignment)
+                        break
+                    await asyncio.sleep(RETRY_S)
                 await news.wait()
 
         async def order() -> None:

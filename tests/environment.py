@@ -16,4 +16,5 @@ def isolate():
         AWS_ACCESS_KEY_ID="tidings-test",
         AWS_SECRET_ACCESS_KEY="tidings-test-secret",
         SPARK_LOCAL_IP="127.0.0.1",
+        JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1",  # No Spark here lives long enough for more.
     )

@@ -49,6 +49,10 @@ class WordCount(tidings.Consumer[Line]):
     def pid(self, state):
         return os.getpid()
 
+    @tidings.query
+    def die(self, state):
+        os._exit(1)
+
 
 class Relay(WordCount):
     """Also publishes what it counts, to the journals labelled with its application's name."""

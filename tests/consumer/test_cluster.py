@@ -135,6 +135,12 @@ def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name)
     with pytest.raises(NotFoundError, match=f"such as {name}/{name}/part-000"):
         cluster.shard(f"{name}/{name}/part-002")
 
+    with pytest.raises(InvalidError, match="names 'typo', and no journal"):
+        app.query_all("count", "word0", read_through={"typo": 1})
+    with pytest.raises(QueryError, match="died while running die"):
+        app.query("word0", "die")
+    assert app.query("word0", "count", "word0") == 3
+
     later = cluster.create(f"{name}/part-002", labels={"topic": name})
     written = cluster.publish(later, [Line("late")])
     answers = asyncio.run(cluster.app(name).aio.query_all("count", "late", read_through=written))
@@ -180,6 +186,8 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
     fixed = EXAMPLE.read_text().replace("text: str", "text: str | list[str]")
     assert submit(fixed.replace("line.text.split()", "line.text")).returncode == 0
     assert tidings_cli("shards", "query", shard, "count", '"be"').stdout == "3\n"
+    cluster.client.append(f"{name}/in", b'{"text": ["be"]}\n{"text": ["unfini')
+    assert tidings_cli("shards", "query", shard, "count", "be").stdout == "4\n"
     listed = json.loads(tidings_cli("shards", "list", "-l", f"id={shard}", "-o", "json").stdout)
     assert (listed["id"], listed["state"]) == (shard, "primary")
 

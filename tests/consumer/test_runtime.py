@@ -7,21 +7,24 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 
 import tidings
 from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words, make_lines
+from tidings.allocator.records import STATUS_BYTES_MAX
 from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
 from tidings.consumer import queries, rocks, transactions
 from tidings.consumer.control import Order
 from tidings.consumer.hints import Hints
 from tidings.consumer.recorder import Recorder
-from tidings.consumer.shape import shape_of
+from tidings.consumer.shape import bounded, shape_of
 from tidings.consumer.shard import ShardRuntime
 from tidings.consumer.sources import log_spec, shard_spec
-from tidings.consumer.specs import AppSpec, Code
+from tidings.consumer.specs import AppSpec, Code, Health, Report
+from tidings.consumer.versioned import encode_versioned
 from tidings.protocol.errors import NotPrimaryError, QueryError, ShardFailedError, UnavailableError
-from tidings.protocol.specs import JournalSpec
+from tidings.protocol.specs import Flags, JournalSpec
 
 WAIT_S = 60
 LEAD, FOLLOW = Order(True, math.inf), Order(False, math.inf)
@@ -284,3 +287,19 @@ async def test_an_acknowledgement_owed_to_a_deleted_journal_is_dropped(shard):
     await shard.kill(primary)
     await shard.client.delete(shard.output.name)
     assert await shard.counts(shard.start()) == {"word": 1}
+
+
+async def test_an_output_that_was_made_read_only_does_not_stop_a_successor(shard):
+    primary = shard.start(Relay)
+    await shard.publish([Line("word")])
+    await shard.counts(primary)
+    await shard.kill(primary)
+    await shard.client.append(shard.output.name, b"\n" * 100_000)
+    await shard.client.apply(replace(shard.output, flags=Flags.O_RDONLY))
+    assert await shard.counts(shard.start()) == await shard.relayed() == {"word": 1}
+
+
+@pytest.mark.parametrize("character", ["\0", "\U0001f600", "\ud800", '"'])
+def test_any_error_fits_in_a_status(character):
+    report = Report(Health("failed", bounded(character * 100_000)), "d" * 64, "a" * 600, 1 << 22)
+    assert len(encode_versioned(report)) <= STATUS_BYTES_MAX
