@@ -58,7 +58,14 @@ async def change_epoch(
     if context.catalog.went_back(held.name):
         await _declare_lost(held, ledger, revision, "etcd has forgotten its latest epochs")
     if ledger.open:
-        report, window = await fence(held, ledger.open, blame)
+        try:
+            report, window = await fence(held, ledger.open, blame)
+        except HeadLostError:
+            # The spools may be gone because the epoch has closed, and our mirror lags.
+            await context.catalog.mirror.sync()
+            if context.catalog.ledger(held.name)[1] != revision:
+                raise OvertakenError(f"the replicas of {held.name} are changing") from None
+            raise
     else:
         report = ledgers.resting(ledger)
     if report.grade != Grade.LIVE and not held.trusted:

@@ -28,6 +28,7 @@ IDLE_S: Final = 60.0  # An epoch with nothing left to upload closes after this l
 RETRY_S_MIN: Final = 0.02
 RETRY_S_MAX: Final = 1.0
 SHUN_LEASES: Final = 12
+SPARE_WAIT_S: Final = 0.5
 STAND_BACK_S: Final = 1.0  # A stopping member first leaves the change to the journal's primary.
 
 
@@ -130,7 +131,9 @@ class Leader:
             return None
         if spec and self.leads() and not context.stopping:
             if len(route.members) < spec.replication:
-                return Plan() if ledger.open else None
+                # A spare usually follows at once, and closing first would rest on fewer disks.
+                self._orphaned_at = now if orphaned_at is None else orphaned_at
+                return Plan() if ledger.open and now - self._orphaned_at >= SPARE_WAIT_S else None
             others = (peer for peer in route.members if peer.process != context.process)
             plan = Plan((route.members[route.primary], *others), spec.fsync)
             if primary is None:

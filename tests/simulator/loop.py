@@ -85,6 +85,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.outside = Process(self, "the world", None)
         self.network = None
         self.steps = 0
+        self.stretch_max = 300  # Enough for a delay alone to pass for a silence.
         self._now = 0.0
         self._timers = []
         self._numbers = itertools.count()
@@ -97,7 +98,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def delay(self, usual_s):
         """Mostly about the usual, but with a long tail."""
-        return usual_s * min(self.random.paretovariate(1.2) - 0.8, 300)
+        return usual_s * min(self.random.paretovariate(1.2) - 0.8, self.stretch_max)
 
     def get_debug(self):
         return False

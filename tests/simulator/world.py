@@ -30,7 +30,7 @@ from tidings.storage import stores
 log = logging.getLogger(__name__)
 
 HEAL_WAIT_S = 120
-SILENCE_WAIT_S = 10  # The lease, and the longest delays that a few messages can draw.
+SILENCE_WAIT_S = 10  # A lease or two, and the client's attempts at a paused broker.
 
 
 def simulate(seed):
@@ -113,6 +113,9 @@ class World:
         )
 
     async def run(self):
+        silence, stretch_max = self.loop.random.random() < 0.2, self.loop.stretch_max
+        if silence:
+            self.loop.stretch_max = 10  # It must be the only fault.
         for host in self.hosts:
             host.boot()
         await self._eventually("create the journals", self.admin.apply, *self.specs)
@@ -123,8 +126,9 @@ class World:
             for role in self._roles(workload)
         ]
         faults = Faults(self)
-        if self.loop.random.random() < 0.2:
+        if silence:
             await self._outlast_silence(faults)
+            self.loop.stretch_max = stretch_max
         await self._break_things(faults.menu())
         log.info("all faults are over")
         for task in users:
