@@ -184,16 +184,24 @@ def _ask_shard(
 def _ask_spark(address: str, selector: str) -> Counter[str]:
     from ..pipeline.session import start_spark
 
-    spaces = "".join(filter(str.isspace, map(chr, range(sys.maxunicode + 1))))
-    spark = start_spark(address)
+    # So short a job would not repay Java's optimising compiler.
+    spark = start_spark(address, {"spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1"})
     try:
         reader = spark.read.format("tidings").schema("text string")
         reader.load(selector=selector, tail=False).createTempView("lines")  # The bucket alone.
-        table = spark.sql(QUERY, {"spaces": f"[{spaces}]+"}).toArrow()
+        table = spark.sql(QUERY, {"spaces": _spaces()}).toArrow()
     finally:
         spark.stop()
     columns = table.to_pydict()
     return Counter(dict(zip(columns["word"], columns["n"], strict=True)))
+
+
+def _spaces() -> str:
+    """As ranges, since Java tries the members of a class one by one."""
+    codes = [code for code in range(sys.maxunicode + 1) if chr(code).isspace()]
+    firsts = [code for code in codes if code - 1 not in codes]
+    lasts = [code for code in codes if code + 1 not in codes]
+    return "[" + "".join(f"{a:c}-{b:c}" for a, b in zip(firsts, lasts, strict=True)) + "]+"
 
 
 class _Stopwatch:

@@ -37,6 +37,7 @@ app.command()(sql.sql)
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it remarks on every fork.
     try:
         try:
             app()

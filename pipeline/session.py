@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
 
+import pyspark
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
@@ -80,7 +81,7 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     conf.setAll(list(settings.items()))
     environment = {
         "JAVA_HOME": str(java.parents[1]),
-        "SPARK_HOME": None,  # Another Spark would not match our PySpark.
+        "SPARK_HOME": str(_spark_home(scratch)),
         "SPARK_LOCAL_IP": settings["spark.driver.bindAddress"],
         "SPARK_LOCAL_HOSTNAME": settings["spark.driver.host"],
     }
@@ -93,6 +94,18 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
         raise ProgramError(f"Spark did not start on {java}: {said}") from error
     atexit.register(_end_java, gateway.proc)
     return gateway
+
+
+def _spark_home(scratch: Path) -> Path:
+    """Our PySpark's own Spark, less its zipped copy of PySpark.
+
+    Workers would import that copy, and each spend seconds compiling it.
+    """
+    home = scratch / "home"
+    home.mkdir()
+    for name in ("bin", "jars"):
+        (home / name).symlink_to(Path(pyspark.__file__).parent / name)
+    return home
 
 
 def _end_java(process: "subprocess.Popen[bytes]") -> None:
