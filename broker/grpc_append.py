@@ -1,8 +1,6 @@
-"""Append over gRPC. Content is received whole before any of it is passed on."""
+"""Append over gRPC."""
 
 import asyncio
-import hashlib
-from typing import Final
 
 from ..client.core import AsyncClient
 from ..protocol.errors import (
@@ -11,27 +9,25 @@ from ..protocol.errors import (
     NotAllowedError,
     RegisterMismatchError,
     TidingsError,
-    UnavailableError,
 )
 from ..protocol.fragments import Fragment
-from ..protocol.frames import APPEND_BYTES_MAX, Appended, Terms
+from ..protocol.frames import Appended, Terms
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.specs import Codec
 from .catalog import Catalog
 from .grpc_replies import Context, Headers, aborting, journal_name, require_journal, status_of
-
-RECEIVE_S_MAX: Final = 120.0
-HELD_BYTES_MAX: Final = 4 * APPEND_BYTES_MAX  # For all of this broker's calls together.
-HASH_INLINE_BYTES_MAX: Final = 256 << 10
+from .intake import RECEIVE_S_MAX, Body, Intake, sha1
 
 
 class AppendCalls:
-    def __init__(self, client: AsyncClient, catalog: Catalog, headers: Headers) -> None:
+    def __init__(
+        self, client: AsyncClient, catalog: Catalog, headers: Headers, intake: Intake
+    ) -> None:
         self._client = client
         self._catalog = catalog
         self._headers = headers
-        self._held_bytes = 0
+        self._intake = intake
 
     async def append(self, _requests: object, context: Context) -> pb.AppendResponse:
         async with aborting(context):
@@ -39,17 +35,16 @@ class AppendCalls:
             first = await _next(context, deadline)
             if first is None or first.content:
                 raise InvalidError("an append's first message names the journal and has no content")
-            name, content = journal_name(first.journal), bytearray()
+            name = journal_name(first.journal)
             try:
                 # Refusing any sooner would reach a grpc.aio sender as a failed write, unexplained.
-                chunks = await self._receive(context, content, deadline)
-                appended = await self._append(name, bytes(content), first)
-                sha1 = await _sha1(content)
+                with self._intake.holding() as body:
+                    chunks = await self._receive(context, body, deadline)
+                    appended = await self._append(name, bytes(body.content), first)
+                    digest = await sha1(body.content)
             except TidingsError as error:
                 return self._refusal(name, error)
-            finally:
-                self._held_bytes -= len(content)
-            commit = Fragment(name, appended.begin, appended.end, sha1, Codec.NONE)
+            commit = Fragment(name, appended.begin, appended.end, digest, Codec.NONE)
             return pb.AppendResponse(
                 header=self._headers(name),
                 commit=convert.fragment_to_wire(commit),
@@ -57,8 +52,8 @@ class AppendCalls:
                 total_chunks=chunks,
             )
 
-    async def _receive(self, context: Context, content: bytearray, deadline: float) -> int:
-        """Fill `content` and count its messages.
+    async def _receive(self, context: Context, body: Body, deadline: float) -> int:
+        """Fill `body` and count its messages.
 
         gRPC shows a lost client as the end of its stream, so only an empty message commits.
         """
@@ -71,18 +66,7 @@ class AppendCalls:
                     "after its first message an append has only content, then one empty message: "
                     "nothing was written"
                 )
-            if len(content) + len(chunk) > APPEND_BYTES_MAX:
-                raise InvalidError(
-                    f"an append is at most {APPEND_BYTES_MAX >> 20} MiB, and nothing was written: "
-                    "send it as several"
-                )
-            if self._held_bytes + len(chunk) > HELD_BYTES_MAX:
-                raise UnavailableError(
-                    "this broker is receiving too many large appends, and nothing was written: "
-                    "try again"
-                )
-            self._held_bytes += len(chunk)
-            content += chunk
+            body.add(chunk)
             chunks, ended = chunks + 1, not chunk
         if not ended:
             raise InvalidError(
@@ -135,9 +119,3 @@ def _terms(first: pb.AppendRequest) -> Terms:
         subtract=convert.labels_from_wire(first.subtract_registers),
         lenient=True,
     )
-
-
-async def _sha1(content: bytearray) -> bytes:
-    if len(content) <= HASH_INLINE_BYTES_MAX:
-        return hashlib.sha1(content).digest()
-    return (await asyncio.to_thread(hashlib.sha1, content)).digest()

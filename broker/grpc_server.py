@@ -4,6 +4,8 @@ from types import SimpleNamespace
 from typing import Any, Final
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from ..client.core import AsyncClient
 from ..protocol.errors import UnavailableError
@@ -16,9 +18,12 @@ from .grpc_append import AppendCalls
 from .grpc_read import ReadCalls
 from .grpc_replies import Headers
 from .grpc_specs import SpecCalls
+from .grpc_stores import StoreCalls
+from .intake import Intake
 from .local_directory import LocalDirectory
 
 CALLS_MAX: Final = 20_000
+SERVICES: Final = ("protocol.Journal", "tidings.Cluster")
 
 _OPTIONS: Final = (
     ("grpc.max_receive_message_length", convert.MESSAGE_BYTES_MAX),
@@ -35,7 +40,7 @@ _OPTIONS: Final = (
 
 
 async def start_grpc(
-    settings: Settings, catalog: Catalog, client: AsyncClient
+    settings: Settings, catalog: Catalog, client: AsyncClient, intake: Intake
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
     server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX)
@@ -53,11 +58,18 @@ async def start_grpc(
         List=specs.list,
         Apply=specs.apply,
         Describe=specs.describe,
-        Append=AppendCalls(client, catalog, headers).append,
+        Append=AppendCalls(client, catalog, headers, intake).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,
+        FragmentStoreHealth=StoreCalls(headers).health,
     )
     add_JournalServicer_to_server(calls, server)
     add_ClusterServicer_to_server(calls, server)
+    checks = health.aio.HealthServicer()
+    for service in SERVICES:
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflected = (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(reflected, server)
     await server.start()
     return server, port

@@ -9,8 +9,8 @@ from typing import Final
 from msgspec.structs import replace
 
 from ..protocol.errors import DamagedError, TidingsError
-from ..protocol.fragments import Fragment
-from ..storage.bucket import find_fragment, write_fragment
+from ..protocol.fragments import Fragment, Inventory
+from ..storage.bucket import find_fragment, list_markers, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from . import ledger as ledgers
@@ -110,6 +110,11 @@ class Keeper:
                 await asyncio.sleep(LOOK_S_MAX)
                 continue
             if context.loop.time() - began >= self._turn_s(spool):
+                # Another member may have stored it, and that file been pruned since.
+                if spool.fenced or spool.epoch.primary != context.process:
+                    markers = await context.ask_store(list_markers, [target.store], held.name)
+                    if Inventory(markers=markers).is_pruned(segment.begin, end):
+                        return True
                 try:
                     held.note_stored(await self._upload(segment, end, ""))
                 except DamagedError as error:
@@ -188,7 +193,8 @@ class Keeper:
         if any(not held.inventory.covers(segment.begin, end) for segment, end in ranges):
             inventory = await held.refresh()
             for segment, end in ranges:
-                if any(ledgers.holes(inventory, ledger.closed, segment.begin, end)):
+                holes = ledgers.holes(inventory, ledger.closed, segment.begin, end)
+                if not all(inventory.is_pruned(*hole) for hole in holes):
                     await self._rescue(spool, segment)
         held.drop(spool)
 

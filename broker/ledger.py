@@ -120,7 +120,8 @@ def reset(ledger: Ledger, inventory: Inventory, kept: Sequence[Closed]) -> Ledge
     """Give up on the head: resume past every offset that can have been handed out."""
     known = max(inventory.end, ledger.head)
     markers: tuple[Marker, ...]
-    if ledger.head == 0 and inventory.fragments and not (inventory.markers or ledger.open):
+    ours = ledger.head or ledger.open or any(m.kind != "pruned" for m in inventory.markers)
+    if known and not ours:
         # Gazette wrote these files, and no epoch of ours has followed them.
         head, markers = known, (Marker("start", known, known),)
     else:

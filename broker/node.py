@@ -233,8 +233,12 @@ class Node:
                 return await requests.survey(held, leader, request.sign_s), ()
             case f.Flush():
                 return await requests.flush(held, leader, request.through), ()
-            case _:
+            case f.Prune():
+                return await requests.prune(held, leader, request.cut, request.dry_run), ()
+            case f.Reset():
                 return f.Offset(await requests.reset_head(held, leader)), ()
+            case _:
+                raise InvalidError(f"{type(request).__name__} is not a request")
 
     async def _open(self, link: Link, replica: Replica, request: f.Open) -> f.Opened:
         primary = await replica.leader.serving()

@@ -8,7 +8,7 @@ from ..protocol.errors import DamagedError, GapError, TidingsError, UnavailableE
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Borrow, Content, Frame, Stored
 from ..runtime.link import Body
-from ..storage.stores import open_store
+from ..storage.bucket import sign
 from .holdings import Holdings, damage
 from .ledger import Ledger
 
@@ -81,6 +81,12 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
     inventory = held.inventory
     if run := inventory.run(offset, FRAGMENTS_AHEAD):
         return await _stored(held, run)
+    if (marker := inventory.marker_at(offset)) and marker.kind == "pruned":
+        raise GapError(
+            f"offsets {offset} to {marker.end} of {held.name} {marker.cause}. "
+            f"Read on from {marker.end}.",
+            marker.end,
+        )
     following = inventory.next_begin(offset)
     if settled or (following is not None and (ledger.lost or not ledger.number)):
         raise _gap(held, ledger, floor, inventory, offset)
@@ -100,13 +106,8 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
 def _gap(held: Holdings, ledger: Ledger, floor: int, inventory: Inventory, offset: int) -> GapError:
     later = [inventory.next_begin(offset), floor, *(c.begin for c in ledger.closed)]
     resume = min(begin for begin in later if begin is not None and begin > offset)
-    marker = inventory.marker_at(offset)
-    if marker and marker.kind == "pruned":
-        cause = "were pruned"
-    elif marker or any(m.begin <= offset < m.end for m in ledger.markers):
-        cause = "were given up by reset-head, and any bytes among them are lost"
-    else:
-        cause = "are missing from its store"
+    marker = inventory.marker_at(offset) or Inventory(markers=ledger.markers).marker_at(offset)
+    cause = marker.cause if marker else "are missing from its store"
     return GapError(
         f"offsets {offset} to {resume} of {held.name} {cause}. Read on from {resume}.", resume
     )
@@ -123,7 +124,3 @@ async def _borrow(held: Holdings, seat: str, offset: int) -> Sequence[Body]:
 
 async def _stored(held: Holdings, run: Sequence[Fragment]) -> Answer:
     return Stored(tuple(run), await held.context.ask_store(sign, run, SIGNED_S)), ()
-
-
-def sign(fragments: Sequence[Fragment], ttl_s: float) -> tuple[str, ...]:
-    return tuple(open_store(f.store).signed_url(f.key, ttl_s) for f in fragments)

@@ -56,7 +56,8 @@ class Replica:
         context, held = self._context, self.held
         if context.stopping:
             raise NotPrimaryError(f"replica {context.seat} is stopping")
-        if held.throttle.overflowing():
+        # A backlog that is not yet sealed can leave only once this epoch has replaced its own.
+        if held.throttle.overflowing() and any(spool.sealed() for spool in held.spools.values()):
             raise held.throttle.behind()
         spool = held.seed(seed.epoch, seed.tally, window, seed.target)
         self.followers[seed.epoch.id] = Follower(context, spool, link, held.readers, self.review)

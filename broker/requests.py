@@ -1,18 +1,19 @@
 """What a journal's primary answers besides appends: its head, its files, flush and reset."""
 
-from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
-from ..protocol.fragments import Fragment
+from ..protocol.fragments import Cut, Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Done, Frame, Stored
+from ..storage import pruning
+from ..storage.bucket import sign
 from . import ledger as ledgers
 from .change import StrandedError, ask, check_past, fence, swap, write_markers
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed, Ledger
-from .reads import sign
 
 
 async def head(held: Holdings, leader: Leader) -> int:
@@ -29,9 +30,10 @@ async def head(held: Holdings, leader: Leader) -> int:
         await context.catalog.mirror.sync()
         ledger, revision = context.catalog.ledger(held.name)
         if ledger.lost or not ledger.number or isinstance(leader.trouble, HeadLostError):
-            files = (await held.refresh()).fragments
+            inventory = await held.refresh()
             if context.catalog.ledger(held.name)[1] == revision:
-                ends = [c.end for c in ledger.closed] + [f.end for f in files[-1:]]
+                ends = [c.end for c in ledger.closed] + [f.end for f in inventory.fragments[-1:]]
+                ends += (marker.end for marker in inventory.markers if marker.kind == "pruned")
                 return max(ends, default=0)
         elif ledger.open is None:
             if not held.trusted:
@@ -51,16 +53,16 @@ async def survey(held: Holdings, leader: Leader, sign_s: float) -> Stored:
     leader.require_lead()
     ledger, floor = held.ledger, held.floor()
     inventory = await held.refresh()
-    files, markers = _leading_files(ledger, floor, inventory.fragments), tuple(inventory.markers)
+    files, markers = _leading_files(ledger, floor, inventory), tuple(inventory.markers)
     urls = await held.context.ask_store(sign, files, sign_s) if sign_s else ()
     return Stored(files, urls, markers, await head(held, leader))
 
 
-def _leading_files(ledger: Ledger, floor: int, files: Sequence[Fragment]) -> tuple[Fragment, ...]:
+def _leading_files(ledger: Ledger, floor: int, inventory: Inventory) -> tuple[Fragment, ...]:
     """Ledger and floor date from before the listing, so a hole that they do not explain is real."""
-    end = 0
+    files, end = inventory.fragments, 0
     for count, file in enumerate(files):
-        if file.begin > end and ledger.number and not ledger.lost:
+        if ledger.number and not ledger.lost and not inventory.is_pruned(end, file.begin):
             awaited = any(c.begin < file.begin and c.end > end for c in ledger.closed)
             if awaited or file.begin > floor:
                 return tuple(files[:count])
@@ -85,6 +87,14 @@ async def flush(held: Holdings, leader: Leader, through: int) -> Frame:
         if context.loop.time() >= deadline:
             return Again(stored, held.throttle.cause or str(leader.trouble or ""))
         await held.changed.wait(deadline - context.loop.time())
+
+
+async def prune(held: Holdings, leader: Leader, cut: Cut, dry_run: bool) -> Stored:
+    stores = leader.require_lead().fragment.stores
+    work = partial(pruning.prune, stores, held.name, cut, dry_run=dry_run)
+    files = await held.context.ask_store(work)
+    await held.refresh()
+    return Stored(tuple(files))
 
 
 async def reset_head(held: Holdings, leader: Leader) -> int:

@@ -13,7 +13,10 @@ from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
 from .catalog import Catalog
 from .grpc_server import start_grpc
+from .http_gateway import Gateway
 from .http_server import start_http
+from .intake import Intake
+from .janitor import Janitor
 from .local_directory import LocalDirectory
 from .member import BrokerMember
 from .pool import Spawner
@@ -22,6 +25,7 @@ from .replica_service import spool_folder
 __all__ = ["BrokerService", "Spawner"]
 
 READY_WAIT_S: Final = 120.0
+JANITOR_WAIT_S: Final = 3.0
 GRPC_GRACE_S: Final = 0.5
 
 
@@ -30,6 +34,7 @@ class BrokerService:
         self._settings = settings
         self._spawner = spawner
         self._member: BrokerMember | None = None
+        self._janitor: Janitor
         self._stopping = asyncio.Event()
         self._ended = asyncio.Event()
 
@@ -43,12 +48,14 @@ class BrokerService:
             await catalog.load()
             client = AsyncClient(LocalDirectory(catalog, settings), zone=settings.zone)
             stack.push_async_callback(client.close)
-            server, grpc_port = await start_grpc(settings, catalog, client)
+            intake = Intake()
+            server, grpc_port = await start_grpc(settings, catalog, client, intake)
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
             runner, http_port = await start_http(
                 settings.host,
                 settings.http_port,
                 lambda: settings.name in catalog.placement.members,
+                Gateway(client, catalog, intake).handle,
             )
             stack.push_async_callback(runner.cleanup)
             info = BrokerInfo(
@@ -61,13 +68,15 @@ class BrokerService:
                 http=f"{settings.host}:{http_port}",
                 pool=(),
             )
+            self._janitor = Janitor(catalog, settings.name)
             self._member = BrokerMember(settings, catalog, self._spawner, info)
             async with asyncio.TaskGroup() as tasks:
                 following = tasks.create_task(catalog.run(), name="catalog")
                 serving = tasks.create_task(self._member.run(self._slots_with_spools()))
+                tending = tasks.create_task(self._janitor.run(), name="janitor")
                 await self._stopping.wait()
-                serving.cancel()
-                following.cancel()
+                for task in (serving, following, tending):
+                    task.cancel()
 
     async def ready(self) -> BrokerInfo:
         """Wait until the broker is a member, with all of its replicas running."""
@@ -85,6 +94,7 @@ class BrokerService:
         """With `drain`, hand all journals to other brokers first. Raises if bytes are left here."""
         try:
             if self._member and not self._ended.is_set():
+                await self._janitor.finish(JANITOR_WAIT_S)
                 await self._member.stop(drain, timeout_s)
         finally:
             self._stopping.set()

@@ -12,7 +12,8 @@ Address = Annotated[
     typer.Option(
         "--address",
         metavar="HOST:PORT,...",
-        help="The cluster's brokers. Default: $TIDINGS_ADDRESS, else what `tidings up` started.",
+        help="The cluster's brokers or, to read journals with no cluster, a store's URL. "
+        "Default: $TIDINGS_ADDRESS, else what `tidings up` started.",
         show_default=False,
     ),
 ]

@@ -197,3 +197,52 @@ def reset_head(selector: Selector, address: Address = None) -> None:
     from . import journals_files
 
     _call(address, lambda client: journals_files.reset_head(client, selector))
+
+
+@app.command()
+def prune(
+    selector: Selector,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Only files stored longer ago than this.")
+    ] = None,
+    begin: Annotated[
+        int | None, typer.Option(metavar="OFFSET", help="Only files that begin at or after this.")
+    ] = None,
+    end: Annotated[
+        int | None, typer.Option(metavar="OFFSET", help="Only files that end at or before this.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go.")] = False,
+    address: Address = None,
+) -> None:
+    """Delete stored files for good: those that the options choose, or else those past retention."""
+    _require(selector)
+    from . import journals_upkeep
+
+    cut = journals_upkeep.parse_cut(older_than, begin, end)
+    _call(address, lambda client: journals_upkeep.prune(client, selector, cut, dry_run))
+
+
+@app.command()
+def verify(
+    selector: Selector = "",
+    format: Annotated[Literal["table", "json"], typer.Option("--format", "-o")] = "table",
+    address: Address = None,
+) -> None:
+    """Check every stored file's sum, and account for every range that has no file."""
+    from . import journals_upkeep
+
+    _call(address, lambda client: journals_upkeep.verify(client, selector, format == "json"))
+
+
+@app.command("store-health")
+def store_health(
+    store: Annotated[str, typer.Argument(metavar="URL")],
+    check_delete_prefix: Annotated[
+        str | None, typer.Option(metavar="DIR/", help="Also check that files there can be deleted.")
+    ] = None,
+    address: Address = None,
+) -> None:
+    """Have a broker check that it can write, read and list a store."""
+    from . import journals_upkeep
+
+    _call(address, lambda client: journals_upkeep.store_health(client, store, check_delete_prefix))

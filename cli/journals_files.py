@@ -62,7 +62,7 @@ async def show(client: AsyncClient, selector: str, wanted: Wanted, format: str) 
         if wanted.includes(fragment)
     ]
     if format == "table":
-        print(_table(files, bool(wanted.sign_s)), end="")
+        print(files_table(files, bool(wanted.sign_s)), end="")
         return
     for fragment, url in files:
         if format == "json":
@@ -72,7 +72,7 @@ async def show(client: AsyncClient, selector: str, wanted: Wanted, format: str) 
             print(pb.FragmentsResponse.Entry(spec=spec, signed_url=url))
 
 
-def _table(files: Sequence[tuple[Fragment, str]], signed: bool) -> str:
+def files_table(files: Sequence[tuple[Fragment, str]], signed: bool) -> str:
     rows = [("JOURNAL", "OFFSET", "LENGTH", "STORED", "SHA1", "CODEC", "URL")]
     for file, url in files:
         stored = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(file.mod_time))

@@ -11,7 +11,7 @@ import msgspec
 
 from ..protocol import frames
 from ..protocol.errors import InvalidError, NotFoundError, StoreError, TidingsError
-from ..protocol.fragments import Fragment, Marker
+from ..protocol.fragments import Cut, Fragment, Marker
 from ..protocol.frames import APPEND_BYTES_MAX, POLL_S, Appended, Frame, Terms
 from ..protocol.labels import Selector, as_selector, make_labels
 from ..protocol.routes import Change, Journal
@@ -52,11 +52,16 @@ class AsyncClient:
         self._writers: dict[str, Writer] = {}
         self._closed = False
 
-    @classmethod
-    def connect(cls, address: str, zone: str = "", *, timeout_s: float = TIMEOUT_S) -> Self:
+    @staticmethod
+    def connect(address: str, zone: str = "", *, timeout_s: float = TIMEOUT_S) -> "AsyncClient":
+        """`address` is a cluster's, or a store's URL to read journals from that alone."""
+        if "://" in address and not address.lstrip().startswith("http"):
+            from .bucket_client import BucketClient
+
+            return BucketClient(address)
         from .grpc_directory import GrpcDirectory
 
-        return cls(GrpcDirectory(address), zone=zone, timeout_s=timeout_s)
+        return AsyncClient(GrpcDirectory(address), zone=zone, timeout_s=timeout_s)
 
     async def __aenter__(self) -> Self:
         return self
@@ -172,6 +177,11 @@ class AsyncClient:
     async def reset_head(self, journal: str) -> int:
         """Give up on bytes that no replica can produce, so appends resume. Returns the head."""
         return expect(frames.Offset, await self._ask(journal, frames.Reset)).offset
+
+    async def prune(self, journal: str, cut: Cut, *, dry_run: bool = False) -> tuple[Fragment, ...]:
+        """Delete the stored files that `cut` chooses, for good, and return them."""
+        reply = await self._ask(journal, partial(frames.Prune, cut=cut, dry_run=dry_run))
+        return expect(frames.Stored, reply).fragments
 
     async def _ask(self, name: str, request: Callable[[str, int], Frame]) -> Frame:
         router = self._router

@@ -10,7 +10,13 @@ from typing import Final, TypeVar
 import grpc
 
 from ..protocol.changes import validate_changes
-from ..protocol.errors import ConflictError, InvalidError, TidingsError, UnavailableError
+from ..protocol.errors import (
+    ConflictError,
+    InvalidError,
+    StoreError,
+    TidingsError,
+    UnavailableError,
+)
 from ..protocol.labels import Selector
 from ..protocol.names import quote
 from ..protocol.proto import cluster_pb2, convert
@@ -25,6 +31,7 @@ TIMEOUT_S: Final = 15.0
 FIRST_CONTACT_S: Final = 2.0  # Where nobody has ever listened, the address is probably wrong.
 ATTEMPT_S: Final = 10.0
 ATTEMPT_S_PER_CHANGE: Final = 0.01
+CHECK_STORE_S: Final = 180.0  # Above a store's own retries, whose error says more.
 PAUSE_S_MIN: Final = 0.05
 PAUSE_S_MAX: Final = 1.0
 LEARNT_MAX: Final = 32
@@ -122,6 +129,19 @@ class GrpcDirectory:
         info = convert.cluster_from_wire(reply)
         self._learn(broker.grpc for broker in info.brokers)
         return info
+
+    async def check_store(self, store: str, delete_prefix: str | None = None) -> None:
+        """Raise StoreError unless a broker can use the store and, given a prefix, delete there."""
+        request = pb.FragmentStoreHealthRequest(
+            fragment_store=store,
+            check_delete=delete_prefix is not None,
+            check_delete_prefix=delete_prefix or "",
+        )
+        reply = await self._retry(
+            lambda to: JournalStub(to).FragmentStoreHealth(request, timeout=CHECK_STORE_S)
+        )
+        if reply.status != pb.OK:
+            raise StoreError(reply.store_health_error)
 
     async def close(self) -> None:
         self._closed = True

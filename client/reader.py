@@ -34,6 +34,11 @@ class Chunk(msgspec.Struct, frozen=True):
     fragment: Fragment | None = None  # Set if the bytes came from the store.
 
 
+def check_offset(offset: int) -> None:
+    if not -1 <= offset <= OFFSET_MAX:
+        raise InvalidError(f"offset {offset} is out of range: give 0 or more, or -1 for the head")
+
+
 async def read_journal(
     router: Router,
     head: Callable[[], Awaitable[int]],
@@ -42,8 +47,7 @@ async def read_journal(
     end: int | None,
     block: bool,
 ) -> AsyncGenerator[Chunk, None]:
-    if not -1 <= offset <= OFFSET_MAX:
-        raise InvalidError(f"offset {offset} is out of range: give 0 or more, or -1 for the head")
+    check_offset(offset)
     stop = OFFSET_MAX if end is None else end
     bounded = block  # Otherwise we stop at the head, as it is when we first reach the tail.
     if offset == -1:
@@ -55,7 +59,7 @@ async def read_journal(
         reply, body = await router.retry(name, partial(_ask, router, offset, bounded, recheck))
         if isinstance(reply, Stored):
             try:
-                async with aclosing(_download(reply, offset, stop)) as chunks:
+                async with aclosing(download(reply, offset, stop)) as chunks:
                     async for chunk in chunks:
                         offset = chunk.offset + len(chunk.content)
                         yield chunk
@@ -117,7 +121,7 @@ async def _retry_store(backoff: Backoff, error: StoreError) -> None:
         raise error from None
 
 
-async def _download(stored: Stored, offset: int, stop: int) -> AsyncGenerator[Chunk, None]:
+async def download(stored: Stored, offset: int, stop: int) -> AsyncGenerator[Chunk, None]:
     loop = asyncio.get_running_loop()
     files = deque(
         pair for pair in zip(stored.fragments, stored.urls, strict=True) if pair[0].begin < stop

@@ -10,7 +10,6 @@ import xxhash
 from ..protocol.errors import DamagedError
 
 LOG_VERSION: Final = 1
-CONTENT_TYPE: Final = "application/x-tidings-recovery-log"
 AUTHOR_REGISTER: Final = "author"
 CONTENT_BYTES_MAX: Final = 1 << 20  # Of one Write or Chunk.
 RECORD_BYTES_MAX: Final = 32 << 20

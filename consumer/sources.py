@@ -12,8 +12,7 @@ from ..protocol.errors import ConflictError
 from ..protocol.labels import label_value, make_labels
 from ..protocol.names import PATH_BYTES_MAX
 from ..protocol.routes import Change
-from ..protocol.specs import Codec, FragmentSpec, JournalSpec
-from .records import CONTENT_TYPE
+from ..protocol.specs import RECOVERY_LOG, Codec, FragmentSpec, JournalSpec
 from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app
 from .versioned import encode_versioned
 
@@ -41,7 +40,7 @@ def log_spec(app: AppSpec, source: JournalSpec) -> JournalSpec:
     return JournalSpec(
         name=shard_spec(app, source.name).log,
         replication=source.replication,
-        labels=make_labels({"content-type": CONTENT_TYPE, LOG_LABEL: app.id}),
+        labels=make_labels({"content-type": RECOVERY_LOG, LOG_LABEL: app.id}),
         fragment=FragmentSpec(length=LOG_FRAGMENT_BYTES, compression_codec=Codec.LZ4),
         fsync=source.fsync,
         placement=source.placement,

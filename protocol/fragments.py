@@ -7,6 +7,7 @@ import bisect
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import Final, Literal
 from urllib.parse import quote
 
@@ -86,14 +87,36 @@ class Marker(msgspec.Struct, frozen=True):
     begin: int
     end: int
 
+    @property
+    def cause(self) -> str:
+        lost = "were given up by reset-head, and any bytes among them are lost"
+        return "were pruned" if self.kind == "pruned" else lost
+
+
+class Cut(msgspec.Struct, frozen=True):
+    """Which files to prune: those wholly within the offsets, up to the first that is too new."""
+
+    begin: int = 0
+    end: int = OFFSET_MAX
+    stored_before: int = OFFSET_MAX  # Unix seconds.
+
+    def choose(self, files: Iterable[Fragment]) -> list[Fragment]:
+        within = (file for file in files if self.begin <= file.begin and file.end <= self.end)
+        return list(takewhile(lambda file: file.mod_time < self.stored_before, within))
+
 
 def marker_directory(journal: str) -> str:
     """One folder for each journal, beneath no other journal's."""
+    return f"_tidings/markers/{object_name(journal)}/"
+
+
+def object_name(journal: str) -> str:
+    """The journal's name as one level of a key."""
     quoted = quote(journal, safe="")
     if len(quoted) > _FOLDER_BYTES_MAX:  # No quoted name has a `+`.
         digest = hashlib.sha256(journal.encode()).hexdigest()
         quoted = f"{quoted[: _FOLDER_BYTES_MAX - 1 - len(digest)]}+{digest}"
-    return f"_tidings/markers/{quoted}/"
+    return quoted
 
 
 def marker_key(journal: str, marker: Marker) -> str:
@@ -129,7 +152,8 @@ class Inventory:
     """What the stores hold of one journal.
 
     Our files never overlap, but Gazette's may. A file wholly inside another is left out, so both
-    begins and ends rise strictly. Of two with the same range, the first added stays.
+    begins and ends rise strictly. Of two with the same range, the first added stays. A file in a
+    pruned range is left out too: it is about to be deleted.
     """
 
     def __init__(self, fragments: Iterable[Fragment] = (), markers: Iterable[Marker] = ()) -> None:
@@ -159,7 +183,9 @@ class Inventory:
             return
         files = self._fragments
         above = self._above(found.begin)
-        if found.begin == found.end or (above and files[above - 1].end >= found.end):
+        if found.begin == found.end or self.is_pruned(found.begin, found.end):
+            return
+        if above and files[above - 1].end >= found.end:
             return
         first = above - 1 if above and files[above - 1].begin == found.begin else above
         while above < len(files) and files[above].end <= found.end:
@@ -175,10 +201,19 @@ class Inventory:
         return run
 
     def covers(self, begin: int, end: int) -> bool:
-        """Whether files hold every byte of `[begin, end)`."""
-        while begin < end and (fragment := self._covering(begin)):
-            begin = fragment.end
+        """Whether files hold every byte of `[begin, end)`, or did until they were pruned."""
+        while begin < end and (span := self._covering(begin) or self._pruned_at(begin)):
+            begin = span.end
         return begin >= end
+
+    def is_pruned(self, begin: int, end: int) -> bool:
+        while begin < end and (marker := self._pruned_at(begin)):
+            begin = marker.end
+        return begin >= end
+
+    def _pruned_at(self, offset: int) -> Marker | None:
+        pruned = (marker for marker in self._markers if marker.kind == "pruned")
+        return next((marker for marker in pruned if marker.begin <= offset < marker.end), None)
 
     def next_begin(self, offset: int) -> int | None:
         """Where the first file above `offset` begins."""

@@ -6,7 +6,7 @@ import msgspec
 
 from . import errors
 from .epochs import Epoch, Report, Target
-from .fragments import Fragment, Marker
+from .fragments import Cut, Fragment, Marker
 from .labels import Labels, Selector
 from .tally import Tally
 
@@ -149,6 +149,11 @@ class Reset(Request, frozen=True):
     pass
 
 
+class Prune(Request, frozen=True):
+    cut: Cut
+    dry_run: bool
+
+
 # Between replicas.
 
 
@@ -226,7 +231,7 @@ class Pong(Frame, frozen=True):
 AnyFrame = (
     Hello | Done | Again | Failure
     | Open | Opened | Append | Appended | Close
-    | Read | Content | Stored | Head | Offset | Survey | Flush | Reset
+    | Read | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
     | Ping | Pong
 )  # fmt: skip

@@ -24,6 +24,7 @@ INTERVAL_S_MIN: Final = 1
 REFRESH_S_MAX: Final = 86_400
 STORES_MAX: Final = 8
 JSON_LINES: Final = "application/x-ndjson"
+RECOVERY_LOG: Final = "application/x-tidings-recovery-log"
 
 _SINGLE_VALUED: Final = (
     "content-type",

@@ -105,14 +105,22 @@ def write_marker(store: str, journal: str, marker: Marker) -> None:
 
 def take_inventory(stores: Sequence[str], journal: str) -> Inventory:
     """List the journal in every store. If one fails, so does this: a part would look like loss."""
-    fragments: list[Fragment] = []
-    markers: list[Marker] = []
-    for store in stores:
-        # Files first: pruning writes its marker before it deletes, so no hole goes unexplained.
-        fragments += _list_fragments(store, journal, fragment_directory(journal))
-        keys = (entry.key for entry in open_store(store).list(marker_directory(journal)))
-        markers += filter(None, (parse_marker_key(journal, key) for key in keys))
-    return Inventory(fragments, markers)
+    # Files first: pruning writes its marker before it deletes, so no hole goes unexplained.
+    return Inventory(list_files(stores, journal), list_markers(stores, journal))
+
+
+def list_files(stores: Sequence[str], journal: str) -> list[Fragment]:
+    prefix = fragment_directory(journal)
+    return [file for store in stores for file in _list_fragments(store, journal, prefix)]
+
+
+def list_markers(stores: Sequence[str], journal: str) -> list[Marker]:
+    entries = (e for store in stores for e in open_store(store).list(marker_directory(journal)))
+    return [marker for entry in entries if (marker := parse_marker_key(journal, entry.key))]
+
+
+def sign(fragments: Sequence[Fragment], ttl_s: float) -> tuple[str, ...]:
+    return tuple(open_store(f.store).signed_url(f.key, ttl_s) for f in fragments)
 
 
 def _list_fragments(store: str, journal: str, prefix: str) -> Iterator[Fragment]:

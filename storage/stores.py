@@ -1,6 +1,7 @@
 """Opens a store by its URL."""
 
 import functools
+import secrets
 from collections.abc import Callable
 from typing import Final
 from urllib.parse import urlsplit
@@ -10,7 +11,7 @@ from .file_store import FileStore
 from .interface import Entry, Store
 from .s3_store import S3Store
 
-__all__ = ["Entry", "Store", "check_store_url", "open_store", "probe_store"]
+__all__ = ["Entry", "Store", "check_store_url", "open_store", "probe_delete", "probe_store"]
 
 STORES_OPEN_MAX: Final = 256
 URL_LENGTH_MAX: Final = 2048
@@ -51,3 +52,13 @@ def probe_store(url: str) -> None:
         returned = file.read()
     if returned != content or not any(store.list(PROBE_KEY)):
         raise StoreError(f"the store {url} does not show what was just written. Use another store.")
+
+
+def probe_delete(url: str, prefix: str) -> None:
+    """Raise StoreError unless the store lets us delete under `prefix`, as pruning must."""
+    # Spark and Hive pass over a name that begins with an underscore.
+    store, key = open_store(url), f"{prefix or '_tidings/'}_health-check-{secrets.token_hex(8)}"
+    store.put(key, b"")
+    store.delete(key)
+    if store.exists(key):
+        raise StoreError(f"the store {url} still shows {key} after its deletion")

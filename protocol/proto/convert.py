@@ -192,6 +192,19 @@ def fragment_to_wire(fragment: Fragment) -> pb.Fragment:
     )
 
 
+def fragment_from_wire(message: pb.Fragment) -> Fragment:
+    return Fragment(
+        message.journal,
+        message.begin,
+        message.end,
+        _SHA1.pack(message.sum.part1, message.sum.part2, message.sum.part3),
+        _member(Codec, message.exact_codec or message.compression_codec, "compression_codec"),
+        message.backing_store,
+        message.path_postfix,
+        message.mod_time,
+    )
+
+
 def cluster_to_wire(info: ClusterInfo) -> cluster_pb2.DescribeResponse:
     return cluster_pb2.DescribeResponse(**msgspec.to_builtins(info))
 

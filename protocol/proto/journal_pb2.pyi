@@ -1000,3 +1000,58 @@ class FragmentsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FragmentsResponse: _TypeAlias = FragmentsResponse  # noqa: Y015
+
+@_typing.final
+class FragmentStoreHealthRequest(_message.Message):
+    """The broker writes, reads and lists a probe object, with its own credentials."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRAGMENT_STORE_FIELD_NUMBER: _builtins.int
+    CHECK_DELETE_FIELD_NUMBER: _builtins.int
+    CHECK_DELETE_PREFIX_FIELD_NUMBER: _builtins.int
+    fragment_store: _builtins.str
+    check_delete: _builtins.bool
+    """Also write and delete another."""
+    check_delete_prefix: _builtins.str
+    """Where, ending in a slash."""
+    def __init__(
+        self,
+        *,
+        fragment_store: _builtins.str = ...,
+        check_delete: _builtins.bool = ...,
+        check_delete_prefix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_delete", b"check_delete", "check_delete_prefix", b"check_delete_prefix", "fragment_store", b"fragment_store"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FragmentStoreHealthRequest: _TypeAlias = FragmentStoreHealthRequest  # noqa: Y015
+
+@_typing.final
+class FragmentStoreHealthResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
+    STORE_HEALTH_ERROR_FIELD_NUMBER: _builtins.int
+    status: Global___Status.ValueType
+    store_health_error: _builtins.str
+    @_builtins.property
+    def header(self) -> Global___Header: ...
+    def __init__(
+        self,
+        *,
+        status: Global___Status.ValueType = ...,
+        header: Global___Header | None = ...,
+        store_health_error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "status", b"status", "store_health_error", b"store_health_error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FragmentStoreHealthResponse: _TypeAlias = FragmentStoreHealthResponse  # noqa: Y015

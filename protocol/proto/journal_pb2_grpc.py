@@ -60,6 +60,11 @@ class JournalStub:
                 request_serializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsRequest.SerializeToString,
                 response_deserializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsResponse.FromString,
                 _registered_method=True)
+        self.FragmentStoreHealth = channel.unary_unary(
+                '/protocol.Journal/FragmentStoreHealth',
+                request_serializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthRequest.SerializeToString,
+                response_deserializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthResponse.FromString,
+                _registered_method=True)
 
 
 class JournalServicer:
@@ -96,6 +101,12 @@ class JournalServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FragmentStoreHealth(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JournalServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -123,6 +134,11 @@ def add_JournalServicer_to_server(servicer, server):
                     servicer.ListFragments,
                     request_deserializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsRequest.FromString,
                     response_serializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsResponse.SerializeToString,
+            ),
+            'FragmentStoreHealth': grpc.unary_unary_rpc_method_handler(
+                    servicer.FragmentStoreHealth,
+                    request_deserializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthRequest.FromString,
+                    response_serializer=tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -261,6 +277,33 @@ class Journal:
             '/protocol.Journal/ListFragments',
             tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsRequest.SerializeToString,
             tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FragmentStoreHealth(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/protocol.Journal/FragmentStoreHealth',
+            tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthRequest.SerializeToString,
+            tidings_dot_protocol_dot_proto_dot_journal__pb2.FragmentStoreHealthResponse.FromString,
             options,
             channel_credentials,
             insecure,

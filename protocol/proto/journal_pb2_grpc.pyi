@@ -42,6 +42,7 @@ class JournalStub:
     Read: _grpc.UnaryStreamMultiCallable[_journal_pb2.ReadRequest, _journal_pb2.ReadResponse]
     Append: _grpc.StreamUnaryMultiCallable[_journal_pb2.AppendRequest, _journal_pb2.AppendResponse]
     ListFragments: _grpc.UnaryUnaryMultiCallable[_journal_pb2.FragmentsRequest, _journal_pb2.FragmentsResponse]
+    FragmentStoreHealth: _grpc.UnaryUnaryMultiCallable[_journal_pb2.FragmentStoreHealthRequest, _journal_pb2.FragmentStoreHealthResponse]
 
 @_typing.type_check_only
 class JournalAsyncStub(JournalStub):
@@ -53,6 +54,7 @@ class JournalAsyncStub(JournalStub):
     Read: _aio.UnaryStreamMultiCallable[_journal_pb2.ReadRequest, _journal_pb2.ReadResponse]  # type: ignore[assignment]
     Append: _aio.StreamUnaryMultiCallable[_journal_pb2.AppendRequest, _journal_pb2.AppendResponse]  # type: ignore[assignment]
     ListFragments: _aio.UnaryUnaryMultiCallable[_journal_pb2.FragmentsRequest, _journal_pb2.FragmentsResponse]  # type: ignore[assignment]
+    FragmentStoreHealth: _aio.UnaryUnaryMultiCallable[_journal_pb2.FragmentStoreHealthRequest, _journal_pb2.FragmentStoreHealthResponse]  # type: ignore[assignment]
 
 class JournalServicer(metaclass=_abc_1.ABCMeta):
     """Every broker answers for every journal."""
@@ -91,5 +93,12 @@ class JournalServicer(metaclass=_abc_1.ABCMeta):
         request: _journal_pb2.FragmentsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_journal_pb2.FragmentsResponse, _abc.Awaitable[_journal_pb2.FragmentsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def FragmentStoreHealth(
+        self,
+        request: _journal_pb2.FragmentStoreHealthRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_journal_pb2.FragmentStoreHealthResponse, _abc.Awaitable[_journal_pb2.FragmentStoreHealthResponse]]: ...
 
 def add_JournalServicer_to_server(servicer: JournalServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,6 +11,7 @@ from tests.etcd_server import EtcdServer, free_addresses
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.broker.catalog import Catalog
 from tidings.broker.grpc_server import start_grpc
+from tidings.broker.intake import Intake
 from tidings.broker.local_directory import LocalDirectory
 from tidings.client.core import AsyncClient
 from tidings.client.grpc_directory import GrpcDirectory, parse_address
@@ -74,7 +75,7 @@ def open_door(stack, own_etcd):
         local = LocalDirectory(catalog, settings)
         client = AsyncClient(local)
         stack.push_async_callback(client.close)
-        server, port = await start_grpc(settings, catalog, client)
+        server, port = await start_grpc(settings, catalog, client, Intake())
         stack.push_async_callback(server.stop, None)
         return Door(catalog, settings, local, server, f"127.0.0.1:{port}")
 

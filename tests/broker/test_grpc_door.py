@@ -10,8 +10,10 @@ import uuid
 import grpc
 import pytest
 from google.protobuf.duration_pb2 import Duration
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import proto_reflection_descriptor_database as reflected
 
-from tidings.broker import grpc_append
+from tidings.broker import grpc_append, intake
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.frames import APPEND_BYTES_MAX
 from tidings.protocol.labels import Selector
@@ -264,7 +266,7 @@ async def test_an_append_that_is_cut_off_leaves_no_bytes(door, send, create):
 
 
 async def test_an_endless_append_is_refused_and_frees_its_memory(door, send, create, monkeypatch):
-    monkeypatch.setattr(grpc_append, "HELD_BYTES_MAX", APPEND_BYTES_MAX)
+    monkeypatch.setattr(intake, "HELD_BYTES_MAX", APPEND_BYTES_MAX)
     name = await create()
     chunks = itertools.repeat(pb.AppendRequest(content=bytes(1 << 20)))
     await refused(send(itertools.chain([pb.AppendRequest(journal=name)], chunks)), "64 MiB")
@@ -286,3 +288,15 @@ async def test_malformed_requests_are_explained(door, create):
     await refused(fragments(door, name, begin_mod_time=9, end_mod_time=8), "end_mod_time")
     await refused(fragments(door, name, signatureTTL=Duration()), "signatureTTL")
     await refused(door.Apply(pb.ApplyRequest(changes=[{"upsert": {"name": "é" * 9999}}])), "long")
+
+
+def test_standard_health_and_reflection(brokers):
+    with grpc.insecure_channel(brokers.address.split(",")[0]) as channel:
+        for service in ("", "protocol.Journal"):
+            request = health_pb2.HealthCheckRequest(service=service)
+            reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
+            assert reply.status == reply.SERVING
+        described = reflected.ProtoReflectionDescriptorDatabase(channel)
+        assert {"protocol.Journal", "tidings.Cluster"} <= set(described.get_services())
+        (journal,) = described.FindFileContainingSymbol("protocol.Journal").service
+        assert "FragmentStoreHealth" in [method.name for method in journal.method]

@@ -158,11 +158,16 @@ async def test_many_journals_that_flush_together_upload_a_few_at_a_time(own, use
     names = [f"many/{number}" for number in range(300)]
     await user.apply(*(JournalSpec(name, 2, (), FragmentSpec()) for name in names))
     await asyncio.gather(*(user.append(name, name.encode()) for name in names))
+    await until(lambda: len(list(own.folder.glob("store/_tidings/specs/many*"))) == len(names))
     with held_up(monkeypatch, FileStore, "put") as puts:
         flushing = asyncio.gather(*map(user.flush, names))
-        await until(lambda: len(puts) >= 3 * replica_service.UPLOADS_MAX)
+
+        def uploads():
+            return sum(key.startswith("many/") for _, key, _ in puts)
+
+        await until(lambda: uploads() >= 3 * replica_service.UPLOADS_MAX)
         await asyncio.sleep(0.5)
-        assert len(puts) == 3 * replica_service.UPLOADS_MAX
+        assert uploads() == 3 * replica_service.UPLOADS_MAX
     await flushing
     assert all(in_bucket(own, name) == name.encode() for name in names)
 

@@ -24,6 +24,7 @@ class History:
     def __init__(self, journal, may_lose=False):
         self.journal = journal
         self.may_lose = may_lose  # Every copy may be destroyed. Loss must then show as a gap.
+        self.prunable = []  # The (begin, end) of each prune that was asked for.
         self.floor = 0  # The end of the furthest acknowledged append.
         self.counts = Counter()
         self._sent = set()
@@ -57,6 +58,10 @@ class History:
     def lost(self, error):
         self._require(self.may_lose, f"a client was told: {error}")
 
+    def gap(self, begin, error):
+        if _without([(begin, error.resume)], self.prunable) or "were pruned" not in str(error):
+            self.lost(error)
+
     def saw(self, offset, content, who):
         while content:
             number, at = divmod(offset, PAGE)
@@ -73,7 +78,7 @@ class History:
         `runs` are the (offset, bytes) read from start to head, and `gaps` the (begin, end) that
         the reader had to skip. `files` are the bucket's (begin, bytes), and `turn` the register.
         """
-        self._require(self.may_lose or not gaps, f"it has gaps: {gaps}")
+        self._require(self.may_lose or not _without(gaps, self.prunable), f"it has gaps: {gaps}")
         files = sorted(files)
         for (begin, content), (following, _) in pairwise(files):
             self._require(begin + len(content) <= following, f"two files hold offset {following}")
@@ -82,7 +87,11 @@ class History:
         runs = _joined(runs)
         for offset, content in runs:
             self.saw(offset, content, "the last read")
-        self._require(_joined(files) == runs, "the bucket does not hold just what can be read")
+        stored, read = (
+            _without([(at, at + len(content)) for at, content in pieces], self.prunable)
+            for pieces in (_joined(files), runs)
+        )
+        self._require(stored == read, "the bucket does not hold just what can be read")
         self._verify_lines(runs, gaps, turn)
 
         spans = [(offset, offset + len(content)) for offset, content in runs] + gaps
@@ -128,6 +137,13 @@ def _conflict(known, piece):
     if known == piece or not known.strip(b"\0"):
         return None
     return next((at for at, old in enumerate(known) if old and old != piece[at]), None)
+
+
+def _without(spans, cuts):
+    for low, high in cuts:
+        parts = (part for b, e in spans for part in ((b, min(e, low)), (max(b, high), e)))
+        spans = [(begin, end) for begin, end in parts if begin < end]
+    return spans
 
 
 def _joined(pieces):

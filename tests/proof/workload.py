@@ -107,7 +107,7 @@ class Workload:
                                 offset = max(offset - self._random.randrange(20_000), 0)
                                 break
                 except GapError as error:
-                    self.history.lost(error)
+                    self.history.gap(offset, error)
                     offset = error.resume
             await self.pause()
 
@@ -130,6 +130,7 @@ class Workload:
                     runs.append((chunk.offset, chunk.content))
                     offset += len(chunk.content)
             except GapError as error:
+                self.history.gap(offset, error)
                 gaps.append((offset, error.resume))
                 offset = error.resume
         return runs, gaps, dict(registers).get("turn", NOBODY)

@@ -17,12 +17,12 @@ from tests.simulator.loop import CURRENT
 from tests.simulator.world import simulate
 
 
-def attempt(seed, bug=None, verbose=False):
+def attempt(seed, bug=None, verbose=False, only=()):
     """The seed's counts, and what went wrong if anything did."""
     logging.disable(logging.NOTSET if verbose else logging.CRITICAL)
     try:
         with BUGS[bug]() if bug else contextlib.nullcontext():
-            return simulate(seed), ""
+            return simulate(seed, only), ""
     except Exception as error:
         if verbose:
             traceback.print_exc()
@@ -44,6 +44,10 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--bug", choices=BUGS, help="plant this bug")
     parser.add_argument("--verbose", action="store_true", help="print every process's log")
+    parser.add_argument(
+        "--faults", nargs="+", default=(), help="only these, as faults.py names them"
+    )
+    parser.add_argument("--fail-fast", action="store_true", help="stop at the first failure")
     options = parser.parse_args()
     if options.verbose:
         logging.basicConfig(format="%(stamp)s %(message)s", level=logging.DEBUG)
@@ -51,13 +55,16 @@ def main():
 
     seeds = range(options.first, options.first + options.seeds)
     began, totals, failed = time.monotonic(), Counter(), 0
-    run = partial(attempt, bug=options.bug, verbose=options.verbose)
+    run = partial(attempt, bug=options.bug, verbose=options.verbose, only=options.faults)
     with ProcessPoolExecutor(options.jobs) as pool:
-        for counts, failure in pool.map(run, seeds, chunksize=5):
+        for counts, failure in pool.map(run, seeds, chunksize=2):
             totals += counts
             if failure:
                 failed += 1
                 print(failure, flush=True)
+                if options.fail_fast:
+                    pool.shutdown(cancel_futures=True)
+                    return 1
     print(", ".join(f"{name} {count:,.0f}" for name, count in sorted(totals.items())))
     print(f"{failed} of {len(seeds):,} seeds failed, in {time.monotonic() - began:.0f} s")
     return 1 if failed else 0

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tests.allocator.memory import MemoryEtcd
 from tests.simulator import etcd, store
 from tidings.protocol.errors import TidingsError
+from tidings.protocol.fragments import Cut
 
 
 class Faults:
@@ -26,7 +27,7 @@ class Faults:
             *(self.pause_process, self.pause_host, self.pause_client, self.stop_broker),
             *(self.cut_link, self.cut_from_etcd, self.isolate_host, self.reset_connections),
             *(self.stop_etcd, self.lag_watches, self.lose_etcd_answers, self.end_leases),
-            *(self.fail_store, self.cut_from_store, self.fill_disk, self.change_spec),
+            *(self.fail_store, self.cut_from_store, self.fill_disk, self.change_spec, self.prune),
             *(self.cut_power, self.replace_disk, self.rot_disk, self.fail_sector),
         ]
         chosen = self.random.sample(kinds, self.random.randint(2, 8))
@@ -165,6 +166,13 @@ class Faults:
         spec = replace(self.random.choice(self.world.specs), replication=self.random.randint(2, 3))
         with contextlib.suppress(TidingsError):
             await self.world.admin.apply(spec)
+
+    async def prune(self):
+        history = self.random.choice(self.world.workloads).history
+        begin = self.random.choice([0, self.random.randint(0, history.floor)])
+        history.prunable.append((begin, history.floor))
+        with contextlib.suppress(TidingsError):
+            await self.world.admin.prune(history.journal, Cut(*history.prunable[-1]))
 
     async def cut_power(self):
         synced = all(spec.fsync for spec in self.world.specs)

@@ -38,6 +38,10 @@ class Store:
         keys = sorted(key for key in self.objects if key.startswith(prefix))
         return (Entry(key, len(self.objects[key]), 0) for key in keys)
 
+    def delete(self, key):
+        self._reach()
+        self.objects.pop(key, None)
+
     def signed_url(self, key, ttl_s):
         return ""  # Readers then open the store themselves.
 

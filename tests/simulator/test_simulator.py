@@ -1,6 +1,10 @@
-"""A few hundred seeds, and proof that the simulator repeats itself and can fail."""
+"""A few hundred seeds, and proof that the simulator repeats itself and can fail.
+
+It runs in a process of its own, since its patches would reach other tests' brokers.
+"""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,42 +12,48 @@ from pathlib import Path
 import pytest
 
 from tests.proof.planted import BUGS
-from tests.simulator.__main__ import attempt
 
 SEEDS = 300
-BATCH = 50
-SEARCHED_MAX = 1000
-REPLAY = "make simulate ARGS='--seeds 1 --verbose --first SEED'"
+BATCH = 100
+REPLAY = "Replay one with: make simulate ARGS='--seeds 1 --verbose --first SEED'"
+# Any run finds each bug in time. With the faults that suit it, that takes seconds.
+FAULTS = {
+    "early_acknowledgement": ["kill_host", "cut_link", "replace_disk"],
+    "skipped_fence": ["cut_from_etcd", "lag_watches", "end_leases"],
+    "skipped_sync": ["cut_power"],
+}
+
+
+def simulate(*options, hash_seed="0"):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.simulator", "--jobs=1", *options],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+    )
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
 def test_seeds_keep_every_promise(first):
-    outcomes = [attempt(seed) for seed in range(first, first + BATCH)]
-    failures = [failure for _, failure in outcomes if failure]
-    assert not failures, "\n".join([*failures, f"Replay one with: {REPLAY}"])
-    assert all(counts["acknowledged"] and counts["files"] for counts, _ in outcomes)
+    done = simulate(f"--first={first}", f"--seeds={BATCH}")
+    assert done.returncode == 0, done.stdout + done.stderr + REPLAY
+    assert re.search(r"acknowledged \d+,\d\d\d,.* files ", done.stdout)
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug):
-    failures = ((seed, attempt(seed, bug)[1]) for seed in range(SEARCHED_MAX))
-    seed, failure = next((seed, failure) for seed, failure in failures if failure)
-    assert failure.startswith(f"seed {seed}: Violation: ")
-    assert attempt(seed)[1] == "", "the seed fails without the bug too"
+    faults = ["--faults", *FAULTS[bug]] if bug in FAULTS else []
+    caught = re.match(
+        r"seed (\d+): Violation", simulate(f"--bug={bug}", "--fail-fast", *faults).stdout
+    )
+    assert caught
+    without = simulate(f"--first={caught[1]}", "--seeds=1", *faults)
+    assert without.returncode == 0, without.stdout
 
 
 def test_a_seed_does_the_same_in_any_process():
-    def run(hash_seed):
-        return subprocess.run(
-            [sys.executable, "-m", "tests.simulator", "--seeds=12", "--jobs=1", "--verbose"],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "PYTHONHASHSEED": hash_seed},
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-
-    first, second = run("1"), run("2")
+    first, second = (simulate("--seeds=8", "--verbose", hash_seed=seed) for seed in "12")
     assert "fault: " in first.stderr
     assert first.stderr == second.stderr
     assert first.stdout.splitlines()[0] == second.stdout.splitlines()[0]

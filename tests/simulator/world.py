@@ -33,10 +33,10 @@ HEAL_WAIT_S = 120
 SILENCE_WAIT_S = 10  # A lease or two, and the client's attempts at a paused broker.
 
 
-def simulate(seed):
+def simulate(seed, only=()):
     """Returns counts of what happened, or raises. The same seed always does the same."""
     loop = Loop(Random(seed))
-    world = World(loop)
+    world = World(loop, only)
     idle_s = loop.random.choice([0.6, 3, leader.IDLE_S])
     with (
         mock.patch.dict(stores._KINDS, simulated=lambda _: world.store),
@@ -53,8 +53,9 @@ def simulate(seed):
 
 
 class World:
-    def __init__(self, loop):
+    def __init__(self, loop, only):
         random = loop.random
+        self.only = only  # The names of the faults to draw from, if not the seed's own.
         self.loop = loop
         loop.network = Network(loop, random.choice([0.0002, 0.002, 0.01]))
         self.etcd = etcd.Server(loop, self._check_assignments)
@@ -129,7 +130,7 @@ class World:
         if silence:
             await self._outlast_silence(faults)
             self.loop.stretch_max = stretch_max
-        await self._break_things(faults.menu())
+        await self._break_things([getattr(faults, name) for name in self.only] or faults.menu())
         log.info("all faults are over")
         for task in users:
             task.cancel()

@@ -1,0 +1,46 @@
+"""FragmentStoreHealth over gRPC."""
+
+import asyncio
+from typing import Final
+
+from ..protocol.errors import InvalidError, NotFoundError, StoreError, UnavailableError
+from ..protocol.proto import journal_pb2 as pb
+from ..storage.stores import probe_delete, probe_store
+from .grpc_replies import Context, Headers, aborting
+
+CHECKS_AT_ONCE_MAX: Final = 2  # A store that hangs must not take every thread.
+
+
+class StoreCalls:
+    def __init__(self, headers: Headers) -> None:
+        self._headers = headers
+        self._running: set[asyncio.Future[str]] = set()
+
+    async def health(
+        self, request: pb.FragmentStoreHealthRequest, context: Context
+    ) -> pb.FragmentStoreHealthResponse:
+        async with aborting(context):
+            prefix = request.check_delete_prefix
+            if prefix and not (request.check_delete and prefix.endswith("/")):
+                raise InvalidError("check_delete_prefix must end in /, and needs check_delete")
+            if len(self._running) >= CHECKS_AT_ONCE_MAX:
+                raise UnavailableError("this broker is checking other stores: try again")
+            check = asyncio.get_running_loop().run_in_executor(None, _check, request)
+            self._running.add(check)
+            check.add_done_callback(self._running.remove)
+            error = await asyncio.shield(check)
+            return pb.FragmentStoreHealthResponse(
+                status=pb.FRAGMENT_STORE_UNHEALTHY if error else pb.OK,
+                header=self._headers(),
+                store_health_error=error,
+            )
+
+
+def _check(request: pb.FragmentStoreHealthRequest) -> str:
+    try:
+        probe_store(request.fragment_store)
+        if request.check_delete:
+            probe_delete(request.fragment_store, request.check_delete_prefix)
+    except (StoreError, NotFoundError) as error:
+        return str(error)
+    return ""

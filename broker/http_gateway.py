@@ -1,0 +1,155 @@
+"""GET, HEAD and PUT of a journal, with the arguments and headers of Gazette's gateway."""
+
+import asyncio
+import logging
+import re
+from contextlib import aclosing
+from email.utils import formatdate
+from typing import Final
+from urllib.parse import quote
+
+from aiohttp import web
+from google.protobuf import text_format
+
+from ..client.core import AsyncClient
+from ..protocol import errors
+from ..protocol.fragments import OFFSET_MAX
+from ..protocol.proto import convert
+from ..protocol.proto import journal_pb2 as pb
+from .catalog import Catalog
+from .grpc_replies import journal_name, require_journal
+from .intake import RECEIVE_S_MAX, Intake, TooLargeError, check_size, sha1
+from .read_replies import Read
+
+log = logging.getLogger(__name__)
+
+_STATUSES: Final = (
+    (TooLargeError, 413),
+    (errors.InvalidError, 400),
+    (errors.NotAllowedError, 403),
+    (errors.NotFoundError, 404),
+    (errors.HeadLostError, 409),
+    (errors.UnavailableError, 503),
+)
+_SWITCH: Final = {"true": True, "1": True, "false": False, "0": False}
+# A browser must never take a journal's bytes, or a name in an error, for a page.
+_INERT: Final = {"X-Content-Type-Options": "nosniff"}
+
+
+class Gateway:
+    def __init__(self, client: AsyncClient, catalog: Catalog, intake: Intake) -> None:
+        self._client = client
+        self._catalog = catalog
+        self._intake = intake
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        name = journal_name(request.path[1:])
+        try:
+            if request.method == "PUT":
+                return await self._put(request, name)
+            if request.method in ("GET", "HEAD"):
+                return await self._get(request, name)
+            return _refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})
+        except errors.TidingsError as error:
+            status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+            return _refusal(status, str(error), {})
+
+    async def _put(self, request: web.Request, name: str) -> web.StreamResponse:
+        if request.query:
+            raise errors.InvalidError("PUT takes no arguments: send the bytes as its body")
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise errors.InvalidError("a body is appended as it is: send it without an encoding")
+        check_size(request.content_length or 0)
+        await require_journal(self._catalog, name, reading=False)
+        with self._intake.holding() as body:
+            try:
+                async with asyncio.timeout(RECEIVE_S_MAX):
+                    async for chunk in request.content.iter_any():
+                        body.add(chunk)
+            except (TimeoutError, web.RequestPayloadError, ConnectionError):
+                raise errors.InvalidError(
+                    f"the body was cut off or took over {RECEIVE_S_MAX:g} s: nothing was written"
+                ) from None
+            appended = await self._client.append(name, bytes(body.content))
+            digest = await sha1(body.content)
+        headers = self._route_headers(name, appended.end) | {
+            "X-Commit-Begin": str(appended.begin),
+            "X-Commit-End": str(appended.end),
+            "X-Commit-Sha1-Sum": digest.hex(),
+        }
+        return web.Response(status=204, headers=headers)
+
+    async def _get(self, request: web.Request, name: str) -> web.StreamResponse:
+        wanted = _read_request(request)
+        await require_journal(self._catalog, name, reading=True)
+        async with aclosing(Read(self._client, name, wanted).replies()) as replies:
+            first = await anext(replies)
+            headers = self._route_headers(name, first.write_head)
+            if first.status != pb.OK:
+                reason = f"journal {name} ends at offset {first.write_head}: add block=true to wait"
+                return _refusal(416, reason, headers)
+            response = web.StreamResponse(status=206, headers=headers | _range_headers(first))
+            response.content_type = "application/octet-stream"
+            await response.prepare(request)
+            offset = first.offset
+            try:
+                async for reply in replies:
+                    if reply.offset != offset:
+                        raise errors.GapError(f"there is a gap at offset {offset}")
+                    await response.write(reply.content)
+                    offset += len(reply.content)
+            except (errors.TidingsError, ConnectionError) as error:
+                # Too late for a status. A body that ended well would pass for the whole journal.
+                log.info("breaking off a read of %s: %s", name, error)
+                if request.transport:
+                    request.transport.close()
+            return response
+
+    def _route_headers(self, name: str, head: int) -> dict[str, str]:
+        route = self._catalog.route(name)
+        wire = convert.route_to_wire(route)
+        wire.ClearField("peers")
+        token = text_format.MessageToString(wire, as_one_line=True)
+        headers = {"X-Route-Token": token, "X-Write-Head": str(head), **_INERT}
+        for broker in self._catalog.brokers():
+            if route.primary >= 0 and broker.name == route.members[route.primary].broker:
+                headers["Location"] = f"http://{broker.http}/{quote(name, safe='/=+')}"
+        return headers
+
+
+def _read_request(request: web.Request) -> pb.ReadRequest:
+    arguments = dict(request.query)
+    offset, block = arguments.pop("offset", "0"), arguments.pop("block", "false")
+    if arguments or len(request.query) != len(set(request.query)):
+        raise errors.InvalidError("the only arguments are offset and block, once each")
+    if not re.fullmatch(r"-1|[0-9]{1,19}", offset) or int(offset) > OFFSET_MAX:
+        raise errors.InvalidError("offset must be a whole number from 0, or -1 for the head")
+    if block.lower() not in _SWITCH:
+        raise errors.InvalidError("block must be true or false")
+    return pb.ReadRequest(
+        offset=int(offset), block=_SWITCH[block.lower()], metadata_only=request.method == "HEAD"
+    )
+
+
+def _range_headers(reply: pb.ReadResponse) -> dict[str, str]:
+    fragment = convert.fragment_from_wire(reply.fragment)
+    headers = {
+        "Content-Range": f"bytes {reply.offset}-{OFFSET_MAX}/{OFFSET_MAX}",
+        "X-Fragment-Name": fragment.name,
+    }
+    if fragment.store:
+        headers["X-Fragment-Last-Modified"] = formatdate(fragment.mod_time, usegmt=True)
+    if reply.fragment_url:
+        headers["X-Fragment-Location"] = reply.fragment_url
+    return headers
+
+
+def _refusal(status: int, reason: str, headers: dict[str, str]) -> web.Response:
+    body = f"{reason}\n".encode(errors="replace")
+    return web.Response(
+        status=status,
+        body=body,
+        content_type="text/plain",
+        charset="utf-8",
+        headers=headers | _INERT,
+    )

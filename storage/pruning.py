@@ -1,0 +1,41 @@
+"""Deleting fragments on purpose. Every call blocks."""
+
+from collections.abc import Sequence
+
+from ..protocol.fragments import Cut, Fragment, Inventory, Marker, marker_key
+from .bucket import list_files, list_markers, write_marker
+from .stores import open_store
+
+
+def prune(stores: Sequence[str], journal: str, cut: Cut, *, dry_run: bool) -> list[Fragment]:
+    """Delete the files that `cut` chooses, and return them.
+
+    The marker comes first and hides them, so a prune that is interrupted leaves no hole without a
+    reason, and the next one deletes what is left.
+    """
+    files, markers = list_files(stores, journal), list_markers(stores, journal)
+    chosen = cut.choose(Inventory(files, markers).fragments)
+    if dry_run:
+        return chosen
+    pruned = [marker for marker in markers if marker.kind == "pruned"]
+    # Joined with its neighbours, or retention would leave a marker for each of its passes.
+    spans = _joined([*pruned, *(Marker("pruned", file.begin, file.end) for file in chosen)])
+    for marker in spans:
+        if marker not in pruned:
+            write_marker(stores[0], journal, marker)
+    for file in files:
+        if any(span.begin <= file.begin and file.end <= span.end for span in spans):
+            open_store(file.store).delete(file.key)
+    for marker in set(pruned) - set(spans):
+        open_store(stores[0]).delete(marker_key(journal, marker))
+    return chosen
+
+
+def _joined(markers: Sequence[Marker]) -> list[Marker]:
+    joined: list[Marker] = []
+    for marker in sorted(markers, key=lambda each: each.begin):
+        if joined and marker.begin <= joined[-1].end:
+            joined[-1] = Marker("pruned", joined[-1].begin, max(joined[-1].end, marker.end))
+        else:
+            joined.append(marker)
+    return joined

@@ -1,0 +1,56 @@
+import pytest
+
+from tidings.protocol.errors import StoreError
+from tidings.protocol.fragments import Cut, Fragment, Marker
+from tidings.protocol.specs import Codec
+from tidings.storage.bucket import list_files, take_inventory, write_fragment
+from tidings.storage.pruning import prune
+from tidings.storage.stores import open_store
+
+NAME = "some/journal"
+
+
+@pytest.fixture
+def stores(store_url):
+    for begin in range(0, 50, 10):
+        write_fragment(store_url, NAME, begin, begin + 10, [bytes(10)], Codec.NONE, "day=1")
+    write_fragment(store_url, f"{NAME}/other", 0, 10, [bytes(10)], Codec.NONE, "")
+    return [store_url]
+
+
+def begins(files):
+    return [file.begin for file in files]
+
+
+def test_only_whole_files_go_and_their_markers_join(stores):
+    assert begins(prune(stores, NAME, Cut(5, 39), dry_run=True)) == [10, 20]
+    assert (len(list_files(stores, NAME)), take_inventory(stores, NAME).markers) == (5, [])
+    assert begins(prune(stores, NAME, Cut(5, 39), dry_run=False)) == [10, 20]
+    assert begins(prune(stores, NAME, Cut(0, 40), dry_run=False)) == [0, 30]
+
+    inventory = take_inventory(stores, NAME)
+    assert (begins(list_files(stores, NAME)), inventory.markers) == (
+        [40],
+        [Marker("pruned", 0, 40)],
+    )
+    assert inventory.covers(0, 50)
+    assert len(list_files(stores, f"{NAME}/other")) == 1
+
+
+def test_an_interrupted_prune_hides_its_files_and_the_next_deletes_them(stores, monkeypatch):
+    def refuse(key):
+        raise StoreError("denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(open_store(stores[0]), "delete", refuse)
+        with pytest.raises(StoreError):
+            prune(stores, NAME, Cut(0, 20), dry_run=False)
+    assert begins(take_inventory(stores, NAME).fragments) == [20, 30, 40]
+    assert prune(stores, NAME, Cut(stored_before=0), dry_run=False) == []
+    assert begins(list_files(stores, NAME)) == [20, 30, 40]
+
+
+def test_age_never_makes_a_hole():
+    times = enumerate([10, 20, 99, 30])
+    files = [Fragment(NAME, n, n + 1, bytes(20), Codec.NONE, mod_time=t) for n, t in times]
+    assert begins(Cut(stored_before=50).choose(files)) == [0, 1]
