@@ -125,6 +125,41 @@ def append(
 
 
 @app.command()
+def load(
+    files: Annotated[list[str], typer.Argument(help="CSV or JSON lines.", show_default=False)],
+    selector: Selector,
+    key: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="Equal values go to one journal, in order.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of files with no mark. Default: UTF-8.")
+    ] = None,
+    separator: Annotated[
+        str | None,
+        typer.Option(metavar="CHAR", help="Default: the , ; | or tab of the first line."),
+    ] = None,
+    header: Annotated[bool, typer.Option(help="Whether a CSV's first line names columns.")] = True,
+    again: Annotated[bool, typer.Option("--again", help="Even what was loaded before.")] = False,
+    address: Address = None,
+) -> None:
+    """Publish files as messages. Each is committed whole, and once however often this is run."""
+    _require(selector)
+    separator = "\t" if separator in ("tab", "\\t") else separator
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise typer.BadParameter("give one character, or `tab`", param_hint="--separator")
+    try:
+        b"a".decode(encoding or "utf-8", "replace")
+    except (LookupError, ValueError):
+        raise typer.BadParameter("give one such as cp1252", param_hint="--encoding") from None
+    from ..client.blocking import Client
+    from .load import Loader
+    from .load_input import Dialect
+
+    with Client(find_address(address)) as client:
+        Loader(client, selector, key, Dialect(encoding, separator, header), again).load(files)
+
+
+@app.command()
 def read(
     selector: Selector,
     committed: Annotated[

@@ -18,14 +18,13 @@ from ..protocol.errors import InvalidError
 from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
 from ..protocol.records import RECORD_BYTES_MAX
-from ..protocol.specs import JSON_LINES
+from ..protocol.specs import CSV, JSON_LINES
 from ..protocol.yaml_tree import wide_encoding
 
 Mapping = Literal["random", "modulo", "rendezvous", "direct"]
 
 FIXED_MAGIC: Final = b"\x66\x33\x93\x36"
 FIXED_HEADER: Final = struct.Struct("<4sI")
-CSV: Final = "text/csv"
 TEXT: Final = "text/plain"
 
 _JSON: Final = msgspec.json.Decoder(msgspec.Raw)

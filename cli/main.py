@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import cluster, demo, journals, shards, sql, submit
+from . import attach_uuids, cluster, demo, journals, shards, sql, submit
 
 app = typer.Typer(
     name="tidings",
@@ -31,6 +31,7 @@ app.command()(cluster.up)
 app.command()(cluster.down)
 app.command()(cluster.status)
 app.add_typer(journals.app, name="journals")
+app.command()(attach_uuids.attach_uuids)
 app.command()(submit.submit)
 app.add_typer(shards.app, name="shards")
 app.command()(sql.sql)

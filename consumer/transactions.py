@@ -40,8 +40,8 @@ class _UndecodableError(Exception):
     def __init__(self, journal: str, offset: int, cause: str) -> None:
         super().__init__(
             f"the record at offset {offset} of journal {journal} cannot be decoded: {cause}. "
-            "The shard has stopped before it. If it is JSON, submit a consumer whose message type "
-            "accepts it; if not, copy the other records to a new journal"
+            "The shard has stopped before it. If it is well formed, submit a consumer whose "
+            "message type accepts it; if not, copy the other records to a new journal"
         )
         self.journal, self.offset = journal, offset
 

@@ -10,12 +10,12 @@ import msgspec
 
 from ..client.blocking import Client
 from ..client.core import Extent
-from ..protocol.errors import DamagedError, GapError, NotFoundError
+from ..protocol.errors import DamagedError, GapError, InvalidError, NotFoundError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.framing import framing_for
 from ..protocol.records import Records, Splitter
 from ..protocol.routes import Journal
-from ..protocol.specs import JournalSpec
+from ..protocol.specs import JSON_LINES, JournalSpec
 from ..storage.bucket import read_fragment
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
@@ -59,7 +59,11 @@ def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) ->
     client = client_for(address)
 
     def survey(journal: Journal) -> Source:
-        framing_for(journal.spec)  # A journal that holds no messages is refused before any read.
+        if journal.spec.content_type != JSON_LINES:
+            raise InvalidError(
+                f"journal {journal.name} has content-type {journal.spec.content_type!r}, and Spark "
+                f"reads only {JSON_LINES}: narrow the selector"
+            )
         extent = client.extent(journal.name, sign_s=SIGNATURE_S)
         parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
         if parts and parts[-1].fragment is None:

@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Final
 
+from .columns import parse_columns
 from .errors import InvalidError
+from .framing_csv import Csv
 from .framing_json import UUID_FIELD, JsonLines
 from .labels import label_value
 from .records import Framing, RecordError
-from .specs import JournalSpec
+from .specs import CSV, JSON_LINES, JournalSpec
 
 __all__ = ["Framing", "RecordError", "framing_for", "uuid_field"]
 
@@ -18,7 +20,8 @@ def uuid_field(spec: JournalSpec) -> str:
 
 
 _FRAMINGS: Final[dict[str, Callable[[JournalSpec], Framing]]] = {
-    "application/x-ndjson": lambda spec: JsonLines(uuid_field(spec)),
+    JSON_LINES: lambda spec: JsonLines(uuid_field(spec)),
+    CSV: lambda spec: Csv(parse_columns(spec.schema) if spec.schema else ()),
 }
 
 

@@ -77,6 +77,7 @@ JOURNAL_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
     "fsync": to_boolean,
     "dedicated": to_boolean,
     "placement": to_text,
+    "schema": to_text,
 }
 FRAGMENT_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
     "length": to_integer,

@@ -9,6 +9,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from .columns import parse_columns
 from .durations import DURATION_S_MAX
 from .errors import InvalidError
 from .labels import Labels, Selector, label_value, make_labels
@@ -24,6 +25,7 @@ INTERVAL_S_MIN: Final = 1
 REFRESH_S_MAX: Final = 86_400
 STORES_MAX: Final = 8
 JSON_LINES: Final = "application/x-ndjson"
+CSV: Final = "text/csv"
 RECOVERY_LOG: Final = "application/x-tidings-recovery-log"
 
 _SINGLE_VALUED: Final = (
@@ -76,6 +78,7 @@ class JournalSpec(msgspec.Struct, frozen=True):
     fsync: bool = False
     dedicated: bool = False  # Each replica has a process to itself.
     placement: str = ""  # A selector over a broker's `zone` and `region`.
+    schema: str = ""  # For CSV, its columns as a header line.
 
     @property
     def all_labels(self) -> Labels:
@@ -128,6 +131,9 @@ def validate_spec(spec: JournalSpec) -> None:
             _check_labels(spec.labels)
         with within("placement"):
             _check_placement(spec.placement)
+        _check_type("schema", spec.schema, str)
+        with within("schema"):
+            _check_schema(spec)
         _check_fragment(spec.fragment)
         try:
             size = len(encode_spec(spec))
@@ -210,6 +216,13 @@ def _check_labels(labels: Labels) -> None:
     ):
         if name in names and needed not in names:
             raise InvalidError(f"{name!r} needs the label {needed!r}: add it")
+
+
+def _check_schema(spec: JournalSpec) -> None:
+    if spec.schema and spec.content_type != CSV:
+        raise InvalidError(f"only CSV has one: add the label content-type={CSV}, or leave it out")
+    if spec.schema:
+        parse_columns(spec.schema)
 
 
 def _check_placement(placement: str) -> None:

@@ -79,6 +79,7 @@ def spec_to_wire(spec: JournalSpec) -> pb.JournalSpec:
             fsync=spec.fsync,
             dedicated=spec.dedicated,
             placement=spec.placement,
+            schema=spec.schema,
             exact_codec=exact_codec,
             exact_flush_interval=(
                 None if flush_s == fragment.flush_interval else _duration(fragment.flush_interval)
@@ -118,6 +119,7 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
             fsync=extras.fsync,
             dedicated=extras.dedicated,
             placement=extras.placement,
+            schema=extras.schema,
         )
 
 

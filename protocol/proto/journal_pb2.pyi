@@ -223,11 +223,13 @@ class JournalSpec(_message.Message):
         PLACEMENT_FIELD_NUMBER: _builtins.int
         EXACT_CODEC_FIELD_NUMBER: _builtins.int
         EXACT_FLUSH_INTERVAL_FIELD_NUMBER: _builtins.int
+        SCHEMA_FIELD_NUMBER: _builtins.int
         fsync: _builtins.bool
         dedicated: _builtins.bool
         placement: _builtins.str
         exact_codec: Global___CompressionCodec.ValueType
         """If set, `compression_codec` is a stand-in."""
+        schema: _builtins.str
         @_builtins.property
         def exact_flush_interval(self) -> _duration_pb2.Duration:
             """Likewise, for one under a minute."""
@@ -240,10 +242,11 @@ class JournalSpec(_message.Message):
             placement: _builtins.str = ...,
             exact_codec: Global___CompressionCodec.ValueType = ...,
             exact_flush_interval: _duration_pb2.Duration | None = ...,
+            schema: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["exact_flush_interval", b"exact_flush_interval"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["dedicated", b"dedicated", "exact_codec", b"exact_codec", "exact_flush_interval", b"exact_flush_interval", "fsync", b"fsync", "placement", b"placement"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dedicated", b"dedicated", "exact_codec", b"exact_codec", "exact_flush_interval", b"exact_flush_interval", "fsync", b"fsync", "placement", b"placement", "schema", b"schema"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

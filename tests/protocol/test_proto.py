@@ -55,7 +55,8 @@ def test_a_bare_message_takes_every_default():
 
 
 def test_a_sender_that_drops_our_fields_keeps_them():
-    extras = {"fsync": True, "dedicated": True, "placement": "zone=a"}
+    extras = {"fsync": True, "dedicated": True, "placement": "zone=a", "schema": "a,b"}
+    extras["labels"] = {"content-type": "text/csv"}
     stored = make_spec("a/log", compression_codec="LZ4", flush_interval=5, **extras)
     message = convert.spec_to_wire(stored)
     message.ClearField("extras")

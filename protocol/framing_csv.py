@@ -1,0 +1,194 @@
+"""CSV: an RFC 4180 record for each message, with its UUID in an extra first column."""
+
+import codecs
+import csv
+import functools
+import io
+import re
+from collections.abc import Sequence
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from .framing_json import plain_value
+from .names import quote
+from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records
+from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
+
+_NEEDS_QUOTES: Final = re.compile(r'[",\r\n]').search
+_PADDING: Final = frozenset({b"\n", b"\r\n"})
+_BLANK_UUID: Final = "0" * UUID_CHARS
+
+csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
+
+
+class Csv:
+    """A `Framing`. Without columns, a message is a list of texts."""
+
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self.identity = f"csv {len(columns)}"
+        self._columns = columns
+        self._known = frozenset(columns)
+
+    def encode(self, messages: Sequence[object]) -> Draft:
+        lines = [self._line(index, message) for index, message in enumerate(messages)]
+        return Draft(bytearray().join(lines), _bounds_of(lines)[:-1])
+
+    def _line(self, index: int, message: object) -> bytes:
+        try:
+            line = ",".join([_BLANK_UUID, *map(_cell, self._values(message))]).encode() + b"\n"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RecordError(f"it cannot be written as CSV: {error}", index) from error
+        if len(line) > RECORD_BYTES_MAX:
+            raise RecordError(f"it is over the limit of {RECORD_BYTES_MAX >> 20} MiB", index)
+        return line
+
+    def _values(self, message: object) -> Sequence[object]:
+        plain, columns = msgspec.to_builtins(message, enc_hook=plain_value), self._columns
+        if isinstance(plain, list | tuple):
+            if not plain or (columns and len(plain) != len(columns)):
+                raise ValueError(f"it has {len(plain)} values for {len(columns) or 'the'} columns")
+            return plain
+        if not (isinstance(plain, dict) and columns):
+            raise TypeError(
+                "give a list or, if the journal's schema names columns, a dict or struct"
+            )
+        if not self._known.issuperset(plain):
+            unknown = next(name for name in plain if name not in self._known)
+            raise ValueError(f"the journal's schema has no column {quote(unknown)}")
+        return [plain.get(name) for name in columns]
+
+    def stamp(self, draft: Draft, uuids: Bytes) -> bytes:
+        if len(uuids):
+            array = np.frombuffer(draft.content, np.uint8)
+            sliding_window_view(array, UUID_CHARS, writeable=True)[draft.slots] = to_text(uuids)
+        return bytes(draft.content)
+
+    def acknowledgement(self, uuid: Bytes) -> bytes:
+        return to_text(uuid).tobytes() + b"," * len(self._columns) + b"\n"
+
+    def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
+        ends = _unquoted(content, ord("\n"), inside=unfinished.count(b'"') % 2)
+        return int(ends[-1]) + 1 if len(ends) else 0
+
+    def terminator(self, unfinished: bytes) -> bytes | None:
+        return None  # Nothing but its line end shows that a last field is whole.
+
+    def split(self, content: bytes, offset: int) -> Records:
+        end, bounds = offset + len(content), _bounds(content)
+        offsets = bounds[:-1] + offset
+        firsts = np.frombuffer(content, np.uint8)[bounds[:-1]]
+        if np.isin(firsts, [*b"\r\n", codecs.BOM_UTF8[0]]).any():
+            edges = zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)
+            lines = [content[a:b].removeprefix(codecs.BOM_UTF8) for a, b in edges]
+            offsets = offsets[np.array([line not in _PADDING for line in lines])]
+            lines = [line for line in lines if line not in _PADDING]
+            content, bounds = b"".join(lines), _bounds_of(lines)
+        return Records(content, bounds, offsets, unpack(self._uuids(content, bounds)), end)
+
+    def _uuids(self, content: bytes, bounds: Offsets) -> Bytes:
+        padded = np.frombuffer(content + bytes(UUID_CHARS + 1), np.uint8)
+        heads = sliding_window_view(padded, UUID_CHARS + 1)[bounds[:-1]]
+        stamped = np.isin(heads[:, -1], [*b",\r\n"])
+        if self._columns:  # Or a plain row that begins with a UUID of its own could be dropped.
+            commas = np.diff(np.searchsorted(_unquoted(content, ord(",")), bounds))
+            stamped &= commas == len(self._columns)
+        heads[~stamped] = 0
+        return from_text(np.ascontiguousarray(heads[:, :-1]))
+
+    def decode(self, content: bytes, type: Any = Any) -> list[Any]:
+        bounds = _bounds(content)
+        stamped = (unpack(self._uuids(content, bounds)).clocks != 0).tolist()
+        rows: list[Any] = [
+            row[1:] if has_uuid else row
+            for row, has_uuid in zip(_rows(content, bounds), stamped, strict=True)
+        ]
+        if columns := self._columns:
+            for index, row in enumerate(rows):
+                if len(row) != len(columns):
+                    cause = f"it has {len(row)} fields, and the schema {len(columns)} columns"
+                    raise RecordError(cause, index)
+            nullable, positional = _reading(type)
+            rows = rows if positional else [dict(zip(columns, row, strict=True)) for row in rows]
+            for name in nullable & self._known:
+                for row in rows:
+                    row[name] = row[name] or None
+        if type is Any:
+            return rows
+        messages = []
+        for index, row in enumerate(rows):
+            try:
+                messages.append(msgspec.convert(row, type, strict=False))
+            except msgspec.ValidationError as error:
+                raise RecordError(str(error), index) from error
+        return messages
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, str):
+        return '"' + value.replace('"', '""') + '"' if _NEEDS_QUOTES(value) else value
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float):
+        return repr(value)
+    if value is None:
+        return ""
+    raise TypeError(f"a {type(value).__name__} does not fit in one field")
+
+
+def _unquoted(content: bytes, byte: int, inside: int = 0) -> NDArray[np.intp]:
+    """Where `byte` stands outside quotes. A doubled quote leaves and enters, so parity tells."""
+    array = np.frombuffer(content, np.uint8)
+    found = np.flatnonzero(array == byte)
+    quotes_before = np.searchsorted(np.flatnonzero(array == ord('"')), found)
+    outside: NDArray[np.intp] = found[quotes_before % 2 == inside]
+    return outside
+
+
+def _bounds(content: bytes) -> Offsets:
+    return np.concatenate(([0], _unquoted(content, ord("\n")) + 1))
+
+
+def _bounds_of(lines: Sequence[bytes]) -> Offsets:
+    return np.cumsum([0, *map(len, lines)], dtype=np.int64)
+
+
+def _rows(content: bytes, bounds: Offsets) -> list[list[str]]:
+    def parse(text: bytes) -> list[list[str]]:
+        return list(csv.reader(io.StringIO(text.decode(), newline="\n"), strict=True))
+
+    try:
+        if len(rows := parse(content)) == len(bounds) - 1:
+            return rows
+    except (csv.Error, UnicodeDecodeError):
+        pass
+    rows = []
+    for index in range(len(bounds) - 1):
+        try:
+            rows += parse(content[bounds[index] : bounds[index + 1]])
+        except UnicodeDecodeError:
+            raise RecordError("the record is not valid UTF-8", index) from None
+        except csv.Error as error:
+            raise RecordError(f"the record is not CSV: {error}", index) from None
+        if len(rows) != index + 1:
+            raise RecordError("a quote stands inside a field that is not quoted", index)
+    return rows
+
+
+@functools.lru_cache(maxsize=256)
+def _reading(type: Any) -> tuple[frozenset[str], bool]:
+    """The fields for which an empty text means None, and whether a row is taken by position."""
+    kinds = msgspec.inspect
+    info = kinds.type_info(type)
+    sequences = (kinds.ListType, kinds.TupleType, kinds.VarTupleType, kinds.NamedTupleType)
+    if isinstance(info, sequences) or getattr(info, "array_like", False):
+        return frozenset(), True
+    nullable = (
+        field.encode_name
+        for field in getattr(info, "fields", ())
+        if isinstance(field.type, kinds.UnionType) and field.type.includes_none
+    )
+    return frozenset(nullable), False

@@ -1,0 +1,162 @@
+"""`journals load` and `attach-uuids`."""
+
+import io
+import uuid
+
+import msgspec
+import pytest
+from typer.testing import CliRunner
+
+from tidings.cli import load
+from tidings.cli.load_input import Dialect, read_messages
+from tidings.cli.main import app
+from tidings.client.publisher import Publisher
+from tidings.cluster.handle import Cluster
+from tidings.protocol.errors import InvalidError, UnavailableError
+from tidings.storage.file_store import FileStore
+
+CLEAN = 'id,name\n1,Zoë\n2,"two\nlines, ""quoted"""\n'
+ROWS = [{"id": "1", "name": "Zoë"}, {"id": "2", "name": 'two\nlines, "quoted"'}]
+CSV = {"labels": {"content-type": "text/csv"}, "schema": "id, name"}
+
+
+def read(content, columns=(), **dialect):
+    content = content.encode() if isinstance(content, str) else content
+    return [each for _, each in read_messages(io.BytesIO(content), columns, Dialect(**dialect))]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.rstrip(),
+        'id,name\r\n1,Zoë\r\n2,"two\nlines, ""quoted"""\r\n',
+        'id,name\r1,Zoë\r2,"two\nlines, ""quoted"""\r',
+        '\n id ; name \n\n1;Zoë\n;\n2;"two\nlines, ""quoted"""\n\n',
+        'sep=:\nid:name\n1:Zoë\n2:"two\nlines, ""quoted"""',
+        'id\tname\t\t\n1\tZoë\t\t\n2\t"two\nlines, ""quoted"""\t\t\n',
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
+    assert read(saved) == read(CLEAN) == ROWS
+
+
+def test_options_and_a_schema_settle_what_a_file_leaves_open():
+    assert read(CLEAN.encode("cp1252"), encoding="cp1252") == ROWS
+    assert read("a,b;c\n1,2;3", separator=";") == [{"a,b": "1,2", "c": "3"}]
+    assert read("NAME,id\nZoë,1", ("id", "name")) == ROWS[:1]
+    assert read("1,Zoë", ("id", "name"), header=False) == ROWS[:1]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "said"),
+    [
+        (CLEAN.encode("cp1252"), (), "line 2 is not utf-8.*--encoding"),
+        ("a,b;c\n", (), "line 1 may be separated by"),
+        ("A title\na,b\n", (), "line 2 has 2 fields for 1"),
+        ('a,b\n"1\n1",2\n3\n', (), "line 4 has 1 fields for 2"),
+        ("a,b\n1,2\na,b\n", (), "line 3 repeats the header"),
+        ('a,b\n1,"open\n2,3\n', (), "line 2: .*Close each quote"),
+        ("a,a\n1,2\n", (), "line 1 must name each column once"),
+        ("1,Zoë\n", ("id", "name"), "line 1, the header.*--no-header"),
+        ("id\n1\n", ("id", "name"), "differ in 'name'"),
+        ('{"a": 1}\n\n{"a":\n', (), "line 3: .*jq -c"),
+        ('[{"a": 1}]', (), "line 1: .*one whole JSON object"),
+    ],
+)
+def test_what_is_ambiguous_or_malformed_is_refused_with_its_line(content, columns, said):
+    with pytest.raises(InvalidError, match=said):
+        read(content, columns)
+
+
+@pytest.fixture
+def target(brokers, tmp_path, monkeypatch):
+    """The cluster, and a command runner in a folder of files."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "one.csv").write_text(CLEAN)
+    (tmp_path / "two.jsonl").write_text('{"name": "big", "id": 12345678901234567890123.10}\r\n')
+    with Cluster(brokers.address) as cluster:
+        cluster.run = lambda *args, **options: CliRunner().invoke(
+            app, ["journals", *args, "--address", brokers.address], **options
+        )
+        cluster.new = lambda **fields: cluster.create(uuid.uuid4().hex, **fields)
+        yield cluster
+
+
+def by_id(messages):
+    return sorted(messages, key=lambda message: str(message["id"]))
+
+
+def test_either_format_loads_into_either_kind_of_journal_once(target):
+    as_csv, as_json = target.new(partitions=2, **CSV), target.new(partitions=2)
+    for selector in (as_csv, as_json):
+        for word in ("loaded 2", "already loaded"):
+            result = target.run("load", "one.csv", "two.jsonl", "-l", selector, "--key", "id")
+            assert result.stdout.startswith(f"one.csv: {word}"), result.exception
+    big = {"id": "12345678901234567890123.10", "name": "big"}
+    assert by_id(target.read(as_csv)) == by_id([*ROWS, big])
+    ids = [bytes(m["id"]) for m in target.read(as_json, dict[str, msgspec.Raw])]
+    assert sorted(ids) == [b'"1"', b'"2"', big["id"].encode()]
+    target.run("load", "one.csv", "-l", as_csv, "--again")
+    assert by_id(target.read(as_csv)) == by_id([*ROWS, *ROWS, big])
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "after"),
+    [
+        (Publisher, "send_encoded", True),
+        (FileStore, "put", False),
+        (FileStore, "put", True),
+        (Publisher, "acknowledge", True),
+    ],
+)
+def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
+    target, tmp_path, monkeypatch, owner, step, after
+):
+    rows = [{"id": str(number), "name": "x" * 50} for number in range(1000)]
+    (tmp_path / "long.csv").write_text(
+        "id,name\n" + "".join(f"{r['id']},{r['name']}\n" for r in rows)
+    )
+    monkeypatch.setattr(load, "BATCH_BYTES", 10_000)
+    selector, real = target.new(partitions=3), getattr(owner, step)
+
+    async def fail_soon(*args, **options):
+        await real(*args, **options)
+        raise UnavailableError("the connection broke")
+
+    def fail(store, key, content, **options):
+        if after or not key.startswith(load.RECEIPTS):
+            real(store, key, content, **options)
+        if key.startswith(load.RECEIPTS):
+            raise UnavailableError("the connection broke")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, fail if owner is FileStore else fail_soon)
+        assert "run this again" in str(target.run("load", "long.csv", "-l", selector).exception)
+    assert len(list(target.read(selector))) == 1000 * (step == "acknowledge")
+    assert target.run("load", "long.csv", "-l", selector).exit_code == 0
+    assert by_id(target.read(selector)) == by_id(rows)
+
+
+def test_one_bad_file_keeps_all_out(target, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"id": 1}\n{"name": "no id"}\n')
+    selector = target.new()
+    error = target.run("load", "one.csv", "bad.jsonl", "-l", selector, "--key=id").exception
+    assert str(error) == "bad.jsonl: line 2 has no field 'id': check --key (nothing was loaded)"
+    assert list(target.flush(selector).values()) == [0]
+
+
+def test_attached_uuids_make_a_repeated_append_harmless(target):
+    def attach(*options):
+        return CliRunner().invoke(
+            app, ["attach-uuids", *options], input=b"id,name\r\n1,100%\r\n\r\n2,b"
+        )
+
+    selector, stamped = target.new(**CSV), attach("--skip-header").stdout_bytes
+    for _ in range(2):
+        assert target.run("append", "-l", selector, "-f", "lines", input=stamped).exit_code == 0
+    assert list(target.read(selector, tuple[int, str])) == [(1, "100%"), (2, "b")]
+    assert attach("--template", "{{ .Line }}%{{.UUID}}\n").stdout.startswith("id,name%")
+    assert attach("--template", "{{.Other}}").exit_code == 2
+    assert "line 1 is too long" in str(attach("--max-length", "3").exception)
