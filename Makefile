@@ -13,13 +13,14 @@ export DEMO_INPUT := $(value INPUT)
 export DEMO_STORE := $(value STORE)
 unexport INPUT STORE
 
-.PHONY: help install demo test lint bench soak simulate constraints
+.PHONY: help install demo test lint bench soak simulate interop constraints
 
 help:
 	@echo "make demo [INPUT=path] [STORE=url]   count words through journals, a consumer and Spark"
 	@echo "make test                            lint, types and every test"
 	@echo "make install                         put the tidings command in $(BIN)"
 	@echo "make bench | soak | simulate         benchmarks | real faults | simulated faults"
+	@echo "make interop GAZETTE=folder          test beside the gazctl and gazette there"
 	@echo "make constraints                     pin what pyproject.toml now needs"
 
 install: .venv/installed
@@ -46,6 +47,9 @@ soak: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulator $(ARGS)
+
+interop: .venv/installed-dev
+	$(BIN)/python -m pytest tests/interop/against_gazette.py $(ARGS)
 
 # Pins that still fit are kept. ARGS=--upgrade moves them all.
 constraints: .venv/created

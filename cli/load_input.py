@@ -20,7 +20,7 @@ SEPARATORS: Final = ",;\t|"
 
 _HINT: Final = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # A first line that Excel understands.
 _QUOTED: Final = re.compile(r'"[^"]*(?:"|$)')
-_UNDECODED: Final = re.compile("[\udc80-\udcff\0]")
+_UNDECODED: Final = re.compile("[\udc80-\udcff]")
 _FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
@@ -57,6 +57,8 @@ def _lines(file: BinaryIO, legacy: str | None) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(lambda: text.readline(RECORD_BYTES_MAX), ""), 1):
             if len(line) >= RECORD_BYTES_MAX:
                 raise InvalidError(f"line {number} is over {RECORD_BYTES_MAX >> 20} MiB: split it")
+            if "\0" in line:
+                raise InvalidError(f"line {number} has a zero byte: remove it, if this is text")
             if _UNDECODED.search(line):
                 raise InvalidError(
                     f"line {number} is not {encoding} text: save the file as UTF-8, or name its "
@@ -89,7 +91,9 @@ def _from_csv(
 ) -> Numbered:
     hint = _HINT.fullmatch(first[1])
     separator = given.separator or (hint[1] if hint else _separator(*first))
-    rows = _rows(rest if hint else chain([first], rest), separator)
+    bare = _QUOTED.sub("", first[1])
+    spaced = bare.count(f"{separator} ") == bare.count(separator) > 0  # As people type it.
+    rows = _rows(rest if hint else chain([first], rest), separator, spaced)
     if not given.header and not columns:
         raise InvalidError("--no-header needs journals whose schema names their columns")
     names, header = list(columns), None
@@ -97,6 +101,8 @@ def _from_csv(
         header = _trimmed(found[1])
         names = _names(found[0], header, columns)
     for number, row in rows:
+        if len(names) == 1 and row[0].startswith('{"'):
+            raise InvalidError(f"line {number} is JSON, but line {first[0]} is not: remove that")
         if len(row) < len(names) or any(row[len(names) :]):
             raise InvalidError(
                 f"line {number} has {len(row)} fields for {len(names)} columns: quote a field that "
@@ -123,7 +129,9 @@ def _separator(number: int, line: str) -> str:
     return found[0] if found else ","
 
 
-def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    lines: Iterator[tuple[int, str]], separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     numbers: list[int] = []  # Of the lines of the row being read.
 
     def texts() -> Iterator[str]:
@@ -132,7 +140,7 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[in
             yield line
 
     try:
-        for row in csv.reader(texts(), delimiter=separator, strict=True):
+        for row in csv.reader(texts(), delimiter=separator, skipinitialspace=spaced, strict=True):
             if any(cell.strip() for cell in row):
                 yield numbers[0], row
             numbers.clear()

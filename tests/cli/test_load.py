@@ -34,6 +34,7 @@ def read(content, columns=(), **dialect):
         'id,name\r\n1,Zoë\r\n2,"two\nlines, ""quoted"""\r\n',
         'id,name\r1,Zoë\r2,"two\nlines, ""quoted"""\r',
         '\n id ; name \n\n1;Zoë\n;\n2;"two\nlines, ""quoted"""\n\n',
+        'id, name\n1, Zoë\n2, "two\nlines, ""quoted"""\n',
         'sep=:\nid:name\n1:Zoë\n2:"two\nlines, ""quoted"""',
         'id\tname\t\t\n1\tZoë\t\t\n2\t"two\nlines, ""quoted"""\t\t\n',
     ],
@@ -62,6 +63,8 @@ def test_options_and_a_schema_settle_what_a_file_leaves_open():
         ("1,Zoë\n", ("id", "name"), "line 1, the header.*--no-header"),
         ("id\n1\n", ("id", "name"), "differ in 'name'"),
         ('{"a": 1}\n\n{"a":\n', (), "line 3: .*jq -c"),
+        ('# A note\n{"a": 1}\n', (), "line 2 is JSON, but line 1 is not"),
+        ("a\n1\0\n", (), "line 2 has a zero byte"),
         ('[{"a": 1}]', (), "line 1: .*one whole JSON object"),
     ],
 )
