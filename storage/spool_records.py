@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from ..protocol.epochs import Epoch, Target
 from ..protocol.tally import Entry, Tally
 
-SPOOL_VERSION: Final = 1
+SPOOL_VERSION: Final = 1  # A later one must also change how its first record is summed.
 SIGNATURE: Final = b"tidings spool\n\x00" + bytes([SPOOL_VERSION])
 NOTE_BYTES_MAX: Final = 8 << 20
 HEADER: Final = struct.Struct("<QIIQQQ")

@@ -73,13 +73,14 @@ def _recover(disk: Disk, segments: list[Segment]) -> Spool | None:
 def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spool | None:
     size = file.size()
     signature = file.read(0, len(SIGNATURE))
-    if signature[:-1] == SIGNATURE[:-1] and signature[-1] > SPOOL_VERSION:
+    records = scan(file, len(SIGNATURE), size)
+    header, note, _ = next(records, (None, b"", b""))
+    # No sum covers the version. If a sound record of ours follows a higher one, that is damage.
+    if header is None and signature[:-1] == SIGNATURE[:-1] and signature[-1] > SPOOL_VERSION:
         raise InvalidError(
             f"spool file {segment.name} has format version {signature[-1]}, and this release "
             f"reads up to {SPOOL_VERSION}. Start the release that wrote it."
         )
-    records = scan(file, len(SIGNATURE), size)
-    header, note, _ = next(records, (None, b"", b""))
     if header is None or header.begin != segment.begin:
         return _without_preamble(disk, file, segment, spool)
     preamble = decode_preamble(note)

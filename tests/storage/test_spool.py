@@ -177,3 +177,10 @@ def test_a_damaged_start_of_a_file_with_committed_bytes_is_no_cut_roll(tmp_path,
     path = tmp_path / spool.segments[1].name
     path.write_bytes(path.read_bytes().replace(b"a/journal", b"a/jOurnal"))
     assert recover_spools(spool.disk)[0].grade == Grade.UNUSABLE
+
+
+def test_a_flipped_bit_in_the_version_is_not_taken_for_a_later_format(tmp_path):
+    disk, path, _ = two_appends(tmp_path)
+    path.write_bytes(path.read_bytes().replace(SIGNATURE, SIGNATURE[:-1] + b"\x09"))
+    (spool,) = recover_spools(disk)
+    assert (spool.grade, spool.end) == (Grade.CLEAN, 111)
