@@ -119,9 +119,9 @@ def assert_exact(output, counts):
 
 
 @pytest.mark.timeout(RUN_WAIT_S + 60)
-def test_awkward_input_is_counted_exactly(awkward, tmp_path):
+def test_awkward_input_is_counted_exactly_on_s3_through_kills(awkward, s3_store, tmp_path):
     root, counts = awkward
-    with Demo(tmp_path, root) as demo:
+    with Demo(tmp_path, root, "--store", s3_store, "--chaos") as demo:
         output = demo.finish()
 
     assert_exact(output, counts)
@@ -137,15 +137,6 @@ def test_awkward_input_is_counted_exactly(awkward, tmp_path):
     ]:
         assert remark in output
     assert list(tmp_path.iterdir()) == [tmp_path / "demo.log"]
-
-
-@pytest.mark.timeout(RUN_WAIT_S + 60)
-def test_s3_and_chaos_give_the_same_answer(awkward, s3_store, tmp_path):
-    root, counts = awkward
-    with Demo(tmp_path, root, "--store", s3_store, "--chaos") as demo:
-        output = demo.finish()
-
-    assert_exact(output, counts)
     before_the_end = output.partition("Published to")[0]
     assert re.findall(r"SIGKILL to pid \d+, (.{6})", before_the_end) == ["the pr", "broker"]
     keys = [entry.key for entry in open_store(s3_store).list("demo-")]

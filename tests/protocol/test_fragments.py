@@ -103,7 +103,7 @@ def test_of_two_copies_the_first_stays():
     assert [found.store for found in inventory.fragments] == ["first"]
 
 
-def test_markers_move_the_end_and_explain_holes_but_cover_nothing():
+def test_markers_move_the_end_and_explain_holes_and_only_a_pruned_one_covers():
     start, pruned, gap = Marker("start", 0, 0), Marker("pruned", 0, 5), Marker("gap", 9, 100)
     inventory = Inventory([fragment(5, 9)], [gap, start])
     inventory.add(pruned)
@@ -118,4 +118,5 @@ def test_markers_move_the_end_and_explain_holes_but_cover_nothing():
         gap,
         None,
     ]
-    assert not inventory.covers(0, 9)
+    assert inventory.covers(0, 9)
+    assert not inventory.covers(0, 10)

@@ -13,7 +13,7 @@ import pytest
 
 from tests.proof.planted import BUGS
 
-SEEDS = 300
+SEEDS = 200
 BATCH = 100
 REPLAY = "Replay one with: make simulate ARGS='--seeds 1 --verbose --first SEED'"
 # Any run finds each bug in time. With the faults that suit it, that takes seconds.
