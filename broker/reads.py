@@ -82,11 +82,7 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
     if run := inventory.run(offset, FRAGMENTS_AHEAD):
         return await _stored(held, run)
     if (marker := inventory.marker_at(offset)) and marker.kind == "pruned":
-        raise GapError(
-            f"offsets {offset} to {marker.end} of {held.name} {marker.cause}. "
-            f"Read on from {marker.end}.",
-            marker.end,
-        )
+        raise GapError.at(held.name, offset, marker.end, marker.cause)
     following = inventory.next_begin(offset)
     if settled or (following is not None and (ledger.lost or not ledger.number)):
         raise _gap(held, ledger, floor, inventory, offset)
@@ -108,9 +104,7 @@ def _gap(held: Holdings, ledger: Ledger, floor: int, inventory: Inventory, offse
     resume = min(begin for begin in later if begin is not None and begin > offset)
     marker = inventory.marker_at(offset) or Inventory(markers=ledger.markers).marker_at(offset)
     cause = marker.cause if marker else "are missing from its store"
-    return GapError(
-        f"offsets {offset} to {resume} of {held.name} {cause}. Read on from {resume}.", resume
-    )
+    return GapError.at(held.name, offset, resume, cause)
 
 
 async def _borrow(held: Holdings, seat: str, offset: int) -> Sequence[Body]:

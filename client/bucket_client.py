@@ -89,10 +89,7 @@ def _hole(journal: str, inventory: Inventory, offset: int) -> GapError | Unavail
     following = inventory.next_begin(offset)
     if marker := inventory.marker_at(offset):
         resume = min(marker.end, following or marker.end)
-        return GapError(
-            f"offsets {offset} to {resume} of {journal} {marker.cause}. Read on from {resume}.",
-            resume,
-        )
+        return GapError.at(journal, offset, resume, marker.cause)
     later = [following, *(each.begin for each in inventory.markers if each.begin > offset)]
     if (resume := min(filter(None, later), default=0)) == 0:
         return None
@@ -101,7 +98,7 @@ def _hole(journal: str, inventory: Inventory, offset: int) -> GapError | Unavail
     if offset < min(
         [*(f.begin for f in inventory.fragments[:1]), *(m.begin for m in inventory.markers)]
     ):
-        return GapError(f"{where} lie before its first file. Read on from {resume}.", resume)
+        return GapError.at(journal, offset, resume, "lie before its first file")
     return UnavailableError(
         f"{where} have no file and no marker: they are not yet uploaded, or were deleted. "
         "`tidings journals verify` on its cluster tells which."

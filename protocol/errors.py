@@ -91,6 +91,12 @@ class GapError(TidingsError):
         super().__init__(message)
         self.resume = resume
 
+    @classmethod
+    def at(cls, journal: str, offset: int, resume: int, cause: str) -> "GapError":
+        return cls(
+            f"offsets {offset} to {resume} of {journal} {cause}. Read on from {resume}.", resume
+        )
+
 
 class ProgramError(TidingsError):
     """A program that Tidings runs, such as etcd or Java, is missing and could not be installed."""
