@@ -5,6 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	&& echo $$python && break; done)
 
 BIN := .venv/bin
+CLOUDS := .[azure,gcs]
 UV := $(BIN)/uv pip
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
@@ -13,7 +14,7 @@ export DEMO_INPUT := $(value INPUT)
 export DEMO_STORE := $(value STORE)
 unexport INPUT STORE
 
-.PHONY: help install demo test lint bench soak simulate interop constraints
+.PHONY: help install demo test lint bench soak simulate interop clouds fuzz constraints
 
 help:
 	@echo "make demo [INPUT=path] [STORE=url]   count words through journals, a consumer and Spark"
@@ -21,6 +22,7 @@ help:
 	@echo "make install                         put the tidings command in $(BIN)"
 	@echo "make bench | soak | simulate         benchmarks | real faults | simulated faults"
 	@echo "make interop GAZETTE=folder          test beside the gazctl and gazette there"
+	@echo "make clouds | fuzz                   GCS and Azure on their emulators | fuzz the parsers"
 	@echo "make constraints                     pin what pyproject.toml now needs"
 
 install: .venv/installed
@@ -51,9 +53,15 @@ simulate: .venv/installed-dev
 interop: .venv/installed-dev
 	$(BIN)/python -m pytest tests/interop/against_gazette.py $(ARGS)
 
+clouds: .venv/installed-clouds
+	$(BIN)/python -m pytest tests/storage/against_emulators.py $(ARGS)
+
+fuzz: .venv/installed-fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 # Pins that still fit are kept. ARGS=--upgrade moves them all.
 constraints: .venv/created
-	$(UV) compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+	$(UV) compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
 
 .venv/created:
@@ -79,3 +87,9 @@ endef
 
 .venv/installed-dev: .venv/created pyproject.toml constraints.txt
 	$(call install,.[dev])
+
+.venv/installed-clouds: .venv/installed-dev
+	$(call install,$(CLOUDS))
+
+.venv/installed-fuzz: .venv/installed-dev
+	$(call install,.[fuzz])

@@ -38,7 +38,7 @@ app.command()(sql.sql)
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it remarks on every fork.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         try:
             app()

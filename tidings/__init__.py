@@ -4,7 +4,12 @@ Each name is imported on first use, so that `import tidings` costs nothing.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# With it, gRPC restarts its threads between fork and exec, where they can crash a child such as
+# Spark's JVM. A client is of no use in a forked child in any case.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 if TYPE_CHECKING:
     from .client.blocking import Client
