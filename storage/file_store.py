@@ -3,14 +3,22 @@
 import contextlib
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Final
-from urllib.parse import unquote, urlsplit
 
-from ..protocol.errors import InvalidError, NotFoundError, StoreError
-from .interface import PARTIAL_PREFIX, Entry, check_key, check_prefix, guarded
+from ..protocol.errors import InvalidError, StoreError
+from .interface import (
+    PARTIAL_PREFIX,
+    Entry,
+    check_key,
+    check_prefix,
+    copy_through,
+    guarded,
+    not_found,
+)
+from .uploads import uploading
+from .urls import parse_url
 
 COPY_BYTES: Final = 1 << 20
 _ABSENT: Final = (FileNotFoundError, NotADirectoryError)
@@ -18,43 +26,57 @@ _ABSENT: Final = (FileNotFoundError, NotADirectoryError)
 
 class FileStore:
     def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        path = unquote(parts.path, errors="surrogateescape")
-        if parts.netloc or not path.startswith("/") or ".." in path.split("/") or "\0" in path:
+        parts = parse_url(url)
+        path = parts.path
+        if parts.host or not path.startswith("/") or ".." in path.split("/") or "\0" in path:
             raise InvalidError(
                 "a file store needs three slashes and an absolute path without `..`, "
                 "as in file:///var/tidings/"
             )
-        if parts.query or parts.fragment:
-            raise InvalidError("a file store takes no arguments: write ? as %3F, and # as %23")
+        if parts.arguments:
+            raise InvalidError(
+                "a file store takes no arguments but find and replace: write ? as %3F"
+            )
         self.url = url
         self._root = Path(path)
+        if not self._root.name:
+            raise InvalidError(
+                "file:/// would be this machine's root folder, as there is no file root like "
+                "Gazette's. Give the whole path, as in file:///var/tidings/"
+            )
 
     def put(self, key: str, content: bytes | BinaryIO, *, encoding: str = "") -> None:
         path = self._path(key)
-        partial = path.with_name(PARTIAL_PREFIX + secrets.token_hex(8))
-        with self._guard("write", key):
-            _make_directory(path.parent)
-            try:
-                with partial.open("xb") as file:
-                    if isinstance(content, bytes):
-                        file.write(content)
-                    else:
-                        shutil.copyfileobj(content, file, COPY_BYTES)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            except BaseException:
-                partial.unlink(missing_ok=True)
-                raise
-            _sync_directory(path.parent)
+        with (
+            uploading(content) as upload,
+            self._guard("write", key),
+            _replacing(path) as partial,
+            partial.open("xb") as file,
+        ):
+            while block := upload.read(COPY_BYTES):
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def copy(self, source_key: str, key: str, *, encoding: str = "") -> None:
+        """A hard link, since no file changes in place. The source's mod_time moves with it."""
+        source, path = self._path(source_key), self._path(key)
+        if not self.exists(source_key):
+            raise not_found(self, source_key)
+        try:
+            with _replacing(path) as partial:
+                os.link(source, partial)
+                os.utime(partial)
+                _sync(partial)
+        except OSError:  # Not every file system has links. Any other fault will show again.
+            copy_through(self, source_key, key, encoding)
 
     def get(self, key: str) -> BinaryIO:
         with self._guard("read", key):
             try:
                 return guarded(self._path(key).open("rb"), lambda: self._guard("read", key))
             except (*_ABSENT, IsADirectoryError):
-                raise NotFoundError(f"{key} is not in the store {self.url}") from None
+                raise not_found(self, key) from None
 
     def list(self, prefix: str) -> Iterator[Entry]:
         check_prefix(prefix)
@@ -87,7 +109,7 @@ class FileStore:
         path = self._path(key)
         with self._guard("delete", key), contextlib.suppress(*_ABSENT):
             path.unlink()
-            _sync_directory(path.parent)
+            _sync(path.parent)
 
     def exists(self, key: str) -> bool:
         with self._guard("look for", key):
@@ -111,16 +133,29 @@ class FileStore:
             ) from error
 
 
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A hidden name for a new file, which durably becomes `path` unless the block fails."""
+    partial = path.with_name(PARTIAL_PREFIX + secrets.token_hex(8))
+    _make_directory(path.parent)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # Renaming one link of a file to another leaves both.
+    _sync(path.parent)
+
+
 def _make_directory(path: Path) -> None:
     """A new folder survives a power cut only once its parent is synced."""
     if not path.is_dir():
         _make_directory(path.parent)
         path.mkdir(exist_ok=True)
-        _sync_directory(path.parent)
+        _sync(path.parent)
 
 
-def _sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, Final, NamedTuple, Protocol, cast
 
-from ..protocol.errors import InvalidError, StoreError
+from ..protocol.errors import InvalidError, NotFoundError, StoreError
 
 KEY_BYTES_MAX: Final = 1024  # S3's limit.
 PARTIAL_PREFIX: Final = ".partial-"  # Spark and Hive pass over names that begin with a dot.
@@ -20,7 +20,8 @@ class Entry(NamedTuple):
 class Store(Protocol):
     """Objects under keys that are clean relative paths. Calls block, and are thread-safe.
 
-    A failure is a StoreError whose message holds no secret.
+    A failure is a StoreError whose message holds no secret. A store that can copy an object
+    without downloading it also has `copy(source_key, key, *, encoding="")`.
     """
 
     url: str
@@ -28,7 +29,8 @@ class Store(Protocol):
     def put(self, key: str, content: bytes | BinaryIO, *, encoding: str = "") -> None:
         """Create or replace an object. It appears whole or not at all, and is durable on return.
 
-        `encoding` is the Content-Encoding, for stores that keep one.
+        A stream need not seek, and is read in bounded memory. If reading it raises, so does this,
+        with the same error. `encoding` is the Content-Encoding, for stores that keep one.
         """
 
     def get(self, key: str) -> BinaryIO:
@@ -43,13 +45,33 @@ class Store(Protocol):
     def exists(self, key: str) -> bool: ...
 
     def signed_url(self, key: str, ttl_s: float) -> str:
-        """A URL from which the object can be read without credentials for `ttl_s`."""
+        """A URL from which the object can be read without credentials for `ttl_s`.
+
+        It is empty if the store cannot sign, and readers then open the store themselves.
+        """
 
 
 class TransientStoreError(StoreError):
     """A download failed in a way that a new attempt may not."""
 
     retryable = True
+
+
+def copy_within(store: Store, source_key: str, key: str, encoding: str) -> None:
+    if copy := getattr(store, "copy", None):
+        copy(source_key, key, encoding=encoding)
+    else:
+        copy_through(store, source_key, key, encoding)
+
+
+def copy_through(store: Store, source_key: str, key: str, encoding: str) -> None:
+    """Copy by way of this process."""
+    with store.get(source_key) as source:
+        store.put(key, source, encoding=encoding)
+
+
+def not_found(store: Store, key: str) -> NotFoundError:
+    return NotFoundError(f"{key} is not in the store {store.url}")
 
 
 def check_key(key: str) -> None:

@@ -1,25 +1,26 @@
 """A store in S3 or anything that speaks its API: `s3://bucket/dir/?endpoint=…&region=…`."""
 
 import contextlib
-import io
 import math
 import re
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO, Final
-from urllib.parse import parse_qsl, unquote, urlsplit
+from typing import TYPE_CHECKING, Any, BinaryIO, Final, cast
 
-from ..protocol.errors import InvalidError, NotFoundError, StoreError
-from .interface import Entry, TransientStoreError, check_key, check_prefix, guarded
+from ..protocol.errors import InvalidError, StoreError
+from .interface import Entry, TransientStoreError, check_key, check_prefix, guarded, not_found
+from .uploads import PART_BYTES, uploading
+from .urls import parse_url
 
 if TYPE_CHECKING:  # boto3 takes a third of a second to import, so it waits for the first request.
+    from boto3.s3.transfer import TransferConfig
     from mypy_boto3_s3 import S3Client
 
 CONNECT_WAIT_S: Final = 5.0
 READ_WAIT_S: Final = 30.0  # For the next bytes, not for the whole object.
 ATTEMPTS_MAX: Final = 4
 CONNECTIONS_MAX: Final = 32
-PART_BYTES: Final = 16 << 20  # A larger object goes in parts.
+COPY_PART_BYTES: Final = 64 << 20  # The server must copy one within READ_WAIT_S.
 PARTS_IN_FLIGHT_MAX: Final = 4
 SIGNATURE_TTL_S_MAX: Final = 7 * 24 * 3600  # S3's limit.
 
@@ -42,44 +43,35 @@ _REMEDIES: Final = {
 
 class S3Store:
     def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        if not re.fullmatch(r"[\w.-]{3,255}", parts.netloc, re.ASCII) or parts.fragment:
+        parts = parse_url(url)
+        if not re.fullmatch(r"[\w.-]{3,255}", parts.host, re.ASCII):
             raise InvalidError(
                 "an S3 store looks like s3://bucket/dir/. A host and port go in "
                 f"?endpoint=https://host:port, and credentials come from {_CREDENTIALS}"
             )
-        folder = unquote(parts.path).removeprefix("/")
-        self._folder = folder.removesuffix("/") + "/" if folder else ""
-        check_prefix(self._folder)
+        parts.check_arguments("an S3 store", _ARGUMENTS)
         self.url = url
-        self._bucket = parts.netloc
-        self._arguments = _parse_arguments(parts.query)
+        self._bucket, self._folder, self._arguments = parts.host, parts.folder(), parts.arguments
         self._made: S3Client | None = None
         self._making = threading.Lock()
 
     def put(self, key: str, content: bytes | BinaryIO, *, encoding: str = "") -> None:
-        from boto3.s3.transfer import TransferConfig
+        name, extra = self._name(key), self._extra(encoding)
+        with uploading(content) as upload, self._guard("write", key):
+            if (whole := upload.whole()) is not None:
+                self._client().put_object(Bucket=self._bucket, Key=name, Body=whole, **extra)
+            else:
+                file, config = cast(BinaryIO, upload), _in_parts(PART_BYTES)
+                self._client().upload_fileobj(file, self._bucket, name, extra, Config=config)
 
-        name = self._name(key)
-        extra: dict[str, Any] = {"ContentEncoding": encoding} if encoding else {}
-        extra |= {
-            s3: self._arguments[ours]
-            for ours, s3 in _UPLOAD_ARGUMENTS.items()
-            if ours in self._arguments
-        }
-        file = io.BytesIO(content) if isinstance(content, bytes) else content
-        with self._guard("write", key):
-            if file.seekable() and _remaining(file) <= PART_BYTES:
-                self._client().put_object(Bucket=self._bucket, Key=name, Body=file.read(), **extra)
-                return
-            config = TransferConfig(
-                multipart_threshold=PART_BYTES,
-                multipart_chunksize=PART_BYTES,
-                max_concurrency=PARTS_IN_FLIGHT_MAX,
-                preferred_transfer_client="classic",
-            )
-            config.max_in_memory_upload_chunks = PARTS_IN_FLIGHT_MAX
-            self._client().upload_fileobj(file, self._bucket, name, extra, Config=config)
+    def copy(self, source_key: str, key: str, *, encoding: str = "") -> None:
+        name, extra = self._name(key), self._extra(encoding) | {"MetadataDirective": "REPLACE"}
+        if not self.exists(source_key):
+            raise not_found(self, source_key)
+        with self._guard("copy", source_key):
+            source: Any = {"Bucket": self._bucket, "Key": self._name(source_key)}
+            config = _in_parts(COPY_PART_BYTES)
+            self._client().copy(source, self._bucket, name, extra, Config=config)
 
     def get(self, key: str) -> BinaryIO:
         name = self._name(key)
@@ -119,6 +111,11 @@ class S3Store:
         check_key(key)
         return self._folder + key
 
+    def _extra(self, encoding: str) -> dict[str, Any]:
+        given = self._arguments
+        extra = {s3: given[ours] for ours, s3 in _UPLOAD_ARGUMENTS.items() if ours in given}
+        return extra | ({"ContentEncoding": encoding} if encoding else {})
+
     def _client(self) -> "S3Client":
         import boto3
         from botocore.config import Config
@@ -157,8 +154,8 @@ class S3Store:
         except ClientError as error:
             detail = error.response.get("Error", {})
             code, message = detail.get("Code", ""), detail.get("Message", "").rstrip(".")
-            if code == "NoSuchKey":
-                raise NotFoundError(f"{key} is not in the store {self.url}") from None
+            if code == "NoSuchKey" or (code, verb) == ("404", "copy"):
+                raise not_found(self, key) from None
             remedy = _REMEDIES.get(code, "Check the store's health and the URL's arguments.")
             raise kind(f"{failed}: {message} ({code}). {remedy}") from error
         except NoCredentialsError as error:
@@ -168,25 +165,14 @@ class S3Store:
             raise kind(f"{failed}: {error}. Check the URL's arguments and the network.") from error
 
 
-def _parse_arguments(query: str) -> dict[str, str]:
-    """Errors repeat no value, since a mistaken one may be a secret."""
-    arguments = {name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)}
-    for name, value in arguments.items():
-        if name not in _ARGUMENTS:
-            raise InvalidError(
-                f"an S3 store takes no argument {name[:40]!r}, only {', '.join(_ARGUMENTS)}"
-            )
-        if not value:
-            raise InvalidError(f"the S3 store's argument {name} is empty: give it or leave it out")
-    endpoint = arguments.get("endpoint")
-    host = r"([a-z0-9.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
-    if endpoint and not re.fullmatch(rf"https?://{host}(/[\w./-]*)?", endpoint, re.IGNORECASE):
-        raise InvalidError("an S3 store's endpoint looks like https://host:port, with no password")
-    return arguments
+def _in_parts(part_bytes: int) -> "TransferConfig":
+    from boto3.s3.transfer import TransferConfig
 
-
-def _remaining(file: BinaryIO) -> int:
-    position = file.tell()
-    end = file.seek(0, io.SEEK_END)
-    file.seek(position)
-    return end - position
+    config = TransferConfig(
+        multipart_threshold=part_bytes,
+        multipart_chunksize=part_bytes,
+        max_concurrency=PARTS_IN_FLIGHT_MAX,
+        preferred_transfer_client="classic",
+    )
+    config.max_in_memory_upload_chunks = PARTS_IN_FLIGHT_MAX
+    return config

@@ -1,36 +1,80 @@
 """Opens a store by its URL."""
 
 import functools
+import re
 import secrets
 from collections.abc import Callable
 from typing import Final
-from urllib.parse import urlsplit
+from urllib.parse import unquote_plus
 
 from ..protocol.errors import InvalidError, StoreError
 from .file_store import FileStore
-from .interface import Entry, Store
+from .interface import Entry, Store, copy_within
+from .rewritten import RewrittenStore
 from .s3_store import S3Store
+from .urls import REWRITE_ARGUMENTS, URL_FORMS, parse_url
 
-__all__ = ["Entry", "Store", "check_store_url", "open_store", "probe_delete", "probe_store"]
+__all__ = [
+    "Entry",
+    "Store",
+    "check_store_url",
+    "copy_object",
+    "open_store",
+    "probe_delete",
+    "probe_store",
+    "register_store",
+]
 
 STORES_OPEN_MAX: Final = 256
-URL_LENGTH_MAX: Final = 2048
 PROBE_KEY: Final = "_tidings/health-check"
+ENTRY_POINTS: Final = "tidings.stores"
 
-# Making a store checks its URL and does no I/O.
-_KINDS: Final[dict[str, Callable[[str], Store]]] = {"file": FileStore, "s3": S3Store}
+Factory = Callable[[str], Store]
+
+_factories: Final[dict[str, Factory]] = {"file": FileStore, "s3": S3Store}
+
+
+def register_store(scheme: str, factory: Factory) -> None:
+    """Open URLs of `scheme` with `factory(url)`, in this process.
+
+    The factory checks the URL, raising InvalidError, and does no I/O. Other processes, such as
+    brokers, find it as the entry point named `scheme` in the group `tidings.stores`.
+    """
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*", scheme):
+        raise InvalidError(f"{scheme!r} cannot be a scheme: use lower case, as in `my-store`")
+    if _factories.setdefault(scheme, factory) is not factory:
+        raise InvalidError(f"another kind of store has the scheme {scheme}: choose a new one")
+
+
+def _find_factory(scheme: str) -> Factory:
+    if scheme in _factories:
+        return _factories[scheme]
+    from importlib.metadata import entry_points  # Slow to import, and seldom needed.
+
+    for point in entry_points(group=ENTRY_POINTS, name=scheme):
+        try:
+            return _factories.setdefault(scheme, point.load())
+        except Exception as error:
+            raise InvalidError(
+                f"cannot load {point.value}, which opens {scheme}:// stores: {error!r}. "
+                "Repair or reinstall its package."
+            ) from error
+    raise InvalidError(f"{URL_FORMS}. Any other kind needs an entry point in {ENTRY_POINTS}")
 
 
 def _make_store(url: str) -> Store:
-    if len(url) > URL_LENGTH_MAX or not url.isprintable():
-        raise InvalidError(f"a store's URL is printable, and at most {URL_LENGTH_MAX} characters")
-    try:
-        kind = _KINDS[urlsplit(url).scheme]
-    except (KeyError, ValueError):
-        raise InvalidError(
-            "a store's URL looks like file:///absolute/dir/ or s3://bucket/dir/"
-        ) from None
-    return kind(url)
+    parts = parse_url(url)
+    factory = _find_factory(parts.scheme)
+    if parts.arguments.keys().isdisjoint(REWRITE_ARGUMENTS):
+        return factory(url)
+    place, _, query = url.partition("?")
+    kept = "&".join(
+        pair
+        for pair in query.split("&")
+        if unquote_plus(pair.partition("=")[0]).lower() not in REWRITE_ARGUMENTS
+    )
+    find, replace = (parts.arguments.get(name, "") for name in REWRITE_ARGUMENTS)
+    return RewrittenStore(url, factory(f"{place}?{kept}" if kept else place), find, replace)
 
 
 def check_store_url(url: str) -> None:
@@ -42,6 +86,11 @@ def check_store_url(url: str) -> None:
 def open_store(url: str) -> Store:
     """The process's one store for `url`, so that connections are shared."""
     return _make_store(url)
+
+
+def copy_object(store_url: str, source_key: str, key: str, encoding: str = "") -> None:
+    """Do as `put` would with the source's bytes, in the server if it can; else NotFoundError."""
+    copy_within(open_store(store_url), source_key, key, encoding)
 
 
 def probe_store(url: str) -> None:

@@ -1,16 +1,20 @@
 """What every kind of store must do."""
 
+import gzip
 import io
 import random
 import time
+import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.storage.streams import Stream
 from tidings.protocol.errors import InvalidError, NotFoundError
-from tidings.storage.s3_store import PART_BYTES
 from tidings.storage.signed import open_signed
-from tidings.storage.stores import open_store, probe_store
+from tidings.storage.stores import copy_object, open_store, probe_store
+from tidings.storage.uploads import PART_BYTES
 
 
 @pytest.fixture
@@ -75,6 +79,74 @@ def test_a_put_that_fails_midway_changes_nothing(store):
     assert keys(store) == ["key"]
 
 
+@pytest.mark.parametrize("size", [0, 100_001, PART_BYTES])
+def test_a_stream_need_not_seek_or_fill_a_read(store, size):
+    stream = Stream(size)
+    store.put("key", stream)
+    assert zlib.crc32(content_of(store, "key")) == stream.sum
+    assert [entry.size for entry in store.list("")] == [size]
+
+
+@pytest.mark.parametrize("size", [10, PART_BYTES + 10])
+def test_a_streams_own_error_comes_out_and_leaves_nothing(store, size):
+    error = ConnectionResetError("which a store could take for its own")
+    with pytest.raises(ConnectionResetError) as raised:
+        store.put("key", Stream(size, error))
+    assert raised.value is error
+    assert keys(store) == []
+
+
+def test_a_long_stream_is_put_copied_and_read_in_bounded_memory(store):
+    store.put("warm", b"")  # Imports are slow while memory is traced.
+    stream, total = Stream(110_000_000), 0
+    tracemalloc.start()
+    try:
+        store.put("long", stream)
+        copy_object(store.url, "long", "copy")
+        with store.get("copy") as file:
+            while block := file.read(1 << 20):
+                total = zlib.crc32(block, total)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        store.delete("long")
+        store.delete("copy")
+    assert total == stream.sum
+    assert peak < 80_000_000
+
+
+def test_a_copy_replaces_can_be_repeated_and_outlives_its_source(store):
+    source, key = "_tidings/é 50%2F+&?#", "a/day=1/é 50%2F+&?#"
+    store.put(source, b"new")
+    store.put(key, b"old")
+    copy_object(store.url, source, key)
+    copy_object(store.url, source, key)
+    store.put(source, b"newer")
+    store.delete(source)
+    assert content_of(store, key) == b"new"
+    assert keys(store) == [key]
+
+
+@pytest.mark.parametrize("source", ["absent", "folder"])
+def test_a_copy_of_nothing_is_not_found_and_changes_nothing(store, source):
+    store.put("folder/key", b"old")
+    with pytest.raises(NotFoundError, match=source):
+        copy_object(store.url, source, "folder/key")
+    assert content_of(store, "folder/key") == b"old"
+
+
+def test_an_object_with_an_encoding_comes_back_as_stored(store):
+    packed = gzip.compress(b"hello" * 100)
+    store.put("put", packed, encoding="gzip")
+    store.put("plain", packed)
+    copy_object(store.url, "plain", "copied", "gzip")
+    copy_object(store.url, "put", "copied-again", "gzip")
+    for key in ("put", "copied", "copied-again"):
+        assert content_of(store, key) == packed
+        with open_signed(store.signed_url(key, 600)) as file:
+            assert file.read() == packed
+
+
 def test_racing_puts_leave_one_of_them_whole(store):
     contents = [bytes([writer]) * 200_000 for writer in range(8)]
     with ThreadPoolExecutor(8) as pool:
@@ -131,6 +203,7 @@ def test_a_key_cannot_leave_the_store(store, key):
     for call in (
         lambda: store.put(key, b"x"),
         lambda: store.get(key),
+        lambda: copy_object(store.url, key, "copy"),
         lambda: store.delete(key),
         lambda: store.exists(key),
         lambda: store.signed_url(key, 60),
