@@ -7,7 +7,6 @@ import base64
 import binascii
 import codecs
 import random
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Final, Literal, NamedTuple
@@ -15,6 +14,7 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 
 from ..protocol.errors import InvalidError
+from ..protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
 from ..protocol.records import RECORD_BYTES_MAX
@@ -23,8 +23,6 @@ from ..protocol.yaml_tree import wide_encoding
 
 Mapping = Literal["random", "modulo", "rendezvous", "direct"]
 
-FIXED_MAGIC: Final = b"\x66\x33\x93\x36"
-FIXED_HEADER: Final = struct.Struct("<4sI")
 TEXT: Final = "text/plain"
 
 _JSON: Final = msgspec.json.Decoder(msgspec.Raw)

@@ -6,13 +6,13 @@ receipt only writes those again.
 """
 
 import hashlib
-from collections import deque
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, Final
+from typing import Any, BinaryIO, Final, NamedTuple
 
 import msgspec
 
@@ -29,10 +29,13 @@ from ..protocol.errors import (
 )
 from ..protocol.framing import RecordError, framing_for
 from ..protocol.labels import Selector
-from ..protocol.specs import CSV, JournalSpec
+from ..protocol.loose_values import ABSENT, AvroValues, ProtobufValues
+from ..protocol.names import quote
+from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 from ..storage.stores import open_store
-from .journals_common import opened_input, tell
+from .journals_common import opened_input
 from .load_input import Dialect, read_messages
+from .progress import progress
 
 RECEIPTS: Final = "_tidings/loads/"
 RECEIPT_VERSION: Final = 1
@@ -47,6 +50,14 @@ class Receipt(msgspec.Struct):
     intents: dict[str, bytes] = {}
 
 
+class _Target(NamedTuple):
+    """What the journals make of a file's fields."""
+
+    columns: tuple[str, ...] = ()
+    optional: frozenset[str] = frozenset()
+    value: Callable[[str, Any], object] | None = None  # None takes them as they are.
+
+
 class Loader:
     def __init__(
         self, client: Client, selector: str, key: str | None, dialect: Dialect, again: bool
@@ -54,18 +65,21 @@ class Loader:
         self._client, self._key, self._dialect, self._again = client, key, dialect, again
         self._selector = str(Selector.parse(selector))
         self._specs = [journal.spec for journal in client.select(selector)]
-        self._columns = _shared_columns(self._specs)
-        self._store = open_store(client.run(client.core.directory.describe()).store)
+        self._target = _shared_target(self._specs)
+        store = client.run(client.core.directory.describe()).store
+        self._store = open_store(store or _own_store(self._specs[0]))
         self._encoder = Encoder()
 
     def load(self, paths: Sequence[str]) -> None:
         """All files are checked before any is written."""
         for path in paths:
-            tell(f"checking {path}")
-            with _reading(path, "nothing was loaded") as file:
-                deque(self._batches(file), maxlen=0)
+            with (
+                _reading(path, "nothing was loaded") as file,
+                _following(file, f"checking {Path(path).name}") as follow,
+            ):
+                for _ in self._batches(file):
+                    follow()
         for number, path in enumerate(paths):
-            tell(f"loading {path}")
             with _reading(path, f"{number} file(s) before it are loaded: run this again") as file:
                 print(f"{path}: {self._load(Path(path).name, file)}", flush=True)
 
@@ -79,9 +93,11 @@ class Loader:
             if not self._again:
                 return f"already loaded, with {receipt.messages:,} messages"
         count = 0
-        for size, writes in self._batches(file):
-            run(publisher.send_encoded(writes, pending=True))
-            count += size
+        with _following(file, f"loading {name}") as follow:
+            for size, writes in self._batches(file):
+                run(publisher.send_encoded(writes, pending=True))
+                count += size
+                follow()
         run(publisher.flush())
         if self._receipt(key) != receipt:
             run(publisher.roll_back())
@@ -104,7 +120,7 @@ class Loader:
         return receipt
 
     def _batches(self, file: BinaryIO) -> Iterator[tuple[int, list[Encoded]]]:
-        numbered = read_messages(file, self._columns, self._dialect)
+        numbered = read_messages(file, self._target.columns, self._dialect, self._target.optional)
         while True:
             batch: list[tuple[int, dict[str, Any]]] = []
             limit = file.tell() + BATCH_BYTES
@@ -112,7 +128,7 @@ class Loader:
                 batch += step
             if not batch:
                 return
-            messages = [_parsed(each) if self._columns else each for _, each in batch]
+            messages = [self._typed(*each) for each in batch]
             for number, message in batch if self._key else ():
                 if self._key not in message:
                     raise InvalidError(f"line {number} has no field {self._key!r}: check --key")
@@ -122,8 +138,34 @@ class Loader:
             except RecordError as error:
                 raise InvalidError(f"line {batch[error.index][0]}: {error}") from None
 
+    def _typed(self, number: int, fields: dict[str, Any]) -> dict[str, Any]:
+        if (convert := self._target.value) is None:
+            return fields
+        message = {}
+        for name, given in fields.items():
+            try:
+                if (value := convert(name, given)) is not ABSENT:
+                    message[name] = value
+            except (ValueError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
+                raise InvalidError(f"line {number}: field {quote(name)}: {error}") from None
+        return message
+
     def _key_of(self, message: dict[str, Any]) -> object:
-        return _value(message[self._key or ""])
+        return _value(message.get(self._key or "", ""))
+
+
+@contextmanager
+def _following(file: BinaryIO, label: str) -> Iterator[Callable[[], None]]:
+    """A progress bar, and a function that moves it to the file's position."""
+    shown = 0
+    with progress(label, file.seek(0, os.SEEK_END)) as advance:
+
+        def follow() -> None:
+            nonlocal shown
+            advance(file.tell() - shown)
+            shown = file.tell()
+
+        yield follow
 
 
 @contextmanager
@@ -145,11 +187,21 @@ def _value(value: Any) -> Any:
     return text.decode() if text[:1] in b"-0123456789" else msgspec.json.decode(text)
 
 
-def _parsed(message: dict[str, Any]) -> dict[str, Any]:
-    return {name: _value(value) for name, value in message.items()}
+def _decoded(_: str, value: Any) -> object:
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
 
 
-def _shared_columns(specs: Sequence[JournalSpec]) -> tuple[str, ...]:
+def _own_store(spec: JournalSpec) -> str:
+    """Gazette has no store for the whole cluster, and its file:// stores are its brokers' own."""
+    if not spec.fragment.stores or spec.fragment.stores[0].startswith("file:"):
+        raise InvalidError(
+            f"there is no store for receipts, as the cluster names none and journal {spec.name} "
+            "has none that this command can reach: list a bucket first in its fragment.stores"
+        )
+    return spec.fragment.stores[0]
+
+
+def _shared_target(specs: Sequence[JournalSpec]) -> _Target:
     for spec in specs:
         framing_for(spec)
         if not spec.writable:
@@ -159,8 +211,12 @@ def _shared_columns(specs: Sequence[JournalSpec]) -> tuple[str, ...]:
                 f"journals {specs[0].name} and {spec.name} differ in content-type or schema: "
                 "narrow the selector"
             )
-    if specs[0].content_type != CSV:
-        return ()
-    if not specs[0].schema:
+    content_type, schema = specs[0].content_type, specs[0].schema
+    if content_type not in (CSV, PROTOBUF, AVRO):
+        return _Target(value=None if content_type == JSON_LINES else _decoded)
+    if not schema:
         raise InvalidError(f"journal {specs[0].name} names no columns: give its spec a `schema`")
-    return parse_columns(specs[0].schema)
+    if content_type == CSV:
+        return _Target(parse_columns(schema), value=lambda _, value: _value(value))
+    values = AvroValues(schema) if content_type == AVRO else ProtobufValues(schema)
+    return _Target(values.columns, values.optional, values.value)

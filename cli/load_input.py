@@ -12,6 +12,7 @@ import msgspec
 
 from ..protocol.columns import COLUMNS_MAX
 from ..protocol.errors import InvalidError
+from ..protocol.framing_csv import read_rows
 from ..protocol.names import quote
 from ..protocol.records import RECORD_BYTES_MAX
 from ..protocol.yaml_tree import wide_encoding
@@ -23,8 +24,6 @@ _QUOTED: Final = re.compile(r'"[^"]*(?:"|$)')
 _UNDECODED: Final = re.compile("[\udc80-\udcff]")
 _FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
-csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
-
 Numbered = Iterator[tuple[int, dict[str, Any]]]
 
 
@@ -34,15 +33,23 @@ class Dialect(NamedTuple):
     header: bool = True
 
 
-def read_messages(file: BinaryIO, columns: tuple[str, ...], dialect: Dialect) -> Numbered:
-    """CSV gives texts, and JSON its values unparsed. `columns` are the journals', if any."""
+def read_messages(
+    file: BinaryIO,
+    columns: tuple[str, ...],
+    dialect: Dialect,
+    optional: frozenset[str] = frozenset(),
+) -> Numbered:
+    """CSV gives texts, and JSON its values unparsed.
+
+    `columns` are the journals', if any, and a header may lack those that are `optional`.
+    """
     lines = _lines(file, dialect.encoding)
     first = next((pair for pair in lines if pair[1].strip()), None)
     if first is None:
         return iter(())
     if first[1].lstrip().startswith(("{", "[")) and not dialect.separator:
         return _from_json(chain([first], lines))
-    return _from_csv(first, lines, columns, dialect)
+    return _from_csv(first, lines, columns, optional, dialect)
 
 
 def _lines(file: BinaryIO, legacy: str | None) -> Iterator[tuple[int, str]]:
@@ -87,6 +94,7 @@ def _from_csv(
     first: tuple[int, str],
     rest: Iterator[tuple[int, str]],
     columns: tuple[str, ...],
+    optional: frozenset[str],
     given: Dialect,
 ) -> Numbered:
     hint = _HINT.fullmatch(first[1])
@@ -99,7 +107,7 @@ def _from_csv(
     names, header = list(columns), None
     if given.header and (found := next(rows, None)):
         header = _trimmed(found[1])
-        names = _names(found[0], header, columns)
+        names = _names(found[0], header, columns, optional)
     for number, row in rows:
         if len(names) == 1 and row[0].startswith('{"'):
             raise InvalidError(f"line {number} is JSON, but line {first[0]} is not: remove that")
@@ -140,7 +148,7 @@ def _rows(
             yield line
 
     try:
-        for row in csv.reader(texts(), delimiter=separator, skipinitialspace=spaced, strict=True):
+        for row in read_rows(texts(), delimiter=separator, skipinitialspace=spaced):
             if any(cell.strip() for cell in row):
                 yield numbers[0], row
             numbers.clear()
@@ -150,12 +158,15 @@ def _rows(
         ) from None
 
 
-def _names(number: int, names: list[str], columns: tuple[str, ...]) -> list[str]:
+def _names(
+    number: int, names: list[str], columns: tuple[str, ...], optional: frozenset[str]
+) -> list[str]:
     if columns:
         folded = {column.casefold(): column for column in columns}
         names = [name if name in columns else folded.get(name.casefold(), name) for name in names]
         strangers = [name for name in names if name not in columns]
-        if absent := strangers or [column for column in columns if column not in names]:
+        needed = [column for column in columns if column not in optional]
+        if absent := strangers or [column for column in needed if column not in names]:
             raise InvalidError(
                 f"line {number}, the header, and the schema differ in {quote(absent[0])}: "
                 "correct one, or give --no-header if that line is data"

@@ -1,4 +1,4 @@
-"""Picks a journal's framing by its labels."""
+"""Picks a journal's framing by its labels: one of ours, or one that a user registered."""
 
 import functools
 from collections.abc import Callable
@@ -7,29 +7,88 @@ from typing import Final
 from .columns import parse_columns
 from .errors import InvalidError
 from .framing_csv import Csv
+from .framing_custom import Adapted, RecordFraming
 from .framing_json import UUID_FIELD, JsonLines
-from .labels import label_value
+from .labels import label_value, make_labels
+from .names import quote
 from .records import Framing, RecordError
-from .specs import CSV, JSON_LINES, JournalSpec
+from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, RECOVERY_LOG, JournalSpec, check_labels
 
-__all__ = ["Framing", "RecordError", "framing_for", "uuid_field"]
+__all__ = [
+    "Framing",
+    "RecordError",
+    "RecordFraming",
+    "framing_for",
+    "register_framing",
+    "uuid_field",
+]
+
+ENTRY_POINTS: Final = "tidings.framings"
+
+Factory = Callable[[JournalSpec], RecordFraming]
 
 
 def uuid_field(spec: JournalSpec) -> str:
     return label_value(spec.labels, "uuid-field") or UUID_FIELD
 
 
+def _protobuf(spec: JournalSpec) -> Framing:
+    from .framing_protobuf import Protobuf  # Few journals need it, or fastavro below.
+
+    return Protobuf(spec.schema, label_value(spec.labels, "uuid-field"))
+
+
+def _avro(spec: JournalSpec) -> Framing:
+    from .framing_avro import Avro
+
+    if not spec.schema:
+        raise InvalidError(f"journal {spec.name} holds Avro: give its spec a `schema`")
+    return Avro(spec.schema)
+
+
 _FRAMINGS: Final[dict[str, Callable[[JournalSpec], Framing]]] = {
     JSON_LINES: lambda spec: JsonLines(uuid_field(spec)),
     CSV: lambda spec: Csv(parse_columns(spec.schema) if spec.schema else ()),
+    PROTOBUF: _protobuf,
+    AVRO: _avro,
 }
+_registered: Final[dict[str, Factory]] = {}
+
+
+def register_framing(content_type: str, factory: Factory) -> None:
+    """In this process, frame the messages of journals with this label by `factory(spec)`.
+
+    Other processes find it as an entry point of the group `tidings.framings`, by the content type.
+    """
+    check_labels(make_labels({"content-type": content_type}))
+    if content_type in _FRAMINGS or content_type == RECOVERY_LOG:
+        raise InvalidError(f"{content_type} is built in: choose another content type")
+    if not callable(factory):
+        raise InvalidError(f"{quote(factory)} cannot be called: give a class or function of a spec")
+    _registered[content_type] = factory
+    framing_for.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)
 def framing_for(spec: JournalSpec) -> Framing:
-    if spec.content_type not in _FRAMINGS:
+    if spec.content_type in _FRAMINGS:
+        return _FRAMINGS[spec.content_type](spec)
+    try:
+        if factory := _registered.get(spec.content_type) or _installed(spec.content_type):
+            return Adapted(factory(spec), f"{spec.content_type} {uuid_field(spec)} {spec.schema}")
+    except Exception as error:
         raise InvalidError(
-            f"journal {spec.name} has content-type {spec.content_type!r}, which has no message "
-            f"framing. Label it {' or '.join(_FRAMINGS)}, or append and read it as plain bytes."
-        )
-    return _FRAMINGS[spec.content_type](spec)
+            f"journal {spec.name}: the framing of {spec.content_type} cannot be made: {error}"
+        ) from error
+    raise InvalidError(
+        f"journal {spec.name} has content-type {spec.content_type!r}, which has no message "
+        f"framing. Label it {' or '.join(_FRAMINGS)}, install or register a framing for it, "
+        "or append and read it as plain bytes."
+    )
+
+
+def _installed(content_type: str) -> Factory | None:
+    from importlib.metadata import entry_points
+
+    found = entry_points(group=ENTRY_POINTS, name=content_type)
+    return next((entry.load() for entry in found), None)

@@ -5,7 +5,7 @@ import csv
 import functools
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 import msgspec
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .framing_json import plain_value
 from .names import quote
-from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records
+from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records, bounds_of, convert_each
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
 
 _NEEDS_QUOTES: Final = re.compile(r'[",\r\n]').search
@@ -28,6 +28,8 @@ csv.field_size_limit(max(csv.field_size_limit(), RECORD_BYTES_MAX))
 class Csv:
     """A `Framing`. Without columns, a message is a list of texts."""
 
+    ends_in_newline = True
+
     def __init__(self, columns: tuple[str, ...]) -> None:
         self.identity = f"csv {len(columns)}"
         self._columns = columns
@@ -35,7 +37,7 @@ class Csv:
 
     def encode(self, messages: Sequence[object]) -> Draft:
         lines = [self._line(index, message) for index, message in enumerate(messages)]
-        return Draft(bytearray().join(lines), _bounds_of(lines)[:-1])
+        return Draft(bytearray().join(lines), bounds_of(lines)[:-1])
 
     def _line(self, index: int, message: object) -> bytes:
         try:
@@ -86,7 +88,7 @@ class Csv:
             lines = [content[a:b].removeprefix(codecs.BOM_UTF8) for a, b in edges]
             offsets = offsets[np.array([line not in _PADDING for line in lines])]
             lines = [line for line in lines if line not in _PADDING]
-            content, bounds = b"".join(lines), _bounds_of(lines)
+            content, bounds = b"".join(lines), bounds_of(lines)
         return Records(content, bounds, offsets, unpack(self._uuids(content, bounds)), end)
 
     def _uuids(self, content: bytes, bounds: Offsets) -> Bytes:
@@ -116,15 +118,12 @@ class Csv:
             for name in nullable & self._known:
                 for row in rows:
                     row[name] = row[name] or None
-        if type is Any:
-            return rows
-        messages = []
-        for index, row in enumerate(rows):
-            try:
-                messages.append(msgspec.convert(row, type, strict=False))
-            except msgspec.ValidationError as error:
-                raise RecordError(str(error), index) from error
-        return messages
+        return convert_each(rows, type, strict=False)
+
+
+def read_rows(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
+    """A strict `csv.reader`, whose fields may be as long as a record."""
+    return csv.reader(lines, strict=True, **dialect)
 
 
 def _cell(value: object) -> str:
@@ -152,13 +151,9 @@ def _bounds(content: bytes) -> Offsets:
     return np.concatenate(([0], _unquoted(content, ord("\n")) + 1))
 
 
-def _bounds_of(lines: Sequence[bytes]) -> Offsets:
-    return np.cumsum([0, *map(len, lines)], dtype=np.int64)
-
-
 def _rows(content: bytes, bounds: Offsets) -> list[list[str]]:
     def parse(text: bytes) -> list[list[str]]:
-        return list(csv.reader(io.StringIO(text.decode(), newline="\n"), strict=True))
+        return list(read_rows(io.StringIO(text.decode(), newline="\n")))
 
     try:
         if len(rows := parse(content)) == len(bounds) - 1:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records
+from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records, too_long
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
 
 UUID_FIELD: Final = "_uuid"
@@ -36,6 +36,8 @@ _FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 class JsonLines:
     """A `Framing`. Python sees single records only if they are spelled in an unusual way."""
 
+    ends_in_newline = True
+
     def __init__(self, uuid_field: str = UUID_FIELD) -> None:
         self.uuid_field = uuid_field
         self.identity = f"json-lines {uuid_field}"
@@ -57,11 +59,7 @@ class JsonLines:
         lengths = np.diff(bounds) + growth
         if len(lines) + growth > RECORD_BYTES_MAX and lengths.max() > RECORD_BYTES_MAX:
             index = int(np.argmax(lengths > RECORD_BYTES_MAX))
-            raise RecordError(
-                f"it takes {lengths[index]:,} bytes, and the limit is {RECORD_BYTES_MAX >> 20} "
-                "MiB. Split it, or store it elsewhere and publish a reference",
-                index,
-            )
+            raise too_long(int(lengths[index]), index)
         # The field goes before each line, whose own brace then becomes the comma that follows it.
         content = bytearray(field)
         content += lines.replace(b"\n", b"\n" + field)

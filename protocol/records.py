@@ -1,15 +1,17 @@
 """Batches of records as a framing hands them over, and what a framing must be able to do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Protocol, TypeAlias
+from typing import Any, Final, Protocol, TypeAlias, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidError
 from .uuids import Bytes, Stamps
 
+T = TypeVar("T")
 Offsets: TypeAlias = NDArray[np.int64]
 
 RECORD_BYTES_MAX: Final = 16 << 20  # With its UUID and its line end.
@@ -52,6 +54,10 @@ class Framing(Protocol):
     def identity(self) -> str:
         """Equal for two framings only if they read any bytes alike."""
 
+    @property
+    def ends_in_newline(self) -> bool:
+        """Whether each record does. If so, bytes after the last newline are unfinished."""
+
     def encode(self, messages: Sequence[object]) -> Draft:
         """Raises RecordError for a message that cannot be written."""
 
@@ -71,6 +77,49 @@ class Framing(Protocol):
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         """One message of `type` for each record that `split` gave. Raises RecordError."""
+
+
+def bounds_of(records: Sequence[bytes]) -> Offsets:
+    return np.cumsum([0, *map(len, records)], dtype=np.int64)
+
+
+def too_long(size: int, index: int) -> RecordError:
+    return RecordError(
+        f"it takes {size:,} bytes, and the limit is {RECORD_BYTES_MAX >> 20} MiB. "
+        "Split it, or store it elsewhere and publish a reference",
+        index,
+    )
+
+
+def map_records(
+    function: Callable[[Any], T],
+    records: Iterable[object],
+    errors: tuple[type[Exception], ...],
+    cause: str,
+) -> list[T]:
+    """`map`, which turns any of `errors` into a RecordError with the record's index."""
+    results: list[T] = []
+    try:
+        results.extend(map(function, records))
+    except errors as error:
+        raise RecordError(f"{cause}: {str(error) or type(error).__name__}", len(results)) from error
+    return results
+
+
+def convert_each(values: list[Any], type: Any, **options: Any) -> list[Any]:
+    """Plain values as messages of `type`, by `msgspec.convert`."""
+    if type is Any:
+        return values
+    try:
+        return list(msgspec.convert(values, list[type], **options))
+    except msgspec.ValidationError:
+        pass  # Only a second look, one by one, gives the index.
+    for index, value in enumerate(values):
+        try:
+            msgspec.convert(value, type, **options)
+        except msgspec.ValidationError as error:
+            raise RecordError(str(error), index) from error
+    raise RecordError("the batch does not convert, though each record of it does")
 
 
 class Splitter:

@@ -1,6 +1,7 @@
 """A spec's fields as people write them, in Python or in YAML, and their exact values."""
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -10,9 +11,9 @@ from typing import Any, Final
 
 from .durations import parse_duration
 from .errors import InvalidError
-from .labels import make_labels
+from .labels import label_value, make_labels
 from .names import quote
-from .specs import Codec, Flags, FragmentSpec, JournalSpec, validate_spec, within
+from .specs import AVRO, PROTOBUF, Codec, Flags, FragmentSpec, JournalSpec, validate_spec, within
 
 _INTEGER: Final = re.compile(r"([+-]?(?:0|[1-9][0-9_]{0,30}))(?: ?([KMG]iB))?")
 _UNIT_BYTES: Final = {None: 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -70,6 +71,28 @@ def _to_stores(value: object) -> tuple[str, ...]:
     return tuple(map(to_text, value)) if isinstance(value, list | tuple) else (to_text(value),)
 
 
+def _describe_schema(schema: object) -> tuple[str, str]:
+    """The text and the content type of a Protobuf class, or of Avro's schema as Python values."""
+    if isinstance(schema, dict | list):
+        try:
+            return json.dumps(schema, separators=(",", ":"), ensure_ascii=False), AVRO
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidError(f"it has no JSON form ({error}): give an Avro schema") from None
+    from .schema_protobuf import describe_class, is_message_class
+
+    if is_message_class(schema):
+        return describe_class(schema), PROTOBUF
+    raise InvalidError(f"{quote(schema)} is not text, a Protobuf class or an Avro schema's dict")
+
+
+def _add_schema(values: dict[str, Any], schema: object) -> None:
+    values["schema"], content_type = _describe_schema(schema)
+    labels = values.get("labels", ())
+    if (given := label_value(labels, "content-type", content_type)) != content_type:
+        raise InvalidError(f"it is for {content_type}, not {given}: leave out that label")
+    values["labels"] = make_labels([*labels, ("content-type", content_type)])
+
+
 JOURNAL_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
     "replication": to_integer,
     "flags": partial(_to_member, Flags),
@@ -112,9 +135,11 @@ def make_spec(name: str, /, **fields: object) -> JournalSpec:
     >>> make_spec("clicks/all", labels={"app": "web"}, compression_codec="gzip", retention="7d")
 
     The fields of `fragment` may be given beside the others, or under it as a mapping or a spec.
+    A `schema` that is a Protobuf class or an Avro schema's dict also sets the content type.
     """
     readers = {**JOURNAL_FIELDS, **FRAGMENT_FIELDS, "labels": make_labels}
-    values = {}
+    values: dict[str, Any] = {}
+    schema = None if isinstance(fields.get("schema"), str) else fields.pop("schema", None)
     with within(f"journal {quote(name)}"):
         nested = fields.pop("fragment", None) or {}
         if isinstance(nested, FragmentSpec):
@@ -127,4 +152,7 @@ def make_spec(name: str, /, **fields: object) -> JournalSpec:
             if value is not None:
                 with within(key):
                     values[key] = readers[key](value)
+        if schema is not None:
+            with within("schema"):
+                _add_schema(values, schema)
     return build_spec(name, values)

@@ -26,6 +26,8 @@ REFRESH_S_MAX: Final = 86_400
 STORES_MAX: Final = 8
 JSON_LINES: Final = "application/x-ndjson"
 CSV: Final = "text/csv"
+PROTOBUF: Final = "application/x-protobuf-fixed"
+AVRO: Final = "application/x-avro-fixed"
 RECOVERY_LOG: Final = "application/x-tidings-recovery-log"
 
 _SINGLE_VALUED: Final = (
@@ -78,7 +80,7 @@ class JournalSpec(msgspec.Struct, frozen=True):
     fsync: bool = False
     dedicated: bool = False  # Each replica has a process to itself.
     placement: str = ""  # A selector over a broker's `zone` and `region`.
-    schema: str = ""  # For CSV, its columns as a header line.
+    schema: str = ""  # What a message holds, in the notation of the journal's content type.
 
     @property
     def all_labels(self) -> Labels:
@@ -128,7 +130,7 @@ def validate_spec(spec: JournalSpec) -> None:
         _check_type("placement", spec.placement, str)
         _check_type("fragment", spec.fragment, FragmentSpec)
         with within("labels"):
-            _check_labels(spec.labels)
+            check_labels(spec.labels)
         with within("placement"):
             _check_placement(spec.placement)
         _check_type("schema", spec.schema, str)
@@ -196,7 +198,7 @@ def _check_fragment(fragment: FragmentSpec) -> None:
         )
 
 
-def _check_labels(labels: Labels) -> None:
+def check_labels(labels: Labels) -> None:
     if make_labels(labels) != labels:
         raise InvalidError("they are not sorted pairs: build them with make_labels()")
     names = [name for name, _ in labels]
@@ -219,10 +221,25 @@ def _check_labels(labels: Labels) -> None:
 
 
 def _check_schema(spec: JournalSpec) -> None:
-    if spec.schema and spec.content_type != CSV:
-        raise InvalidError(f"only CSV has one: add the label content-type={CSV}, or leave it out")
-    if spec.schema:
+    if len(spec.schema) > SPEC_BYTES_MAX:
+        raise InvalidError(f"it is over {SPEC_BYTES_MAX} bytes: keep only the types that it needs")
+    if not spec.schema:
+        return
+    if spec.content_type == JSON_LINES:
+        raise InvalidError(
+            f"JSON lines have none: add the label content-type={CSV}, {PROTOBUF} or {AVRO}, "
+            "or leave it out"
+        )
+    if spec.content_type == CSV:
         parse_columns(spec.schema)
+    elif spec.content_type == PROTOBUF:
+        from .schema_protobuf import message_class, uuid_number  # Few specs need these libraries.
+
+        uuid_number(label_value(spec.labels, "uuid-field"), message_class(spec.schema))
+    elif spec.content_type == AVRO:
+        from .schema_avro import parse_versions
+
+        parse_versions(spec.schema)
 
 
 def _check_placement(placement: str) -> None:

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from tidings.cli.journals_input import (
     CSV,
-    FIXED_HEADER,
-    FIXED_MAGIC,
     TEXT,
     Batch,
     fixed_records,
@@ -20,6 +18,7 @@ from tidings.cli.journals_input import (
     split_lines,
 )
 from tidings.protocol.errors import InvalidError
+from tidings.protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from tidings.protocol.specs import JSON_LINES
 
 CLEAN = '{"text": "café"}\n{"text": "😀"}\n'

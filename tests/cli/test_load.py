@@ -1,15 +1,20 @@
 """`journals load` and `attach-uuids`."""
 
+import datetime
+import decimal
 import io
+import sys
 import uuid
 
 import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from tidings.cli import load
+from tests.protocol.formats import ORDER_V2, Order, avro_record
+from tidings.cli import load, progress
 from tidings.cli.load_input import Dialect, read_messages
 from tidings.cli.main import app
+from tidings.client.grpc_directory import GrpcDirectory
 from tidings.client.publisher import Publisher
 from tidings.cluster.handle import Cluster
 from tidings.protocol.errors import InvalidError, UnavailableError
@@ -148,6 +153,79 @@ def test_one_bad_file_keeps_all_out(target, tmp_path):
     error = target.run("load", "one.csv", "bad.jsonl", "-l", selector, "--key=id").exception
     assert str(error) == "bad.jsonl: line 2 has no field 'id': check --key (nothing was loaded)"
     assert list(target.flush(selector).values()) == [0]
+
+
+class Row(msgspec.Struct):
+    id: int
+    name: str
+    paid: bool | None
+    tags: list[str]
+
+
+@pytest.mark.parametrize(("schema", "unset"), [(Order, False), (ORDER_V2, None)])
+def test_either_format_loads_into_journals_with_typed_schemas(target, tmp_path, schema, unset):
+    (tmp_path / "a.csv").write_text('ID,name,paid,tags\n3,007,TRUE,"[""a""]"\n4,,,\n')
+    (tmp_path / "b.jsonl").write_text('{"id": 5, "name": "x", "tags": ["b"]}\n')
+    selector = target.new(partitions=2, schema=schema)
+    result = target.run("load", "one.csv", "a.csv", "b.jsonl", "-l", selector, "--key", "id")
+    assert (result.exception, result.stderr) == (None, "")
+    assert sorted(target.read(selector, Row), key=lambda row: row.id) == [
+        *(Row(int(row["id"]), row["name"], unset, []) for row in ROWS),
+        Row(3, "007", True, ["a"]),
+        Row(4, "", unset, []),
+        Row(5, "x", unset, ["b"]),
+    ]
+    for content, said in [
+        ("id,name\n1,a\n\nx,b\n", "line 4: .*id"),
+        ("id,name,paid\n1,a,maybe\n", "line 2: field 'paid'"),
+        ('{"id": 1, "name": "a"}\n{"id": 1.5, "name": "a"}\n', "line 2: .*id"),
+        ('{"id": 1, "name": "a", "other": 1}\n', "line 1: .*other"),
+    ]:
+        (tmp_path / "bad").write_text(content)
+        with pytest.raises(InvalidError, match=f"bad: {said}"):
+            target.run("load", "bad", "-l", selector, catch_exceptions=False)
+
+
+def test_avro_logical_types_are_read_from_their_usual_text(target, tmp_path):
+    schema = avro_record(
+        at=["null", {"type": "long", "logicalType": "timestamp-millis"}],
+        price={"type": "bytes", "logicalType": "decimal", "precision": 30, "scale": 2},
+    )
+    price, selector = "12345678901234567890.10", target.new(schema=schema)
+    (tmp_path / "a.csv").write_text(f"at,price\n2030-01-02T13:00:00+01:00,{price}\n")
+    (tmp_path / "b.jsonl").write_text(f'{{"at": "2030-01-02T12:00:00Z", "price": {price}}}')
+    assert target.run("load", "a.csv", "b.jsonl", "-l", selector).exception is None
+    noon = datetime.datetime(2030, 1, 2, 12, tzinfo=datetime.UTC)
+    assert list(target.read(selector)) == [{"at": noon, "price": decimal.Decimal(price)}] * 2
+    (tmp_path / "c.csv").write_text("at,price\n2030-01-02T12:00:00,1\n")
+    assert "line 2: field 'at'" in str(target.run("load", "c.csv", "-l", selector).exception)
+
+
+def test_without_a_cluster_store_receipts_need_the_journals_bucket(target, s3_store, monkeypatch):
+    in_files, in_bucket = target.new(), target.new(stores=[s3_store])
+    describe = GrpcDirectory.describe
+
+    async def storeless(directory):
+        return msgspec.structs.replace(await describe(directory), store="")
+
+    monkeypatch.setattr(GrpcDirectory, "describe", storeless)
+    assert "no store for receipts" in str(target.run("load", "one.csv", "-l", in_files).exception)
+    assert "loaded 2" in target.run("load", "one.csv", "-l", in_bucket).stdout
+    assert len(list(load.open_store(s3_store).list(load.RECEIPTS))) == 1
+
+
+@pytest.mark.parametrize(
+    ("terminal", "total", "shown"),
+    [(True, 8 << 20, True), (True, 9, False), (False, 8 << 20, False)],
+)
+def test_only_a_terminal_shows_progress_of_long_work(terminal, total, shown, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    monkeypatch.setenv("TERM", "xterm")
+    screen.isatty = lambda: terminal
+    with progress.progress("loading [a].csv", total) as advance:
+        advance(total // 2)
+    text = screen.getvalue()
+    assert ("loading [a].csv" in text and "4.0/8.0 MiB" in text) if shown else not text
 
 
 def test_attached_uuids_make_a_repeated_append_harmless(target):

@@ -4,10 +4,20 @@ import asyncio
 import uuid
 from contextlib import aclosing
 
+import msgspec
+import pytest
+
+import tidings
+from tests.consumer.test_runtime import WAIT_S, Shard
+from tests.protocol.formats import ORDER_V1, Order, Prefixed
+from tidings.allocator.etcd import Etcd
 from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
+from tidings.consumer.sources import log_spec
 from tidings.pipeline.plan import make_plan, read_task
 from tidings.pipeline.sources import list_sources
+from tidings.protocol.errors import InvalidError
+from tidings.protocol.framing import register_framing
 from tidings.protocol.spec_fields import make_spec
 
 
@@ -55,3 +65,62 @@ async def test_a_plan_reads_history_from_s3_and_the_tail_from_a_broker(brokers, 
         return [[m for b in read_task(task) for m in decode_batch(spec, b)] for task in tasks]
 
     assert await asyncio.to_thread(read) == [[{"n": 1}], [{"n": 2}]]
+
+
+class Row(msgspec.Struct):
+    id: int
+    name: str
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"schema": Order},
+        {"schema": Order, "labels": {"uuid-field": "uuid"}},
+        {"schema": ORDER_V1},
+        {"labels": {"content-type": "test/prefixed"}},
+    ],
+)
+async def test_each_format_gives_committed_messages_once(client, fields):
+    register_framing("test/prefixed", Prefixed)
+    spec, publisher = await create(client, **fields), Publisher(client)
+
+    async def read():
+        batches = [batch async for batch in read_committed(client, spec)]
+        return [row.id for batch in batches for row in decode_batch(spec, batch, Row)]
+
+    await publisher.publish(f"name={spec.name}", [{"id": 1, "name": ""}])
+    await client.append(spec.name, b"".join([c.content async for c in client.read(spec.name, 0)]))
+    await publisher.send(spec.name, [{"id": 2, "name": ""}], pending=True)
+    await publisher.roll_back()
+    await publisher.send(spec.name, [{"id": 3, "name": ""}], pending=True)
+    await publisher.flush()
+    assert await read() == [1]
+    ends = await publisher.acknowledge(publisher.ack_intents())
+    assert await read() == [1, 3]
+
+    await client.append(spec.name, b"\0\1" + b"?" * 17)
+    with pytest.raises(InvalidError, match=f"at offset {ends[spec.name]}: "):
+        await read()
+
+
+async def test_a_consumer_takes_and_republishes_protobuf(client, etcd_endpoints, tmp_path):
+    etcd = Etcd(etcd_endpoints)
+    shard = Shard(client, etcd, f"t{uuid.uuid4().hex}", tmp_path)
+    source, output = (make_spec(spec.name, schema=Order) for spec in (shard.source, shard.output))
+    await client.apply(source, output, log_spec(shard.app, source))
+
+    class Forward(tidings.Consumer[Order]):
+        def consume(self, txn, orders):
+            assert all(isinstance(order, Order) for order in orders)
+            txn.publish(f"name={output.name}", orders, key="id")
+
+    replica = shard.start(Forward)
+    try:
+        orders = await shard.publish([Order(id=n) for n in range(100)])
+        assert await replica.reach(shard.written, WAIT_S), replica.health
+        batches = [batch async for batch in read_committed(client, output)]
+        assert [order for b in batches for order in decode_batch(output, b, Order)] == orders
+    finally:
+        await shard.kill(replica)
+        await etcd.close()

@@ -1,0 +1,97 @@
+"""Avro single-object encodings in fixed frames, with the UUID as each record's first field."""
+
+import datetime
+import decimal
+import io
+import uuid
+from collections.abc import Sequence
+from typing import Any, Final
+
+import fastavro
+import msgspec
+from fastavro.read import SchemaResolutionError
+from fastavro.validation import ValidationError
+
+from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
+from .framing_json import plain_value
+from .records import Draft, Offsets, convert_each, map_records
+from .schema_avro import ACKNOWLEDGEMENT, Version, lead_of, parse_versions
+from .uuids import Bytes
+
+_NATIVE: Final = (
+    *(bytes, bytearray, decimal.Decimal, uuid.UUID),
+    *(datetime.datetime, datetime.date, datetime.time),
+)
+_TUPLES_ARE_ARRAYS: Final[dict[str, Any]] = {"disable_tuple_notation": True}
+_ERRORS: Final = (Exception,)  # fastavro raises whatever a malformed value runs into.
+
+
+class Avro(FixedFrames):
+    """A `Framing`. It writes the newest version of its schema, and reads any as the newest."""
+
+    def __init__(self, schema: str) -> None:
+        versions = parse_versions(schema)
+        self._newest = versions[0]
+        super().__init__(self._newest.stamped_lead, lead_of(ACKNOWLEDGEMENT))
+        self._stamped = [self._acknowledgement_lead, *(each.stamped_lead for each in versions)]
+        self.identity = f"avro {b''.join(sorted(self._stamped)).hex()}"
+        # Each lead's version, and where the message begins behind it.
+        self._writers: dict[bytes, tuple[Version, int]] = {}
+        for version in reversed(versions):
+            self._writers[version.stamped_lead] = version, len(self._lead) + UUID_BYTES
+            alike = {each.meaning for each in versions if each.plain_lead == version.plain_lead}
+            if len(alike) == 1:
+                self._writers[version.plain_lead] = version, len(self._lead)
+
+    def encode(self, messages: Sequence[object]) -> Draft:
+        cause = "it does not fit the journal's Avro schema"
+        return self._draft(map_records(self._body, messages, _ERRORS, cause))
+
+    def _body(self, message: object) -> bytes:
+        fields = msgspec.to_builtins(message, builtin_types=_NATIVE, enc_hook=plain_value)
+        if not isinstance(fields, dict):
+            raise TypeError("give a dict, a dataclass or a msgspec.Struct")
+        schema, body = self._newest.parsed, io.BytesIO()
+        try:  # The writer alone would take 1.5 for a long, and anything for a boolean.
+            fastavro.validate(fields, schema, **_TUPLES_ARE_ARRAYS)
+        except ValidationError as error:
+            raise ValueError(str(error.errors[0])[:300]) from None
+        fastavro.schemaless_writer(
+            body, schema, fields, strict_allow_default=True, **_TUPLES_ARE_ARRAYS
+        )
+        return body.getvalue()
+
+    def _find_uuids(self, content: bytes, begins: Offsets, ends: Offsets) -> Bytes:
+        return leading_uuids(content, begins, ends, self._stamped)
+
+    def decode(self, content: bytes, type: Any = Any) -> list[Any]:
+        payloads = slices(content, *self._payloads(content))
+        messages = map_records(self._read, payloads, _ERRORS, "the record cannot be read as Avro")
+        return convert_each(messages, type)
+
+    def _read(self, payload: bytes) -> object:
+        lead = payload[: len(self._lead)]
+        if lead not in self._writers:
+            if len(lead) < len(self._lead) or lead[:2] != self._lead[:2]:
+                raise ValueError(
+                    "it is no single-object encoding. Check the journal's content-type"
+                )
+            raise ValueError(
+                f"its schema's fingerprint {lead[2:].hex()} is not that of one version in the "
+                "journal's spec. Add the schema that wrote it to the list in `schema`, and start "
+                "this reader again"
+            )
+        version, begin = self._writers[lead]
+        body = io.BytesIO(payload)
+        body.seek(begin)
+        newest = None if version is self._newest else self._newest.parsed
+        try:
+            message = fastavro.schemaless_reader(body, version.parsed, newest)
+        except SchemaResolutionError as error:
+            raise ValueError(
+                f"its version does not resolve to the newest ({str(error)[:300]}). "
+                "Make the newest compatible with it"
+            ) from None
+        if body.tell() != len(payload):
+            raise ValueError("it does not end where its frame does")
+        return message
