@@ -59,6 +59,8 @@ class Avro(FixedFrames):
         fastavro.schemaless_writer(
             body, schema, fields, strict_allow_default=True, **_TUPLES_ARE_ARRAYS
         )
+        if self._newest.meaning:  # A time out of range, say, is written but would stop each reader.
+            fastavro.schemaless_reader(io.BytesIO(body.getvalue()), schema, None)
         return body.getvalue()
 
     def _find_uuids(self, content: bytes, begins: Offsets, ends: Offsets) -> Bytes:

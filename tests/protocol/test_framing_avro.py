@@ -109,6 +109,11 @@ def test_a_message_that_does_not_fit_is_refused_by_its_index(message, cause):
     assert error.value.index == 1
 
 
+def test_a_value_that_no_reader_could_take_is_not_written():
+    with pytest.raises(RecordError, match="does not fit"):
+        framing(MILLIS).encode([{"at": 1 << 62}])
+
+
 def doubling(levels):
     kind = {"type": "record", "name": "R0", "fields": []}
     for level in range(levels):

@@ -159,3 +159,11 @@ def test_a_wrong_type_is_never_read_or_stamped():
 def test_a_wrong_spec_is_refused(schema, field, cause):
     with pytest.raises(InvalidError, match=cause):
         framing(schema, field)
+
+
+def test_writers_and_readers_agree_on_the_longest_frame():
+    body = Order(uuid=bytes(RECORD_BYTES_MAX - 35)).SerializeToString()
+    content = written(framing(), [body, b""])
+    assert [len(record) for _, record, _ in split(framing(), content)[0]] == [RECORD_BYTES_MAX, 30]
+    with pytest.raises(RecordError, match="limit is 16 MiB"):
+        framing().encode([Order(uuid=bytes(RECORD_BYTES_MAX - 34))])
