@@ -71,7 +71,7 @@ async def _start(actor: type, *arguments: object, **options: object) -> Any:
 
 async def keep_workers(settings: Settings) -> None:
     """Keep a Worker for each application beside this broker, until cancelled. They outlive it."""
-    etcd = Etcd(settings.etcd)
+    etcd = Etcd(settings.etcd, settings.etcd_tls)
     mirror = Mirror(etcd, APPS_PREFIX)
     changed = asyncio.Event()
     mirror.observe(lambda _: changed.set())

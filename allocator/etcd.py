@@ -11,6 +11,7 @@ import grpc
 from etcd3 import etcdrpc
 
 from ..protocol.errors import InvalidError, UnavailableError
+from ..runtime.tls import Tls
 from .keyspace import Check, Delete, KeyValue, Outcome, Put, Unwritten, Write
 
 __all__ = ["Check", "Delete", "Etcd", "Identity", "KeyValue", "LeaseLostError", "Outcome", "Put"]
@@ -43,9 +44,12 @@ class Identity(NamedTuple):
 
 
 class _Endpoint:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: Tls | None) -> None:
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        if tls:
+            self.channel = grpc.aio.secure_channel(address, tls.grpc_client(), _CHANNEL_OPTIONS)
+        else:
+            self.channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self.kv = etcdrpc.KVStub(self.channel)
         self.lease = etcdrpc.LeaseStub(self.channel)
         self.watch = etcdrpc.WatchStub(self.channel)
@@ -63,10 +67,13 @@ class _Endpoint:
 class Etcd:
     """Bound to the loop that first uses it. Every call ends in time or raises UnavailableError."""
 
-    def __init__(self, endpoints: Sequence[str], *, timeout_s: float = CALL_TIMEOUT_S) -> None:
+    def __init__(
+        self, endpoints: Sequence[str], tls: Tls | None = None, *, timeout_s: float = CALL_TIMEOUT_S
+    ) -> None:
         if isinstance(endpoints, str) or not endpoints:
             raise InvalidError(f"etcd endpoints must be a list of host:port, not {endpoints!r}")
-        self.endpoints = tuple(address.removeprefix("http://") for address in endpoints)
+        self.endpoints = tuple(address.rpartition("://")[2] for address in endpoints)
+        self._tls = tls or (Tls() if any(a.startswith("https:") for a in endpoints) else None)
         self.identity = Identity()  # Of the last reply.
         self._timeout_s = timeout_s
         self._opened: dict[str, _Endpoint] = {}
@@ -222,14 +229,15 @@ class Etcd:
                     raise UnavailableError("this etcd client has been closed")
                 address = self.endpoints[self._current]
                 if address not in self._opened:
-                    self._opened[address] = _Endpoint(address)
+                    self._opened[address] = _Endpoint(address, self._tls)
                 to = self._opened[address]
                 if await to.connect(min(left_s / len(self.endpoints), CONNECT_TIMEOUT_S)):
                     return to
                 self._pass_over(to)
             await asyncio.sleep(RETRY_PAUSE_S)
         raise UnavailableError(
-            f"cannot reach etcd at {', '.join(self.endpoints)}. Check that it is running there."
+            f"cannot reach etcd at {', '.join(self.endpoints)}. Check that it is running there"
+            + (", and that each side trusts the other's certificate." if self._tls else ".")
         )
 
     def _pass_over(self, failed: _Endpoint) -> None:

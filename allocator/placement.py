@@ -7,6 +7,7 @@ from collections.abc import Set as AbstractSet
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..protocol.errors import InvalidError, TidingsError
 from .keyspace import Event, Keyspace, KeyValue
@@ -56,6 +57,7 @@ class Placement(Generic[T]):
         self._held: dict[str, dict[str, Assignment]] = {}
         self._shunned: dict[str, frozenset[str]] = {}
         self._unreadable: set[str] = set()
+        self._resting: set[str] = set()
         self._observers: list[Observer] = []
         self._apply(Event(entry.key, None, entry) for entry in mirror)
         self.close = mirror.observe(self._apply)
@@ -94,11 +96,25 @@ class Placement(Generic[T]):
         self._observers.append(callback)
         return lambda: self._observers.remove(callback)
 
+    def rest(self, item: str, resting: bool) -> None:
+        """Say whether the item can do with one replica for now, whatever it demands."""
+        if resting != (item in self._resting):
+            self._resting ^= {item}
+            for observer in tuple(self._observers):
+                observer({item}, False)
+
+    def is_resting(self, item: str) -> bool:
+        return item in self._resting
+
     def state(self) -> State:
+        items = self._items.copy()
+        for id in self._resting.intersection(items):
+            demand = items[id].demand
+            items[id] = replace(items[id], demand=replace(demand, replicas=min(demand.replicas, 1)))
         return State(
             self.keys,
             self.mirror.revision,
-            self._items.copy(),
+            items,
             self._members.copy(),
             self._assignments.copy(),
             self._shunned.copy(),

@@ -7,6 +7,7 @@ from ..protocol.errors import (
     InvalidError,
     NotAllowedError,
     OffsetMismatchError,
+    OutcomeUnknownError,
     RegisterMismatchError,
     TidingsError,
 )
@@ -44,13 +45,11 @@ class Group:
         changes = size or (terms and (terms.union or terms.subtract))
         if changes and append.seq <= self.tally.last_seq(writer):
             return self._resent(writer, append)
-        if changes and not self.spec.writable:
-            raise NotAllowedError(
-                f"journal {self.spec.name} is read-only. Apply its spec without O_RDONLY to append."
-            )
+        if changes:
+            check_writable(self.spec)
         registers = None
         if terms:
-            if refusal := self._refusal(terms):
+            if refusal := refusal_of(self.spec.name, terms, self.end, self.registers):
                 return Failure.of(refusal)
             if terms.union or terms.subtract:
                 self.registers = registers = change_registers(self.registers, terms)
@@ -65,23 +64,42 @@ class Group:
         if landed := self.tally.find(writer, append.seq):
             return Appended(*landed, self.registers)
         # A later append of this writer landed and this one did not, so it was refused.
-        message = f"an append to {self.spec.name} was refused: its condition did not hold"
-        if append.terms and append.terms.check:
-            return Failure.of(RegisterMismatchError(message, self.registers))
-        return Failure.of(OffsetMismatchError(message))
+        return Failure.of(earlier_refusal(self.spec.name, append.terms, self.registers))
 
-    def _refusal(self, terms: Terms) -> TidingsError | None:
-        check, registers = terms.check, self.registers
-        if check and (registers or not terms.lenient) and not check.matches(registers):
-            shown = ", ".join(f"{name}={value}" for name, value in registers) or "none"
-            return RegisterMismatchError(
-                f"the registers of {self.spec.name} ({shown}) do not match {check}", registers
-            )
-        if terms.offset is not None and terms.offset != self.end:
-            return OffsetMismatchError(
-                f"journal {self.spec.name} ends at offset {self.end}, not {terms.offset}"
-            )
-        return None
+
+def earlier_refusal(journal: str, terms: Terms | None, registers: Labels) -> TidingsError:
+    message = f"an append to {journal} was refused: its condition did not hold"
+    if terms and terms.check:
+        return RegisterMismatchError(message, registers)
+    return OffsetMismatchError(message)
+
+
+def check_writable(spec: JournalSpec) -> None:
+    if not spec.writable:
+        raise NotAllowedError(
+            f"journal {spec.name} is read-only. Apply its spec without O_RDONLY to append."
+        )
+
+
+def check_doubt(journal: str, tally: Tally, writer: int, doubt: int | None) -> None:
+    """Refuse a resend that we could not tell from a new append."""
+    if doubt is not None and writer not in tally.writers and doubt < tally.horizon:
+        raise OutcomeUnknownError(
+            f"journal {journal} no longer remembers whether this writer's last appends landed. "
+            "Read its end before you send them again."
+        )
+
+
+def refusal_of(journal: str, terms: Terms, end: int, registers: Labels) -> TidingsError | None:
+    check = terms.check
+    if check and (registers or not terms.lenient) and not check.matches(registers):
+        shown = ", ".join(f"{name}={value}" for name, value in registers) or "none"
+        return RegisterMismatchError(
+            f"the registers of {journal} ({shown}) do not match {check}", registers
+        )
+    if terms.offset is not None and terms.offset != end:
+        return OffsetMismatchError(f"journal {journal} ends at offset {end}, not {terms.offset}")
+    return None
 
 
 def change_registers(registers: Labels, terms: Terms) -> Labels:

@@ -19,7 +19,7 @@ from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, Journal, Peer, Process, Route
 from ..protocol.specs import JournalSpec, decode_spec
 from ..runtime.settings import ETCD_ROOT
-from .ledger import Ledger, decode_ledger, encode_ledger
+from .ledger import Ledger, decode_ledger, encode_ledger, says_suspended
 
 JOURNALS: Final = ETCD_ROOT + "journals/"
 LEDGERS: Final = JOURNALS + "epochs/"
@@ -77,7 +77,11 @@ class Catalog:
         item = self.placement.items.get(name)
         if item is None:
             return None
-        return Journal(item.value, item.mod_revision, item.create_revision, self.route(name))
+        head = self.ledger(name)[0].head if self.is_suspended(name) else None
+        return Journal(item.value, item.mod_revision, item.create_revision, self.route(name), head)
+
+    def is_suspended(self, name: str) -> bool:
+        return self.placement.is_resting(name)
 
     def route(self, name: str) -> Route:
         if name not in self.placement.items:
@@ -146,6 +150,7 @@ class Catalog:
                 self._ledgers.pop(name, None)
                 self._touched.add(name)
                 before, after = event.before, event.after
+                self.placement.rest(name, after is not None and says_suspended(after.value))
                 if before and (after is None or after.mod_revision <= before.mod_revision):
                     with contextlib.suppress(DamagedError):
                         number = decode_ledger(name, before.value).number

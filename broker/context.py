@@ -44,6 +44,8 @@ class Context:
     tasks: Tasks = field(default_factory=Tasks)
     spools: dict[int, Spool] = field(default_factory=dict)  # Of all journals here, by epoch id.
     backlog_bytes: int = 0  # Of all journals here.
+    read_bytes: int = 0
+    commit_bytes: int = 0
     hurry: bool = False
     stopping: bool = False
 

@@ -1,6 +1,7 @@
 """Read and ListFragments over gRPC."""
 
-from contextlib import aclosing
+import asyncio
+from contextlib import aclosing, suppress
 from typing import Final
 
 from ..client.core import AsyncClient
@@ -8,8 +9,11 @@ from ..protocol.errors import InvalidError, TidingsError
 from ..protocol.fragments import Inventory
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
-from .catalog import Catalog
-from .grpc_replies import Context, Headers, aborting, journal_name, require_journal, status_of
+from ..protocol.proto.statuses import status_of
+from ..runtime.tokens import Right
+from .gate import Gate
+from .grpc_replies import Context, Headers, aborting, authorization, journal_name
+from .metrics import Metrics
 from .read_replies import Read, signed_urls, unstored
 
 PAGE_FRAGMENTS: Final = 1000
@@ -17,41 +21,60 @@ PAGE_FRAGMENTS_MAX: Final = 10_000
 
 
 class ReadCalls:
-    def __init__(self, client: AsyncClient, catalog: Catalog, headers: Headers) -> None:
+    def __init__(self, client: AsyncClient, gate: Gate, headers: Headers, metrics: Metrics) -> None:
         self._client = client
-        self._catalog = catalog
+        self._gate = gate
+        self._metrics = metrics
         self._headers = headers
 
     async def read(self, request: pb.ReadRequest, context: Context) -> None:
         async with aborting(context):
-            name, first = journal_name(request.journal), True
+            grant = self._gate.admit(authorization(context), Right.READ)
+            name, shown = journal_name(request.journal), ""
             if request.offset < -1 or not (
                 request.end_offset == 0 or request.end_offset >= max(request.offset, 0)
             ):
                 raise InvalidError("give an offset from -1, and an end_offset of 0 or not below it")
             try:
-                await require_journal(self._catalog, name, reading=True)
-                async with aclosing(Read(self._client, name, request).replies()) as replies:
-                    async for reply in replies:
-                        if first:
-                            reply.header.CopyFrom(self._headers(name))
-                        first = False
-                        await context.write(reply)
+                await self._headers.obey(request.header, request.min_etcd_revision)
+                shown = (await self._gate.journal(grant, name, reading=True)).name
+                with suppress(TimeoutError):  # The client reads on, with a new token.
+                    async with asyncio.timeout(grant.left_s()):
+                        await self._copy(name, request, context)
             except TidingsError as error:
-                status, header = status_of(error), self._headers(name)
+                status, header = status_of(error), self._headers(shown)
                 await context.write(pb.ReadResponse(status=status, header=header, error=str(error)))
+
+    async def _copy(self, name: str, request: pb.ReadRequest, context: Context) -> None:
+        if request.do_not_proxy and not self._headers.serves(name, lead=False):
+            header = self._headers(name)
+            await context.write(pb.ReadResponse(status=pb.NOT_JOURNAL_BROKER, header=header))
+            return
+        first = True
+        async with aclosing(Read(self._client, name, request).replies()) as replies:
+            async for reply in replies:
+                if first:
+                    reply.header.CopyFrom(self._headers(name))
+                first = False
+                self._metrics.read_bytes["grpc"] += len(reply.content)
+                await context.write(reply)
 
     async def list_fragments(
         self, request: pb.FragmentsRequest, context: Context
     ) -> pb.FragmentsResponse:
         async with aborting(context):
-            name = journal_name(request.journal)
+            grant = self._gate.admit(authorization(context), Right.READ)
+            name, shown = journal_name(request.journal), ""
             _check_fragments_request(request)
             try:
-                await require_journal(self._catalog, name, reading=True)
+                await self._headers.obey(request.header)
+                shown = (await self._gate.journal(grant, name, reading=True)).name
+                if request.do_not_proxy and not self._headers.serves(name, lead=False):
+                    header = self._headers(name)
+                    return pb.FragmentsResponse(status=pb.NOT_JOURNAL_BROKER, header=header)
                 extent = await self._client.extent(name)
             except TidingsError as error:
-                status, header = status_of(error), self._headers(name)
+                status, header = status_of(error), self._headers(shown)
                 return pb.FragmentsResponse(status=status, header=header, error=str(error))
             fragments = [
                 fragment

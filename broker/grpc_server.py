@@ -14,6 +14,7 @@ from ..protocol.proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from ..protocol.proto.journal_pb2_grpc import add_JournalServicer_to_server
 from ..runtime.settings import Settings
 from .catalog import Catalog
+from .gate import Gate
 from .grpc_append import AppendCalls
 from .grpc_read import ReadCalls
 from .grpc_replies import Headers
@@ -21,6 +22,7 @@ from .grpc_specs import SpecCalls
 from .grpc_stores import StoreCalls
 from .intake import Intake
 from .local_directory import LocalDirectory
+from .metrics import Metrics
 
 CALLS_MAX: Final = 20_000
 SERVICES: Final = ("protocol.Journal", "tidings.Cluster")
@@ -40,28 +42,36 @@ _OPTIONS: Final = (
 
 
 async def start_grpc(
-    settings: Settings, catalog: Catalog, client: AsyncClient, intake: Intake
+    settings: Settings,
+    catalog: Catalog,
+    client: AsyncClient,
+    gate: Gate,
+    intake: Intake,
+    metrics: Metrics,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
     server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX)
     endpoint = f"{settings.host}:{settings.grpc_port}"
     try:
-        port = server.add_insecure_port(endpoint)
+        if tls := settings.security.tls:
+            port = server.add_secure_port(endpoint, tls.grpc_server())
+        else:
+            port = server.add_insecure_port(endpoint)
     except RuntimeError:
         raise UnavailableError(
             f"cannot listen for gRPC on {endpoint}: free that port, or choose another"
         ) from None
     headers = Headers(settings, catalog, port)
-    specs = SpecCalls(LocalDirectory(catalog, settings), catalog, headers)
-    reads = ReadCalls(client, catalog, headers)
+    specs = SpecCalls(LocalDirectory(catalog, settings), catalog, gate, headers)
+    reads = ReadCalls(client, gate, headers, metrics)
     calls: Any = SimpleNamespace(
         List=specs.list,
         Apply=specs.apply,
         Describe=specs.describe,
-        Append=AppendCalls(client, catalog, headers, intake).append,
+        Append=AppendCalls(client, catalog, gate, headers, intake).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,
-        FragmentStoreHealth=StoreCalls(headers).health,
+        FragmentStoreHealth=StoreCalls(gate, headers).health,
     )
     add_JournalServicer_to_server(calls, server)
     add_ClusterServicer_to_server(calls, server)

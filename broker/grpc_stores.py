@@ -5,14 +5,17 @@ from typing import Final
 
 from ..protocol.errors import InvalidError, NotFoundError, StoreError, UnavailableError
 from ..protocol.proto import journal_pb2 as pb
+from ..runtime.tokens import Right
 from ..storage.stores import probe_delete, probe_store
-from .grpc_replies import Context, Headers, aborting
+from .gate import Gate
+from .grpc_replies import Context, Headers, aborting, authorization
 
 CHECKS_AT_ONCE_MAX: Final = 2  # A store that hangs must not take every thread.
 
 
 class StoreCalls:
-    def __init__(self, headers: Headers) -> None:
+    def __init__(self, gate: Gate, headers: Headers) -> None:
+        self._gate = gate
         self._headers = headers
         self._running: set[asyncio.Future[str]] = set()
 
@@ -20,6 +23,8 @@ class StoreCalls:
         self, request: pb.FragmentStoreHealthRequest, context: Context
     ) -> pb.FragmentStoreHealthResponse:
         async with aborting(context):
+            self._gate.admit(authorization(context), Right.READ)
+            self._gate.check_store(request.fragment_store)
             prefix = request.check_delete_prefix
             if prefix and not (request.check_delete and prefix.endswith("/")):
                 raise InvalidError("check_delete_prefix must end in /, and needs check_delete")

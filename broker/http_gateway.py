@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import aclosing
 from email.utils import formatdate
+from functools import partial
 from typing import Final
 from urllib.parse import quote
 
@@ -16,9 +17,12 @@ from ..protocol import errors
 from ..protocol.fragments import OFFSET_MAX
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
+from ..runtime.tokens import Grant, Right
 from .catalog import Catalog
-from .grpc_replies import journal_name, require_journal
-from .intake import RECEIVE_S_MAX, Intake, TooLargeError, check_size, sha1
+from .gate import Gate
+from .grpc_replies import journal_name
+from .intake import Body, Intake, TooLargeError, check_size
+from .metrics import Metrics
 from .read_replies import Read
 
 log = logging.getLogger(__name__)
@@ -26,6 +30,8 @@ log = logging.getLogger(__name__)
 _STATUSES: Final = (
     (TooLargeError, 413),
     (errors.InvalidError, 400),
+    (errors.RightsError, 403),
+    (errors.TokenError, 401),
     (errors.NotAllowedError, 403),
     (errors.NotFoundError, 404),
     (errors.HeadLostError, 409),
@@ -37,54 +43,59 @@ _INERT: Final = {"X-Content-Type-Options": "nosniff"}
 
 
 class Gateway:
-    def __init__(self, client: AsyncClient, catalog: Catalog, intake: Intake) -> None:
+    def __init__(
+        self, client: AsyncClient, catalog: Catalog, gate: Gate, intake: Intake, metrics: Metrics
+    ) -> None:
         self._client = client
         self._catalog = catalog
+        self._gate = gate
         self._intake = intake
+        self._metrics = metrics
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         name = journal_name(request.path[1:])
+        admit = partial(self._gate.admit, request.headers.get("Authorization", ""))
         try:
             if request.method == "PUT":
-                return await self._put(request, name)
+                return await self._put(request, admit(Right.APPEND), name)
+            if request.method == "GET" and request.path == "/debug/metrics":
+                admit(Right.LIST)
+                kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+                return web.Response(body=self._metrics.render(), headers=kind)
             if request.method in ("GET", "HEAD"):
-                return await self._get(request, name)
+                return await self._get(request, admit(Right.READ), name)
             return _refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})
         except errors.TidingsError as error:
             status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-            return _refusal(status, str(error), {})
+            return _refusal(
+                status, str(error), {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+            )
 
-    async def _put(self, request: web.Request, name: str) -> web.StreamResponse:
+    async def _put(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
         if request.query:
             raise errors.InvalidError("PUT takes no arguments: send the bytes as its body")
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise errors.InvalidError("a body is appended as it is: send it without an encoding")
         check_size(request.content_length or 0)
-        await require_journal(self._catalog, name, reading=False)
-        with self._intake.holding() as body:
-            try:
-                async with asyncio.timeout(RECEIVE_S_MAX):
-                    async for chunk in request.content.iter_any():
-                        body.add(chunk)
-            except (TimeoutError, web.RequestPayloadError, ConnectionError):
-                raise errors.InvalidError(
-                    f"the body was cut off or took over {RECEIVE_S_MAX:g} s: nothing was written"
-                ) from None
-            appended = await self._client.append(name, bytes(body.content))
-            digest = await sha1(body.content)
-        headers = self._route_headers(name, appended.end) | {
+        spec = await self._gate.journal(grant, name, reading=False)
+        appended, digest = await self._intake.append(spec, Body(partial(_receive, request)))
+        headers = self._route_headers(request, name, appended.end) | {
             "X-Commit-Begin": str(appended.begin),
             "X-Commit-End": str(appended.end),
             "X-Commit-Sha1-Sum": digest.hex(),
         }
         return web.Response(status=204, headers=headers)
 
-    async def _get(self, request: web.Request, name: str) -> web.StreamResponse:
+    async def _get(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
         wanted = _read_request(request)
-        await require_journal(self._catalog, name, reading=True)
+        await self._gate.journal(grant, name, reading=True)
         async with aclosing(Read(self._client, name, wanted).replies()) as replies:
-            first = await anext(replies)
-            headers = self._route_headers(name, first.write_head)
+            try:
+                async with asyncio.timeout(grant.left_s()):
+                    first = await anext(replies)
+            except TimeoutError:
+                raise errors.TokenError("the token has expired: get a new one") from None
+            headers = self._route_headers(request, name, first.write_head)
             if first.status != pb.OK:
                 reason = f"journal {name} ends at offset {first.write_head}: add block=true to wait"
                 return _refusal(416, reason, headers)
@@ -93,28 +104,37 @@ class Gateway:
             await response.prepare(request)
             offset = first.offset
             try:
-                async for reply in replies:
-                    if reply.offset != offset:
-                        raise errors.GapError(f"there is a gap at offset {offset}")
-                    await response.write(reply.content)
-                    offset += len(reply.content)
-            except (errors.TidingsError, ConnectionError) as error:
+                async with asyncio.timeout(grant.left_s()):
+                    async for reply in replies:
+                        if reply.offset != offset:
+                            raise errors.GapError(f"there is a gap at offset {offset}")
+                        self._metrics.read_bytes["http"] += len(reply.content)
+                        await response.write(reply.content)
+                        offset += len(reply.content)
+            except (errors.TidingsError, ConnectionError, TimeoutError) as error:
                 # Too late for a status. A body that ended well would pass for the whole journal.
-                log.info("breaking off a read of %s: %s", name, error)
+                log.info("breaking off a read of %s: %s", name, str(error) or "its token expired")
                 if request.transport:
                     request.transport.close()
             return response
 
-    def _route_headers(self, name: str, head: int) -> dict[str, str]:
+    def _route_headers(self, request: web.Request, name: str, head: int) -> dict[str, str]:
         route = self._catalog.route(name)
-        wire = convert.route_to_wire(route)
+        wire = convert.route_to_wire(route, request.scheme)
         wire.ClearField("peers")
         token = text_format.MessageToString(wire, as_one_line=True)
         headers = {"X-Route-Token": token, "X-Write-Head": str(head), **_INERT}
         for broker in self._catalog.brokers():
             if route.primary >= 0 and broker.name == route.members[route.primary].broker:
-                headers["Location"] = f"http://{broker.http}/{quote(name, safe='/=+')}"
+                headers["Location"] = f"{request.scheme}://{broker.http}/{quote(name, safe='/=+')}"
         return headers
+
+
+async def _receive(request: web.Request) -> bytes:
+    try:
+        return await request.content.readany()
+    except (web.RequestPayloadError, ConnectionError):
+        raise errors.InvalidError("the body was cut off, and nothing was written") from None
 
 
 def _read_request(request: web.Request) -> pb.ReadRequest:

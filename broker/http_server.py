@@ -1,18 +1,29 @@
 """A broker's HTTP port."""
 
 import ipaddress
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from ..protocol.errors import UnavailableError
+from ..runtime.settings import Settings
+from .gate import Gate
+from .http_gateway import Gateway
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+log = logging.getLogger(__name__)
+# aiohttp would log a request that it cannot parse with the line at fault, which may hold a token.
+log.addFilter(
+    lambda each: not (each.exc_info and isinstance(each.exc_info[1], HttpProcessingError))
+)
 
 
 async def start_http(
-    host: str, port: int, ready: Callable[[], bool], journals: Handler
+    settings: Settings, gate: Gate, gateway: Gateway, ready: Callable[[], bool]
 ) -> tuple[web.AppRunner, int]:
+    host, port, tls = settings.host, settings.http_port, settings.security.tls
+
     async def readiness(_: web.Request) -> web.Response:
         return (
             web.Response(text="ready\n")
@@ -21,19 +32,25 @@ async def start_http(
         )
 
     async def guarded(request: web.Request) -> web.StreamResponse:
-        if not _is_own_name(request.headers.get("Host", host), host):
+        if not (gate.needs_token or _is_own_name(request.headers.get("Host", host), host)):
             return web.Response(status=421, text=f"call this broker as {host}\n")
-        return await journals(request)
+        return await gateway.handle(request)
 
     app = web.Application()
     app.router.add_get("/debug/ready", readiness)
     app.router.add_route("*", r"/{journal:[\s\S]*}", guarded)
     runner = web.AppRunner(
-        app, access_log=None, shutdown_timeout=1, handler_cancellation=True, auto_decompress=False
+        app,
+        access_log=None,
+        logger=log,
+        shutdown_timeout=1,
+        handler_cancellation=True,
+        auto_decompress=False,
     )
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, reuse_address=True).start()
+        context = tls.server_context() if tls else None
+        await web.TCPSite(runner, host, port, reuse_address=True, ssl_context=context).start()
     except OSError as error:
         await runner.cleanup()
         raise UnavailableError(

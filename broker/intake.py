@@ -1,16 +1,40 @@
-"""Appends on their way in through gRPC or HTTP. Each is received whole before it is passed on."""
+"""Appends on their way in through gRPC or HTTP. None takes its journal's turn until it is whole.
+
+A small one is gathered in memory. A large one streams into the store, and is then grafted on.
+"""
 
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Iterator
-from typing import Final
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, NamedTuple
 
-from ..protocol.errors import InvalidError, UnavailableError
-from ..protocol.frames import APPEND_BYTES_MAX
+from ..client.core import AsyncClient
+from ..protocol.epochs import Staged
+from ..protocol.errors import (
+    InvalidError,
+    NotAllowedError,
+    RefusedError,
+    StoreBehindError,
+    StoreError,
+    TidingsError,
+    UnavailableError,
+)
+from ..protocol.frames import APPEND_BYTES_MAX, LARGE_APPEND_BYTES_MAX, Appended, Terms
+from ..protocol.specs import JournalSpec
+from ..storage import staging
+from .admission import check_writable
+from .primary import make_target
 
-RECEIVE_S_MAX: Final = 120.0
+BYTES_PER_S_MIN: Final = 64 << 10
+CREDIT_S: Final = 15.0  # How far a sender may fall behind that rate.
 HELD_BYTES_MAX: Final = 4 * APPEND_BYTES_MAX  # For all of a broker's callers together.
+LARGE_AT_ONCE_MAX: Final = 4
+BLOCK_BYTES: Final = 1 << 20
+BLOCK_WAIT_S: Final = 300.0  # Far above what the least rate allows: the event loop has gone.
+PAUSE_S_MAX: Final = 5.0
 HASH_INLINE_BYTES_MAX: Final = 256 << 10
 
 
@@ -19,43 +43,154 @@ class TooLargeError(InvalidError):
 
 
 def check_size(size: int) -> None:
-    if size > APPEND_BYTES_MAX:
+    if size > LARGE_APPEND_BYTES_MAX:
         raise TooLargeError(
-            f"an append is at most {APPEND_BYTES_MAX >> 20} MiB, and nothing was written: "
+            f"an append is at most {LARGE_APPEND_BYTES_MAX >> 30} GiB, and nothing was written: "
             "send it as several"
         )
 
 
-class Intake:
-    def __init__(self) -> None:
-        self.held_bytes = 0
-
-    @contextlib.contextmanager
-    def holding(self) -> Iterator["Body"]:
-        body = Body(self)
-        try:
-            yield body
-        finally:
-            self.held_bytes -= len(body.content)
-
-
 class Body:
-    def __init__(self, intake: Intake) -> None:
-        self.content = bytearray()
-        self._intake = intake
+    """An append's bytes. `receive` gives the next, b"" at the sender's commit, or raises."""
 
-    def add(self, chunk: bytes) -> None:
-        check_size(len(self.content) + len(chunk))
-        if self._intake.held_bytes + len(chunk) > HELD_BYTES_MAX:
-            raise UnavailableError(
-                "this broker is receiving too many large appends, and nothing was written: "
-                "try again"
-            )
-        self._intake.held_bytes += len(chunk)
-        self.content += chunk
+    def __init__(self, receive: Callable[[], Awaitable[bytes]]) -> None:
+        self.size = 0
+        self.ended = False
+        self.delays = 0  # For the journal's rate limit.
+        self._receive = receive
+        self._credit_s = CREDIT_S
+
+    async def take(self) -> bytes:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._credit_s):
+                chunk = await self._receive()
+        except TimeoutError:
+            raise InvalidError(
+                f"the append arrived at under {BYTES_PER_S_MIN >> 10} KiB/s, and nothing was "
+                "written: start it once its content is ready"
+            ) from None
+        earned_s = len(chunk) / BYTES_PER_S_MIN - (time.monotonic() - began)
+        self._credit_s = min(self._credit_s + earned_s, CREDIT_S)
+        self.size, self.ended = self.size + len(chunk), not chunk
+        check_size(self.size)
+        return chunk
 
 
-async def sha1(content: bytearray) -> bytes:
+class Commit(NamedTuple):
+    appended: Appended
+    sha1: bytes
+
+
+class Intake:
+    def __init__(self, client: AsyncClient) -> None:
+        self.held_bytes = 0
+        self._client = client
+        self._threads = ThreadPoolExecutor(LARGE_AT_ONCE_MAX, "tidings-intake")
+        self._staging: set[asyncio.Future[Staged]] = set()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    async def append(self, spec: JournalSpec, body: Body, terms: Terms | None = None) -> Commit:
+        content = bytearray()
+        try:
+            while len(content) <= APPEND_BYTES_MAX and (chunk := await body.take()):
+                if self.held_bytes + len(chunk) > HELD_BYTES_MAX:
+                    raise _busy()
+                self.held_bytes += len(chunk)
+                content += chunk
+            if body.ended:
+                appended = await self._client.append(spec.name, bytes(content), terms)
+                return Commit(appended, await _sha1(content))
+            staged = await self._stage(spec, content, body)
+        finally:
+            self.held_bytes -= len(content)
+        try:
+            appended = await self._client.graft(spec.name, staged, terms or Terms())
+        except (RefusedError, NotAllowedError):
+            with contextlib.suppress(TidingsError):  # The janitor finds what is left.
+                await asyncio.to_thread(staging.discard, staged)
+            raise
+        # It has committed, come what may. Waiting lets the sender read it back at once.
+        with contextlib.suppress(TidingsError):
+            await self._client.flush(spec.name, through=appended.end)
+        return Commit(appended, staged.sha1)
+
+    async def _stage(self, spec: JournalSpec, content: bytearray, body: Body) -> Staged:
+        check_writable(spec)
+        if len(self._staging) >= LARGE_AT_ONCE_MAX:
+            raise _busy()
+        feed = _Feed(self, content, body, spec.max_append_rate)
+        target = make_target(spec, time.time())
+        upload = asyncio.get_running_loop().run_in_executor(
+            self._threads, staging.stage, spec.name, target, feed
+        )
+        self._staging.add(upload)
+        upload.add_done_callback(self._forget)
+        try:
+            return await asyncio.shield(upload)
+        except StoreError as error:
+            raise StoreBehindError(f"{error} Nothing was written.") from error
+        finally:
+            feed.stop()
+
+    def _forget(self, upload: asyncio.Future[Staged]) -> None:
+        self._staging.remove(upload)
+        if not upload.cancelled():
+            upload.exception()  # Its sender may have left.
+
+
+class _Feed:
+    """Hands a body to the thread that uploads it, no faster than that thread asks."""
+
+    def __init__(self, intake: Intake, start: bytearray, body: Body, bytes_per_s: int) -> None:
+        self._intake, self._start, self._body = intake, start, body
+        self._bytes_per_s = bytes_per_s
+        self._loop = asyncio.get_running_loop()
+        self._began = time.monotonic()
+        self._sent = 0
+        self._step: asyncio.Task[object] | None = None
+        self._stopped = False
+
+    def __iter__(self) -> Iterator[bytearray]:
+        while True:
+            step = asyncio.run_coroutine_threadsafe(self._next(), self._loop)
+            if (block := step.result(BLOCK_WAIT_S)) is None:
+                return
+            yield block
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._step:
+            self._step.cancel()
+
+    async def _next(self) -> bytearray | None:
+        if self._stopped:
+            raise UnavailableError("the sender has gone")
+        self._step = asyncio.current_task()
+        if self._bytes_per_s:
+            ahead_s = self._began + self._sent / self._bytes_per_s - time.monotonic()
+            if ahead_s > 0:
+                self._body.delays += 1
+                await asyncio.sleep(min(ahead_s, PAUSE_S_MAX))
+                return bytearray()
+        block = self._start[:BLOCK_BYTES]
+        del self._start[:BLOCK_BYTES]
+        self._intake.held_bytes -= len(block)
+        while len(block) < BLOCK_BYTES and not self._body.ended:
+            block += await self._body.take()
+        self._sent += len(block)
+        return block or None
+
+
+def _busy() -> UnavailableError:
+    return UnavailableError(
+        "this broker is receiving too many large appends, and nothing was written: try again"
+    )
+
+
+async def _sha1(content: bytearray) -> bytes:
     if len(content) <= HASH_INLINE_BYTES_MAX:
         return hashlib.sha1(content).digest()
     return (await asyncio.to_thread(hashlib.sha1, content)).digest()

@@ -1,4 +1,4 @@
-"""A broker's chores in the store, for the journals that it leads: specs' copies, and retention."""
+"""A broker's chores for the journals that it leads: specs' copies, retention and suspension."""
 
 import asyncio
 import logging
@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
+from msgspec.structs import replace
+
 from ..protocol.errors import TidingsError
 from ..protocol.fragments import Cut
 from ..protocol.specs import JournalSpec
 from ..runtime.tasks import Signal
+from ..storage import staging
 from ..storage.pruning import prune
 from ..storage.spec_copies import write_copy
 from .catalog import Catalog
@@ -19,14 +22,19 @@ from .catalog import Catalog
 log = logging.getLogger(__name__)
 
 CHORES_AT_ONCE_MAX: Final = 4
-PASSES_PER_RETENTION: Final = 10
+PASSES_PER_SPAN: Final = 10  # Of a retention, or of the wait before suspension.
 PASS_S_MIN: Final = 1.0
 PASS_S_MAX: Final = 3600.0  # This also mends a copy that a deposed broker wrote late.
 RETRY_S: Final = 30.0
+ABANDONED_S: Final = 86_400  # A large append is committed within minutes of being staged, or never.
 
 
 class Janitor:
-    def __init__(self, catalog: Catalog, broker: str) -> None:
+    def __init__(self, catalog: Catalog, broker: str, suspend_after_s: float = 0) -> None:
+        self._suspend_after_s = suspend_after_s
+        self._resting: dict[
+            str, tuple[int, float]
+        ] = {}  # A ledger's revision, and when first seen.
         self._catalog = catalog
         self._broker = broker
         self._led: dict[str, JournalSpec] = {}
@@ -74,9 +82,12 @@ class Janitor:
 
     async def _tend(self, threads: ThreadPoolExecutor, spec: JournalSpec) -> None:
         loop, retention_s = asyncio.get_running_loop(), spec.fragment.retention
-        pause_s = min(max((retention_s or math.inf) / PASSES_PER_RETENTION, PASS_S_MIN), PASS_S_MAX)
+        span_s = min(retention_s or math.inf, self._suspend_after_s or math.inf)
+        pause_s = min(max(span_s / PASSES_PER_SPAN, PASS_S_MIN), PASS_S_MAX)
         try:
             await loop.run_in_executor(threads, write_copy, spec)
+            await self._suspend_if_idle(spec.name)
+            await self._clear_staging(threads, spec)
             if retention_s:
                 await self._catalog.mirror.sync()  # A stale spec must delete nothing.
                 if self._led.get(spec.name) == spec:
@@ -90,12 +101,36 @@ class Janitor:
             self._uncopied.discard(spec.name)
         self._changed.fire()
 
+    async def _suspend_if_idle(self, name: str) -> None:
+        """Any append opens an epoch, so a ledger that stands still shows that there was none."""
+        if not self._suspend_after_s:
+            return
+        ledger, revision = self._catalog.ledger(name)
+        if ledger.open or ledger.closed or ledger.lost or ledger.suspended:
+            return
+        if self._resting.get(name, (-1, 0))[0] != revision:
+            self._resting[name] = revision, time.monotonic()
+        elif time.monotonic() - self._resting[name][1] >= self._suspend_after_s:
+            await self._catalog.swap_ledger(name, revision, replace(ledger, suspended=True))
+
+    async def _clear_staging(self, threads: ThreadPoolExecutor, spec: JournalSpec) -> None:
+        """Delete large appends whose broker died before it could commit them."""
+        run, store = asyncio.get_running_loop().run_in_executor, spec.fragment.stores[0]
+        if old := await run(
+            threads, staging.abandoned, store, spec.name, time.time() - ABANDONED_S
+        ):
+            await self._catalog.mirror.sync()
+            ledger, _ = self._catalog.ledger(spec.name)
+            committed = {closed.staged.key for closed in ledger.closed if closed.staged}
+            await run(threads, staging.delete_keys, store, set(old) - committed)
+
     def _on_catalog(self, touched: Iterable[str], _members_changed: bool) -> None:
         for name in touched:
             spec, assignments = self._catalog.spec(name), self._catalog.placement.assignments(name)
             if spec is None or not any(a.primary and a.member == self._broker for a in assignments):
                 self._led.pop(name, None)
                 self._due.pop(name, None)
+                self._resting.pop(name, None)
                 self._uncopied.discard(name)
             elif self._led.get(name) != spec:
                 self._led[name], self._due[name] = spec, 0.0

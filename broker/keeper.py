@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Final
 
@@ -13,6 +13,7 @@ from ..protocol.fragments import Fragment, Inventory
 from ..storage.bucket import find_fragment, list_markers, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
+from . import grafts
 from . import ledger as ledgers
 from .holdings import Holdings, damage
 from .ledger import Closed
@@ -26,6 +27,8 @@ LOOK_S_MIN: Final = 0.1
 LOOK_S_MAX: Final = 2.0
 SWEEP_S: Final = 10.0
 AUDIT_AFTER_S: Final = 1.0  # A mirror may lag the primary's by this much without being wrong.
+_SWEEP: Final = 0
+_GRAFTS: Final = -1
 
 
 class Keeper:
@@ -33,7 +36,7 @@ class Keeper:
         self._held = held
         self._context = held.context
         self._review = review
-        self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, and 0 for the sweep.
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, _SWEEP or _GRAFTS.
 
     @property
     def busy(self) -> bool:
@@ -42,23 +45,23 @@ class Keeper:
     def steer(self, leading: bool) -> None:
         for id, spool in self._held.spools.items():
             if id not in self._tasks and (spool.sealed() or self._is_stray(spool)):
-                self._start(id, spool)
-        if leading and self._held.ledger.closed and 0 not in self._tasks:
-            self._start(0, None)
+                self._start(id, partial(self._step, spool))
+        if leading and (closed := self._held.ledger.closed):
+            if _SWEEP not in self._tasks:
+                self._start(_SWEEP, self._sweep)
+            if _GRAFTS not in self._tasks and any(each.staged for each in closed):
+                self._start(_GRAFTS, self._place_graft)
 
-    def _start(self, id: int, spool: Spool | None) -> None:
-        task = self._context.tasks.spawn(self._run(spool), f"keep {self._held.name}")
+    def _start(self, id: int, step: Callable[[], Awaitable[bool]]) -> None:
+        task = self._context.tasks.spawn(self._run(step), f"keep {self._held.name}")
         self._tasks[id] = task
         task.add_done_callback(lambda _: self._tasks.pop(id))
 
-    async def _run(self, spool: Spool | None) -> None:
+    async def _run(self, step: Callable[[], Awaitable[bool]]) -> None:
         throttle, pause_s = self._held.throttle, LOOK_S_MIN
         while True:
             try:
-                if spool is None:
-                    await self._sweep()
-                    return
-                if not await self._step(spool):
+                if not await step():
                     return
                 throttle.cause, pause_s = "", LOOK_S_MIN
                 self._review()
@@ -168,7 +171,13 @@ class Keeper:
                 return
         held.drop(spool)
 
-    async def _sweep(self) -> None:
+    async def _place_graft(self) -> bool:
+        closed = next((each for each in self._held.ledger.closed if each.staged), None)
+        if closed:
+            await grafts.place(self._held, closed)
+        return closed is not None
+
+    async def _sweep(self) -> bool:
         """Settle closed epochs whose members stored their files and died before saying so."""
         held, catalog = self._held, self._context.catalog
         deadline = self._context.loop.time() + SWEEP_S
@@ -179,6 +188,7 @@ class Keeper:
             ledger, revision = catalog.ledger(held.name)
             if covered := [c.epoch for c in ledger.closed if inventory.covers(c.begin, c.end)]:
                 await catalog.swap_ledger(held.name, revision, ledgers.settle(ledger, covered))
+        return False
 
     async def _place_stray(self, spool: Spool) -> None:
         held = self._held

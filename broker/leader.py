@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Final
+
+from msgspec.structs import replace
 
 from ..allocator.membership import shun
 from ..protocol.errors import (
@@ -18,7 +20,7 @@ from ..protocol.errors import (
 from ..protocol.frames import POLL_S, Failure
 from ..protocol.specs import JournalSpec
 from ..runtime.link import SilenceError
-from .change import OvertakenError, Plan, change_epoch, head_lost, write_markers
+from .change import OvertakenError, Plan, change_epoch, head_lost, swap, write_markers
 from .holdings import Holdings
 from .primary import Primary
 
@@ -48,6 +50,7 @@ class Leader:
         self._orphaned_at: float | None = None
         self._failing: dict[str, float] = {}  # Since when, by seat.
         self._strikes = 0
+        self._resting = 0  # How many callers need the journal to have no open epoch.
 
     @property
     def busy(self) -> bool:
@@ -69,6 +72,10 @@ class Leader:
             spec = self.require_lead()
             if held.ledger.lost:
                 raise head_lost(held.name, held.ledger.lost)
+            ledger, revision = self._context.catalog.ledger(held.name)
+            if ledger.suspended:
+                await swap(held, revision, replace(ledger, suspended=False))
+                continue
             if (have := len(self._context.catalog.route(held.name).members)) < spec.replication:
                 raise InsufficientBrokersError(
                     f"journal {held.name} needs {spec.replication} replicas and has {have}. "
@@ -85,6 +92,31 @@ class Leader:
             self._wanted_until = deadline
             self.steer()
             await held.changed.wait(deadline - loop.time())
+
+    @contextlib.asynccontextmanager
+    async def at_rest(self) -> AsyncIterator[None]:
+        """Close the open epoch, and open no other meanwhile. Writers wait, and then resend."""
+        held, loop = self._held, self._context.loop
+        deadline = loop.time() + POLL_S
+        self._resting += 1
+        try:
+            while True:
+                self.require_lead()
+                if held.ledger.lost:
+                    raise head_lost(held.name, held.ledger.lost)
+                if held.ledger.open is None:
+                    break
+                if loop.time() >= deadline:
+                    raise self.trouble_or(f"journal {held.name} is waiting for its replicas")
+                self.steer()
+                await held.changed.wait(deadline - loop.time())
+            yield
+        finally:
+            self._resting -= 1
+            self.review()
+
+    def trouble_or(self, cause: str) -> TidingsError:
+        return type(self.trouble)(str(self.trouble)) if self.trouble else UnavailableError(cause)
 
     def steer(self) -> None:
         """Start, redirect or stop the work that route and ledger call for."""
@@ -130,6 +162,8 @@ class Leader:
         if ledger.lost:
             return None
         if spec and self.leads() and not context.stopping:
+            if self._resting or ledger.suspended:
+                return Plan() if ledger.open else None
             if len(route.members) < spec.replication:
                 # A spare usually follows at once, and closing first would rest on fewer disks.
                 self._orphaned_at = now if orphaned_at is None else orphaned_at

@@ -10,16 +10,18 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from ..protocol.epochs import Epoch, Grade, Report
+from ..protocol.epochs import Epoch, Grade, Report, Staged
 from ..protocol.errors import DamagedError
 from ..protocol.fragments import Inventory, Marker
-from ..protocol.tally import Tally
+from ..protocol.labels import Labels
+from ..protocol.tally import Entry, Tally
 
 LEDGER_VERSION: Final = 1
 # No offset is handed out this far past the bucket's end: spools are bounded far below it.
 RESET_DISTANCE: Final = 1 << 40
 CLOSED_MAX: Final = 256
 APPENDS_REMEMBERED_MAX: Final = 8192  # A ledger must fit in one etcd value.
+GRAFT_SEQ: Final = 1  # Each large append has a writer to itself.
 
 
 class Closed(msgspec.Struct, frozen=True):
@@ -29,6 +31,7 @@ class Closed(msgspec.Struct, frozen=True):
     begin: int
     end: int
     seats: tuple[str, ...]
+    staged: Staged | None = None  # A large append has no members, and is in the store already.
 
 
 class Ledger(msgspec.Struct, frozen=True):
@@ -40,6 +43,7 @@ class Ledger(msgspec.Struct, frozen=True):
     tally: Tally | None = None  # Kept here while no epoch is open.
     markers: tuple[Marker, ...] = ()  # To be in the bucket before an append is taken.
     lost: str = ""  # Why the head is unknown, if it is.
+    suspended: bool = False  # It keeps one replica, until the next append.
 
     def closed_at(self, offset: int) -> Closed | None:
         return next((c for c in self.closed if c.begin <= offset < c.end), None)
@@ -47,6 +51,18 @@ class Ledger(msgspec.Struct, frozen=True):
 
 class _Version(msgspec.Struct):
     version: int
+
+
+class _Suspension(msgspec.Struct):
+    suspended: bool = False
+
+
+def says_suspended(value: bytes) -> bool:
+    """Cheaper than decoding, for every process asks this of every ledger."""
+    try:
+        return msgspec.json.decode(value, type=_Suspension).suspended
+    except (msgspec.DecodeError, UnicodeError):
+        return False
 
 
 def encode_ledger(ledger: Ledger) -> bytes:
@@ -101,7 +117,25 @@ def succeed(ledger: Ledger, report: Report, epoch: Epoch) -> Ledger:
     assert (epoch.number, epoch.begin) == (ledger.number + 1, report.mark)
     markers = ledger.markers if ledger.number else (Marker("start", 0, 0),)
     cut = _cut(ledger, report)
-    return replace(cut, number=epoch.number, open=epoch, tally=None, markers=markers)
+    return replace(
+        cut, number=epoch.number, open=epoch, tally=None, markers=markers, suspended=False
+    )
+
+
+def graft(ledger: Ledger, writer: int, staged: Staged, registers: Labels) -> Ledger:
+    """Commit a large append, as an epoch that closes as it opens."""
+    assert ledger.open is None
+    tally = (ledger.tally or Tally()).trimmed(APPENDS_REMEMBERED_MAX - 1)
+    tally.apply([Entry(writer, GRAFT_SEQ, GRAFT_SEQ, staged.size, registers)], ledger.head)
+    end = ledger.head + staged.size
+    closed = (*ledger.closed, Closed(writer, ledger.head, end, (), staged))
+    return replace(ledger, number=ledger.number + 1, head=end, closed=closed, tally=tally)
+
+
+def refuse_graft(ledger: Ledger, writer: int) -> Ledger:
+    tally = (ledger.tally or Tally()).trimmed(APPENDS_REMEMBERED_MAX - 1)
+    tally.apply([Entry(writer, GRAFT_SEQ + 1, GRAFT_SEQ + 1, 0)], ledger.head)
+    return replace(ledger, tally=tally)
 
 
 def _cut(ledger: Ledger, report: Report) -> Ledger:

@@ -1,16 +1,18 @@
 """The directory as a broker knows it: read from its mirror of etcd, and written to etcd."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Final
+
+from msgspec.structs import astuple
 
 from ..allocator.etcd import Check, Delete, Put
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
 from ..protocol.errors import ConflictError, TidingsError
 from ..protocol.labels import Selector
 from ..protocol.routes import Change, ClusterInfo, Listing
-from ..protocol.specs import encode_spec
+from ..protocol.specs import JournalSpec, encode_spec
 from ..runtime.settings import Settings
 from ..storage.stores import check_store_url
 from .catalog import Catalog
@@ -19,6 +21,8 @@ from .catalog import Catalog
 TXN_CHANGES_MAX: Final = 128
 TXN_BYTES_MAX: Final = 1 << 20
 APPLY_ATTEMPTS_MAX: Final = 16
+
+Permit = Callable[[Change, JournalSpec | None], None]  # Raises unless it may replace that spec.
 
 
 class LocalDirectory:
@@ -52,7 +56,7 @@ class LocalDirectory:
         finally:
             stop_observing()
 
-    async def apply(self, changes: Sequence[Change]) -> int:
+    async def apply(self, changes: Sequence[Change], permit: Permit | None = None) -> int:
         # Thousands of specs take long enough to check that the lease's renewal would feel it.
         await asyncio.to_thread(validate_changes, changes)
         check_stores(changes, check_store_url)
@@ -61,7 +65,7 @@ class LocalDirectory:
             try:
                 await self._catalog.mirror.sync()
                 revision = 0
-                for batch in _batches(self._plan(changes[done:])):
+                for batch in _batches(self._plan(changes[done:], permit)):
                     if (committed := await self._commit(batch)) is None:
                         break
                     done, revision = done + len(batch), max(revision, committed)
@@ -80,7 +84,8 @@ class LocalDirectory:
     async def describe(self) -> ClusterInfo:
         """Needs no etcd, so that it can help to find out what is wrong."""
         own = self._settings
-        return ClusterInfo(own.address, own.store, own.etcd, own.ray, self._catalog.brokers())
+        tls = astuple(own.etcd_tls) if own.etcd_tls else ()
+        return ClusterInfo(own.address, own.store, own.etcd, own.ray, self._catalog.brokers(), tls)
 
     async def close(self) -> None:
         """The catalog is its broker's to close."""
@@ -101,12 +106,14 @@ class LocalDirectory:
         journals = tuple(filter(None, map(self._catalog.journal, names)))
         return Listing(journals, self._catalog.mirror.revision)
 
-    def _plan(self, changes: Sequence[Change]) -> Sequence[Step]:
+    def _plan(self, changes: Sequence[Change], permit: Permit | None) -> Sequence[Step]:
         placement, steps = self._catalog.placement, []
         for change in changes:
             item = placement.items.get(change.name)
             entry = self._catalog.mirror.get(placement.item_key(change.name))
             before, revision = item.value if item else None, entry.mod_revision if entry else 0
+            if permit:
+                permit(change, before)
             steps.append(plan_step(change, before, revision, self._settings.store))
         check_nesting(steps, placement.items)
         return steps

@@ -12,11 +12,13 @@ from ..protocol.errors import DamagedError, InvalidError, TidingsError, Unavaila
 from ..runtime.dialer import Dialer
 from ..runtime.link import Body, Link
 from ..runtime.settings import Settings
+from ..runtime.tokens import Right
 from ..storage.spool import Spool
-from . import reads, requests
+from . import grafts, reads, requests
 from .catalog import Catalog
 from .context import Context, Machine
 from .follower import fenced_failure
+from .gate import no_such_journal
 from .primary import Session
 from .replica import Replica
 
@@ -29,6 +31,18 @@ STALL_S: Final = 1.0
 REQUESTS_MAX: Final = 1 << 16
 SESSIONS_PER_LINK_MAX: Final = 1 << 16
 SESSION_GONE: Final = f.Failure.of(UnavailableError("the writer's session has ended"))
+# Any one of these rights admits a frame. All other frames are for brokers alone.
+RIGHTS: Final[dict[type[f.Frame], Right]] = {
+    f.Open: Right.APPEND,
+    f.Close: Right.APPEND,
+    f.Read: Right.READ,
+    f.Survey: Right.READ,
+    f.Head: Right.READ | Right.APPEND,
+    f.Flush: Right.READ | Right.APPEND,
+    f.Reset: Right.APPEND,
+    f.Suspend: Right.APPEND,
+    f.Prune: Right.APPLY,
+}
 
 
 class Node:
@@ -36,7 +50,8 @@ class Node:
         self, settings: Settings, slot: int, process: str, machine: Machine, catalog: Catalog
     ) -> None:
         seat = f"{settings.name}/{slot}"
-        self.context = Context(settings, machine, catalog, Dialer(self.on_frame), process, seat)
+        dialer = Dialer(self.on_frame, settings.security.broker())
+        self.context = Context(settings, machine, catalog, dialer, process, seat)
         self.replicas: dict[str, Replica] = {}
         self._sessions: dict[Link, dict[int, tuple[Replica, Session]]] = {}
         self._last_session = 0
@@ -94,7 +109,9 @@ class Node:
             replica = self.replicas[held[0].journal]
             cause = replica.held.throttle.cause or replica.leader.trouble or "not yet stored"
             trouble = f"{held[0].journal}: {replica.held.ledger.lost or cause}"
-        return f.Pong(len(held), context.backlog_bytes, trouble)
+        return f.Pong(
+            len(held), context.backlog_bytes, trouble, context.read_bytes, context.commit_bytes
+        )
 
     def _replica(self, name: str) -> Replica:
         replica = self.replicas.get(name)
@@ -139,6 +156,8 @@ class Node:
                 link.reply(call, SESSION_GONE)
             return
         try:
+            if not link.grant.is_broker:
+                link.grant.require(RIGHTS.get(type(frame), Right.REPLICATE))
             self._dispatch(link, call, frame, body)
         except TidingsError as error:
             link.reply(call, f.Failure.of(error))
@@ -206,7 +225,10 @@ class Node:
         catalog = self.context.catalog
         try:
             await catalog.mirror.wait_revision(request.revision, f.POLL_S)
-            if catalog.spec(request.journal) is None:
+            spec = catalog.spec(request.journal)
+            if link.grant.is_scoped and not (spec and link.grant.covers(spec.all_labels)):
+                raise no_such_journal(repr(request.journal[:600]))
+            if spec is None:
                 raise UnavailableError(f"there is no journal {request.journal[:600]!r}")
             replica = self._replica(request.journal)
             replica.requests += 1
@@ -224,7 +246,9 @@ class Node:
         held, leader = replica.held, replica.leader
         match request:
             case f.Read():
-                return await replica.read(request)
+                reply, pieces = await replica.read(request)
+                self.context.read_bytes += sum(map(len, pieces))
+                return reply, pieces
             case f.Open():
                 return await self._open(link, replica, request), ()
             case f.Head():
@@ -235,6 +259,10 @@ class Node:
                 return await requests.flush(held, leader, request.through), ()
             case f.Prune():
                 return await requests.prune(held, leader, request.cut, request.dry_run), ()
+            case f.Suspend():
+                return await requests.suspend(held, leader, request.force), ()
+            case f.Graft():
+                return await grafts.graft(held, leader, request), ()
             case f.Reset():
                 return f.Offset(await requests.reset_head(held, leader)), ()
             case _:

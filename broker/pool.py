@@ -45,6 +45,7 @@ class Pool:
         self.changed = Signal()
         self._settings = settings
         self._spawner = spawner
+        self._caller = settings.security.broker()
         self._on_change = on_change
         self._ping = Ping()
         self._tasks = Tasks()
@@ -103,7 +104,7 @@ class Pool:
                 slot.error = str(error)
                 self.changed.fire()
                 continue
-            dialer = Dialer()
+            dialer = Dialer(caller=self._caller)
             try:
                 await self._watch(dialer, process, slot)
                 del self.slots[number]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final, Protocol
 
 from ..protocol.epochs import Target
-from ..protocol.errors import NotPrimaryError, OutcomeUnknownError, TidingsError, UnavailableError
+from ..protocol.errors import NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.frames import (
     Ack,
     Append,
@@ -26,7 +26,7 @@ from ..runtime.link import Body, Link, SilenceError
 from ..runtime.tasks import Signal
 from ..storage.spool import Spool
 from ..storage.spool_records import Note, parse_header, record_head
-from .admission import Group
+from .admission import Group, check_doubt
 from .context import Context
 from .syncer import Syncer
 from .throttle import Throttle
@@ -109,13 +109,7 @@ class Primary:
 
     def open(self, link: Link, request: Open) -> tuple[Session, int]:
         """Start a session, and end the writer's last, whose late appends would overtake."""
-        tally = self.spool.tally
-        unknown = request.doubt is not None and request.writer not in tally.writers
-        if unknown and (request.doubt or 0) < tally.horizon:
-            raise OutcomeUnknownError(
-                f"journal {request.journal} no longer remembers whether this writer's last "
-                "appends landed. Read its end before you send them again."
-            )
+        check_doubt(request.journal, self.spool.tally, request.writer, request.doubt)
         if earlier := self._sessions.get(request.writer):
             self.end(earlier, Failure.of(UnavailableError("the writer opened another session")))
         if len(self._sessions) >= WRITERS_MAX:
@@ -317,6 +311,7 @@ class Primary:
         rolled = False
         while flights and not flights[0].waiting:
             flight = flights.popleft()
+            self._context.commit_bytes += flight.end - spool.mark
             spool.mark = flight.end
             self.commits += 1
             for link, call, reply in flight.replies:

@@ -43,7 +43,9 @@ async def read(held: Holdings, offset: int, wait: bool, nudge: Callable[[], None
         if pieces := read_spools(held, offset):
             return Content(), pieces
         if not wait or loop.time() >= deadline:
-            return Again(), ()
+            closed = held.ledger.closed_at(offset)
+            cause = held.throttle.cause or "a large append is still being copied into place"
+            return Again(reason=cause if closed and closed.staged else ""), ()
         nudge()
         await held.readers.wait(deadline - loop.time())
 
@@ -90,7 +92,7 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
         for segment in spool.segments:
             if seats and segment.damaged and segment.begin <= offset <= segment.end:
                 raise UnavailableError(f"cannot read {held.name}: {damage(held.name, segment)}.")
-    if closed:
+    if closed and not closed.staged:
         raise UnavailableError(
             f"offset {offset} of {held.name} is not in its store yet, and no replica that holds "
             f"it answers ({', '.join(closed.seats)}). Start them or, if their disks are gone for "

@@ -36,10 +36,11 @@ def spool_folder(settings: Settings, slot: int | str) -> Path:
 
 
 class ReplicaServer:
-    """A node on a port. The first connection to ping it is its broker's."""
+    """A node on a port. The first broker's connection to ping it is its broker's."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self._keys = node.context.settings.security.keys()
         self._links: dict[Link, None] = {}
         self._owner: Link | None = None
         self._owned = asyncio.Event()
@@ -55,8 +56,13 @@ class ReplicaServer:
         self._duties.append(self._tasks.spawn(context.catalog.run(), "catalog"))
         await self.node.adopt(recovered)
         self._duties.append(self._tasks.spawn(self.node.run(), "ticks"))
+        tls = context.settings.security.tls
         self._server = await context.loop.create_server(
-            self._accept, context.settings.host, 0, backlog=1024
+            self._accept,
+            context.settings.host,
+            0,
+            backlog=1024,
+            ssl=tls.server_context() if tls else None,
         )
         return f"{context.settings.host}:{self._server.sockets[0].getsockname()[1]}"
 
@@ -82,13 +88,12 @@ class ReplicaServer:
             await self._released.wait()
 
     def _accept(self) -> Link:
-        link = Link("a caller", self._on_frame, self.node.context.process)
-        link.on_close = self._on_close
-        self._links[link] = None
+        link = Link("a caller", self._on_frame, self.node.context.process, self._keys)
+        link.on_open, link.on_close = self._links.setdefault, self._on_close
         return link
 
     def _on_frame(self, link: Link, call: int, frame: Frame, body: Body) -> None:
-        if type(frame) is not Ping:
+        if type(frame) is not Ping or not link.grant.is_broker:
             self.node.on_frame(link, call, frame, body)
         elif self._owner in (None, link):
             self._owner = link
@@ -96,7 +101,7 @@ class ReplicaServer:
             link.reply(call, self.node.status(frame))
 
     def _on_close(self, link: Link) -> None:
-        del self._links[link]
+        self._links.pop(link, None)
         self.node.on_close(link)
         if link is self._owner:
             self._released.set()
@@ -120,7 +125,7 @@ class ReplicaService:
                 pools.append(ThreadPoolExecutor(size, "tidings-replica"))
                 stack.callback(pools[-1].shutdown, wait=False, cancel_futures=True)
             machine = Machine(disk, random.SystemRandom(), time.time, *pools)
-            etcd = Etcd(settings.etcd)
+            etcd = Etcd(settings.etcd, settings.etcd_tls)
             stack.push_async_callback(etcd.close)
             id = f"{settings.name}-{self._slot}-{machine.random.getrandbits(32):08x}"
             self.server = ReplicaServer(Node(settings, self._slot, id, machine, Catalog(etcd)))

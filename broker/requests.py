@@ -1,19 +1,22 @@
-"""What a journal's primary answers besides appends: its head, its files, flush and reset."""
+"""What a journal's primary answers besides appends: its head, its files, and upkeep."""
 
 from functools import partial
+from typing import Final
 
 from msgspec.structs import replace
 
 from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Cut, Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Done, Frame, Stored
-from ..storage import pruning
+from ..storage import pruning, staging
 from ..storage.bucket import sign
 from . import ledger as ledgers
 from .change import StrandedError, ask, check_past, fence, swap, write_markers
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed, Ledger
+
+IDLE_S: Final = 86_400  # Before a journal with no flush interval counts as idle.
 
 
 async def head(held: Holdings, leader: Leader) -> int:
@@ -97,6 +100,21 @@ async def prune(held: Holdings, leader: Leader, cut: Cut, dry_run: bool) -> Stor
     return Stored(tuple(files))
 
 
+async def suspend(held: Holdings, leader: Leader, force: bool) -> Frame:
+    """Let all replicas but one go. Those that hold spools still upload them."""
+    idle_s = leader.require_lead().fragment.flush_interval or IDLE_S
+    if not force and not held.ledger.suspended:
+        files, primary = (await held.refresh()).fragments, leader.primary
+        unstored = primary.spool.end > primary.spool.oldest if primary else held.ledger.open
+        recent = files and held.context.machine.wall_clock() - files[-1].mod_time < idle_s
+        if unstored or held.ledger.closed or recent:
+            return Again()
+    async with leader.at_rest():
+        ledger, revision = held.context.catalog.ledger(held.name)
+        await swap(held, revision, replace(ledger, suspended=True))
+    return Done()
+
+
 async def reset_head(held: Holdings, leader: Leader) -> int:
     """Give up on whatever no replica can produce. A healthy journal is left as it is."""
     catalog = held.context.catalog
@@ -127,6 +145,8 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
 
 
 async def _is_recoverable(held: Holdings, closed: Closed) -> bool:
+    if closed.staged:
+        return await held.context.ask_store(staging.is_staged, closed.staged)
     uploading = False
     for seat in closed.seats:
         try:

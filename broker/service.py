@@ -8,10 +8,12 @@ from typing import Final
 from ..allocator.etcd import Etcd
 from ..client.core import AsyncClient
 from ..protocol.errors import UnavailableError
+from ..protocol.frames import Pong
 from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
 from .catalog import Catalog
+from .gate import Gate
 from .grpc_server import start_grpc
 from .http_gateway import Gateway
 from .http_server import start_http
@@ -19,6 +21,7 @@ from .intake import Intake
 from .janitor import Janitor
 from .local_directory import LocalDirectory
 from .member import BrokerMember
+from .metrics import Metrics
 from .pool import Spawner
 from .replica_service import spool_folder
 
@@ -43,19 +46,22 @@ class BrokerService:
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._ended.set)
-            catalog = Catalog(Etcd(settings.etcd))
+            settings.security.check(settings.host)
+            catalog = Catalog(Etcd(settings.etcd, settings.etcd_tls))
             stack.push_async_callback(catalog.etcd.close)
             await catalog.load()
-            client = AsyncClient(LocalDirectory(catalog, settings), zone=settings.zone)
+            directory, caller = LocalDirectory(catalog, settings), settings.security.broker()
+            client = AsyncClient(directory, zone=settings.zone, caller=caller)
             stack.push_async_callback(client.close)
-            intake = Intake()
-            server, grpc_port = await start_grpc(settings, catalog, client, intake)
+            gate, intake, metrics = Gate(settings, catalog), Intake(client), Metrics(self._pongs)
+            stack.callback(intake.close)
+            server, grpc_port = await start_grpc(settings, catalog, client, gate, intake, metrics)
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
             runner, http_port = await start_http(
-                settings.host,
-                settings.http_port,
+                settings,
+                gate,
+                Gateway(client, catalog, gate, intake, metrics),
                 lambda: settings.name in catalog.placement.members,
-                Gateway(client, catalog, intake).handle,
             )
             stack.push_async_callback(runner.cleanup)
             info = BrokerInfo(
@@ -68,7 +74,7 @@ class BrokerService:
                 http=f"{settings.host}:{http_port}",
                 pool=(),
             )
-            self._janitor = Janitor(catalog, settings.name)
+            self._janitor = Janitor(catalog, settings.name, settings.suspend_after_s)
             self._member = BrokerMember(settings, catalog, self._spawner, info)
             async with asyncio.TaskGroup() as tasks:
                 following = tasks.create_task(catalog.run(), name="catalog")
@@ -101,6 +107,10 @@ class BrokerService:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(10):
                     await self._ended.wait()
+
+    def _pongs(self) -> dict[int, Pong]:
+        slots = self._member.pool.slots if self._member else {}
+        return {number: slot.pong for number, slot in slots.items() if slot.pong}
 
     def _slots_with_spools(self) -> set[int]:
         folders = (path.parent for path in spool_folder(self._settings, "").glob(f"*/*{SUFFIX}"))

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,6 +25,10 @@ Directory = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 
 
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help, show_default=False)
+
+
 def up(
     dir: Directory = None,
     store: Annotated[
@@ -41,19 +45,65 @@ def up(
             metavar="N", help="How many, in zones a, b, c in turn. Default: as before, or 3."
         ),
     ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where brokers listen. Default: as before, or loopback."),
+    ] = None,
+    auth_keys_file: Annotated[
+        str | None, _file("Demand a token signed with one of these keys.")
+    ] = None,
+    cert_file: Annotated[str, _file("Speak TLS on every port, with this certificate.")] = "",
+    cert_key_file: Annotated[str, _file("Its key.")] = "",
+    trusted_ca_file: Annotated[str, _file("Who signed it, unless the system trusts them.")] = "",
+    client_ca_file: Annotated[str, _file("Demand a certificate that this authority signed.")] = "",
+    allow_store: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Another store that specs may name; may be repeated."),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Go without keys, even beyond loopback.")
+    ] = False,
+    suspend_after: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Suspend journals that are idle for this long."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Start a cluster on this machine, or continue one, and return when it is ready."""
+    """Start a cluster on this machine, or continue one, and return when it is ready.
+
+    Settings are remembered. Those from --auth-keys-file to --insecure are replaced together.
+    """
     from ..cluster import launch
     from ..cluster.layout import Request
+    from ..protocol.durations import parse_duration
+    from ..runtime.security import Security, is_loopback
 
     folder = _folder(dir)
-    request = Request(store, brokers)
+    if auth_keys_file == "":  # As from an unset shell variable.
+        raise typer.BadParameter("it is empty", param_hint="--auth-keys-file")
+    security = Security(
+        auth_keys_file=auth_keys_file or "",
+        cert_file=cert_file,
+        cert_key_file=cert_key_file,
+        trusted_ca_file=trusted_ca_file,
+        client_ca_file=client_ca_file,
+        allowed_stores=tuple(allow_store or ()),
+        insecure=insecure,
+    )
+    request = Request(
+        store,
+        brokers,
+        host=host,
+        security=None if security == Security() else security,
+        suspend_after_s=None if suspend_after is None else parse_duration(suspend_after),
+    )
     if sys.stderr.isatty():
         print(f"Starting the cluster in {folder.path} ...", file=sys.stderr)
     started = launch.start(folder, request)
     found = _status(started.run.address, folder)
     _show(found, as_json)
+    if (layout := folder.layout()) and not (is_loopback(layout.host) or layout.security.tls):
+        _warn("without --cert-file, tokens and journals cross the network in the clear.")
     if len(found.brokers) == 1:
         _warn("with one broker, a journal takes appends only if its spec says `replication: 1`.")
     if dir is not None and not as_json:

@@ -235,6 +235,19 @@ def reset_head(selector: Selector, address: Address = None) -> None:
 
 
 @app.command()
+def suspend(
+    selector: Selector,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Even those in use.")] = False,
+    address: Address = None,
+) -> None:
+    """Have idle journals keep one replica each, until their next append."""
+    _require(selector)
+    from . import journals_files
+
+    _call(address, lambda client: journals_files.suspend(client, selector, force))
+
+
+@app.command()
 def prune(
     selector: Selector,
     older_than: Annotated[

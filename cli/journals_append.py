@@ -1,17 +1,21 @@
 """`journals append`. The input is read on the main thread, where Ctrl-C can interrupt it."""
 
+import io
 import random
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from io import BufferedReader
-from typing import Final
+from typing import BinaryIO, Final, cast
 
 from ..client.blocking import Client
-from ..protocol.errors import InvalidError, NotAllowedError, TidingsError
-from ..protocol.frames import APPEND_BYTES_MAX
+from ..protocol.errors import NotAllowedError, TidingsError
+from ..protocol.frames import LARGE_APPEND_BYTES_MAX
 from ..protocol.labels import label_value
 from ..protocol.routes import Journal
 from .journals_common import for_each, opened_input, tell, warn
 from .journals_input import Batch, Mapping, fixed_records, line_records, map_records, split_lines
+from .progress import progress
 
 BLOCK_BYTES: Final = 4 << 20
 
@@ -21,7 +25,7 @@ Warn = Callable[[str], None]
 def append(
     address: str, selector: str, path: str, framing: str, mapping: Mapping, base64: bool
 ) -> None:
-    with opened_input(path) as file, Client(address) as client:
+    with opened_input(path) as file, Client(address) as client, ExitStack() as stack:
         journals = client.select(selector)
         for journal in journals:
             if not journal.spec.writable and mapping != "direct":
@@ -35,8 +39,15 @@ def append(
             return
         keyed, content_type = mapping != "random", _declared_type(journals)
 
-        def batches(warn: Warn) -> Iterator[Batch]:
-            blocks = iter(lambda: file.read1(BLOCK_BYTES), b"")
+        def read(label: str) -> Generator[bytes, None, None]:
+            with progress(label, _size(file)) if file.seekable() else nullcontext() as advance:
+                while block := file.read1(BLOCK_BYTES):
+                    yield block
+                    if advance:
+                        advance(len(block))
+
+        def batches(label: str, warn: Warn) -> Iterator[Batch]:
+            blocks = stack.enter_context(closing(read(label)))
             if framing == "fixed":
                 return fixed_records(blocks, keyed=keyed)
             return line_records(
@@ -53,21 +64,50 @@ def _declared_type(journals: Sequence[Journal]) -> str:
     return types.pop() if len(types) == 1 else ""
 
 
-def _append_whole(client: Client, name: str, file: BufferedReader) -> None:
-    content = file.read(APPEND_BYTES_MAX + 1)
-    if len(content) > APPEND_BYTES_MAX:
-        raise InvalidError(
-            f"one append is at most {APPEND_BYTES_MAX >> 20} MiB, and nothing was appended: "
-            "send records with --framing lines or fixed"
-        )
-    appended = client.append(name, content)
+def _append_whole(client: Client, name: str, file: BinaryIO) -> None:
+    with ExitStack() as stack:
+        if _size(file) is None:  # A pipe may be slow, and a retry has to read it again.
+            kept = stack.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES))
+            while kept.tell() <= LARGE_APPEND_BYTES_MAX and (block := file.read(BLOCK_BYTES)):
+                kept.write(block)
+            kept.seek(0)
+            file = cast(BinaryIO, kept)
+        advance = stack.enter_context(progress(name, _size(file)))
+        appended = client.append_file(name, cast(BinaryIO, _Watched(file, advance)))
     tell(f"{name}: appended offsets {appended.begin} to {appended.end}")
+
+
+def _size(file: BinaryIO) -> int | None:
+    """Of what is left. Devices and the kernel's files claim to be empty, or cannot say."""
+    try:
+        start = file.tell()
+        end = file.seek(0, io.SEEK_END)
+        file.seek(start)
+    except OSError:
+        return None
+    return end - start if end > start else None
+
+
+class _Watched(io.RawIOBase):
+    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
+        self._file, self._advance = file, advance
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1, /) -> bytes:
+        content = self._file.read(size)
+        self._advance(len(content))
+        return content
 
 
 def _append_records(
     client: Client,
     file: BufferedReader,
-    batches: Callable[[Warn], Iterator[Batch]],
+    batches: Callable[[str, Warn], Iterator[Batch]],
     names: Sequence[str],
     mapping: Mapping,
     unit: str,
@@ -76,11 +116,11 @@ def _append_records(
     try:
         if file.seekable():  # A file is checked whole first. A pipe cannot be.
             start = file.tell()
-            for batch in batches(lambda _: None):
+            for batch in batches("checking", lambda _: None):
                 if mapping == "direct":
                     map_records(batch, names, mapping)
             file.seek(start)
-        for batch in batches(warn):
+        for batch in batches("appending", warn):
             contents = map_records(batch, names, mapping)
             sent = batch.through
             client.run(_append_each(client, contents))

@@ -1,4 +1,4 @@
-"""`journals fragments`, `flush` and `reset-head`."""
+"""`journals fragments`, `flush`, `reset-head` and `suspend`."""
 
 import json
 import time
@@ -50,6 +50,13 @@ async def reset_head(client: AsyncClient, selector: str) -> None:
     names = await _names(client, selector)
     for name, head in zip(names, await for_each(names, client.reset_head), strict=True):
         print(f"{name}: appends continue at offset {head}")
+
+
+async def suspend(client: AsyncClient, selector: str, force: bool) -> None:
+    names = await _names(client, selector)
+    outcomes = await for_each(names, lambda name: client.suspend(name, force=force))
+    for name, suspended in zip(names, outcomes, strict=True):
+        print(f"{name}: {'suspended' if suspended else 'in use, so left as it is'}")
 
 
 async def show(client: AsyncClient, selector: str, wanted: Wanted, format: str) -> None:

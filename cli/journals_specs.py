@@ -119,7 +119,7 @@ def _doubts(step: Step, brokers: int) -> Iterator[str]:
             f"other engines cannot read {fragment.compression_codec.name} files in the store: "
             f"{reason}. Use ZSTANDARD or GZIP if they must."
         )
-    if step.after.replication > brokers:
+    if step.after.replication > brokers > 0:  # Gazette does not say how many it has.
         yield (
             f"replication is {step.after.replication} with {brokers} brokers up, so appends will "
             "be refused. Lower it, or add brokers."
@@ -147,6 +147,7 @@ _COLUMNS: Final[dict[str, Callable[[Journal], str]]] = {
     "RF": lambda journal: str(journal.spec.replication),
     "PRIMARY": lambda journal: _brokers(journal, primary=True),
     "REPLICAS": lambda journal: _brokers(journal, primary=False),
+    "SUSPENDED": lambda journal: "" if journal.suspended_at is None else "yes",
     "STORES": lambda journal: ",".join(journal.spec.fragment.stores),
 }
 
@@ -170,6 +171,8 @@ def _render(listing: Listing, view: View) -> str:
         journals = list(map(_json, listing.journals))
         return json.dumps({"revision": listing.revision, "journals": journals}) + "\n"
     columns = ["NAME", *view.columns]
+    if any(journal.suspended_at is not None for journal in listing.journals):
+        columns.append("SUSPENDED")
     rows = [
         [_COLUMNS[column](journal) for column in columns]
         + [
@@ -190,5 +193,6 @@ def _json(journal: Journal) -> dict[str, object]:
         "spec": spec_document(journal.spec),
         "mod_revision": journal.mod_revision,
         "create_revision": journal.create_revision,
+        "suspended": journal.suspended_at is not None,
         "route": {"members": members, "primary": journal.route.primary},
     }

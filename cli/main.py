@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import attach_uuids, cluster, demo, journals, shards, sql, submit
+from . import attach_uuids, auth, cluster, demo, journals, shards, sql, submit
 
 app = typer.Typer(
     name="tidings",
@@ -35,6 +35,7 @@ app.command()(attach_uuids.attach_uuids)
 app.command()(submit.submit)
 app.add_typer(shards.app, name="shards")
 app.command()(sql.sql)
+app.add_typer(auth.app, name="auth")
 
 
 def main() -> None:

@@ -2,12 +2,13 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Coroutine, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 from ..protocol.frames import Appended, Terms
 from ..protocol.labels import Selector
 from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
+from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
 from .core import TIMEOUT_S, AsyncClient, Chunk, Extent
 
@@ -17,8 +18,15 @@ T = TypeVar("T")
 class Client:
     """Each method waits for `AsyncClient`'s of the same name."""
 
-    def __init__(self, address: str, zone: str = "", *, timeout_s: float = TIMEOUT_S) -> None:
-        self.core = AsyncClient.connect(address, zone, timeout_s=timeout_s)
+    def __init__(
+        self,
+        address: str,
+        zone: str = "",
+        *,
+        timeout_s: float = TIMEOUT_S,
+        credentials: Credentials | None = None,
+    ) -> None:
+        self.core = AsyncClient.connect(address, zone, timeout_s=timeout_s, credentials=credentials)
         self._loop = shared_loop()
 
     def __enter__(self) -> Self:
@@ -65,6 +73,9 @@ class Client:
     def append(self, journal: str, content: bytes, terms: Terms | None = None) -> Appended:
         return self.run(self.core.append(journal, content, terms))
 
+    def append_file(self, journal: str, file: BinaryIO, terms: Terms | None = None) -> Appended:
+        return self.run(self.core.append_file(journal, file, terms))
+
     def read(
         self, journal: str, offset: int = 0, *, end: int | None = None, block: bool = False
     ) -> Iterator[Chunk]:
@@ -78,6 +89,9 @@ class Client:
 
     def flush(self, journal: str) -> int:
         return self.run(self.core.flush(journal))
+
+    def suspend(self, journal: str, *, force: bool = False) -> bool:
+        return self.run(self.core.suspend(journal, force=force))
 
     def reset_head(self, journal: str) -> int:
         return self.run(self.core.reset_head(journal))

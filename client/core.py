@@ -2,25 +2,45 @@
 
 import asyncio
 import builtins
-from collections.abc import AsyncGenerator, Callable
+import io
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from random import Random, SystemRandom
-from typing import Final, Self
+from typing import TYPE_CHECKING, BinaryIO, Final, Self
 
 import msgspec
 
 from ..protocol import frames
-from ..protocol.errors import InvalidError, NotFoundError, StoreError, TidingsError
+from ..protocol.epochs import Staged
+from ..protocol.errors import (
+    InvalidError,
+    NotFoundError,
+    OutcomeUnknownError,
+    StoreError,
+    TidingsError,
+    UnavailableError,
+)
 from ..protocol.fragments import Cut, Fragment, Marker
-from ..protocol.frames import APPEND_BYTES_MAX, POLL_S, Appended, Frame, Terms
+from ..protocol.frames import (
+    APPEND_BYTES_MAX,
+    LARGE_APPEND_BYTES_MAX,
+    POLL_S,
+    Appended,
+    Frame,
+    Terms,
+)
 from ..protocol.labels import Selector, as_selector, make_labels
 from ..protocol.routes import Change, Journal
 from ..protocol.specs import JournalSpec
+from ..runtime.credentials import Caller, Credentials
 from ..runtime.link import expect
 from .directory import Directory
 from .reader import HISTORY_WAIT_S, Chunk, read_journal
 from .router import ROUTE_FRESH_S, Router
 from .writer import Writer
+
+if TYPE_CHECKING:
+    from .grpc_connection import Connection
 
 __all__ = ["AsyncClient", "Chunk", "Extent"]
 
@@ -46,22 +66,38 @@ class AsyncClient:
         zone: str = "",
         timeout_s: float = TIMEOUT_S,
         random: Random | None = None,
+        caller: Caller | None = None,
     ) -> None:
         self.directory = directory
-        self._router = Router(directory, zone, timeout_s, random or SystemRandom())
+        self._router = Router(directory, zone, timeout_s, random or SystemRandom(), caller)
+        self._connection: Connection | None = None
         self._writers: dict[str, Writer] = {}
         self._closed = False
 
     @staticmethod
-    def connect(address: str, zone: str = "", *, timeout_s: float = TIMEOUT_S) -> "AsyncClient":
-        """`address` is a cluster's, or a store's URL to read journals from that alone."""
+    def connect(
+        address: str,
+        zone: str = "",
+        *,
+        timeout_s: float = TIMEOUT_S,
+        credentials: Credentials | None = None,
+    ) -> "AsyncClient":
+        """`address` is a cluster's, ours or Gazette's, or a store's URL to read from that alone.
+
+        Without `credentials`, those in the environment are used.
+        """
         if "://" in address and not address.lstrip().startswith("http"):
             from .bucket_client import BucketClient
 
             return BucketClient(address)
+        from .gazette import Gazette
         from .grpc_directory import GrpcDirectory
 
-        return AsyncClient(GrpcDirectory(address), zone=zone, timeout_s=timeout_s)
+        directory = GrpcDirectory(address, credentials)
+        connection = directory.connection
+        client = AsyncClient(directory, zone=zone, timeout_s=timeout_s, caller=connection.caller)
+        client._connection, client._router.gazette = connection, Gazette(connection, client._router)
+        return client
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,8 +144,64 @@ class AsyncClient:
 
     async def append(self, journal: str, content: bytes, terms: Terms | None = None) -> Appended:
         """Append atomically, once. Empty content is a barrier, and may change registers."""
+        if isinstance(content, bytes | bytearray | memoryview) and len(content) > APPEND_BYTES_MAX:
+            return await self.append_file(journal, io.BytesIO(content), terms)
         await self.room(journal)
         return await self.start_append(journal, content, terms)
+
+    async def append_file(
+        self, journal: str, file: BinaryIO, terms: Terms | None = None
+    ) -> Appended:
+        """Append the rest of a seekable binary file atomically, in bounded memory."""
+        from . import grpc_append
+
+        if isinstance(file, io.TextIOBase) or not file.seekable():
+            raise InvalidError('a retry must read the file again: give one from open(path, "rb")')
+        start = file.tell()
+        size = file.seek(0, io.SEEK_END) - start
+        file.seek(start)
+        if size > LARGE_APPEND_BYTES_MAX:
+            raise InvalidError(
+                f"an append is at most {LARGE_APPEND_BYTES_MAX >> 30} GiB, and nothing was "
+                "written: send it as several"
+            )
+        if size <= APPEND_BYTES_MAX or self._connection is None:
+            content = await asyncio.to_thread(file.read, min(size, APPEND_BYTES_MAX + 1))
+            await self.room(journal)
+            return await self.start_append(journal, content, terms)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            left = size
+            file.seek(start)
+            while left:
+                chunk = await asyncio.to_thread(file.read, min(left, grpc_append.CHUNK_BYTES))
+                if not chunk:
+                    raise InvalidError("the file shrank as it was read, and nothing was written")
+                left -= len(chunk)
+                yield chunk
+
+        connection, terms = self._connection, _checked(terms) if terms else None
+
+        async def attempt(found: Journal, _revision: int, _tries: int) -> Appended:
+            if not found.linked:
+                return await self._router.gazette.append(found.spec, chunks, terms)
+            first = grpc_append.first_message(journal, terms)
+            reply = await grpc_append.send(connection, found.spec, first, chunks)
+            return grpc_append.outcome(journal, reply)
+
+        # This waits for our earlier appends, and finds a journal that takes none before we send.
+        await self.append(journal, b"")
+        return await self._router.retry(journal, attempt)
+
+    async def graft(self, journal: str, staged: Staged, terms: Terms) -> Appended:
+        """Commit a large append that a broker has put in the store."""
+        writer, before = self._router.random.getrandbits(63), await self.head(journal)
+        request = partial(frames.Graft, staged=staged, terms=terms, writer=writer, doubt=before)
+        try:
+            return expect(Appended, await self._ask(journal, request))
+        except UnavailableError as error:
+            # A new try would have a new writer, and so could land beside this one.
+            raise OutcomeUnknownError(f"the append may have committed: {error}") from error
 
     async def room(self, journal: str) -> None:
         """Wait until few enough appends to the journal are unanswered to start another."""
@@ -128,7 +220,8 @@ class AsyncClient:
             content = bytes(content)
         if len(content) > APPEND_BYTES_MAX:
             raise InvalidError(
-                f"an append of {len(content)} bytes is larger than {APPEND_BYTES_MAX}: split it"
+                f"an append of {len(content)} bytes is larger than {APPEND_BYTES_MAX}: "
+                "split it, or await append()"
             )
         if terms:
             terms = _checked(terms)
@@ -158,9 +251,10 @@ class AsyncClient:
         stored = expect(frames.Stored, reply)
         return Extent(stored.fragments, stored.urls, stored.markers, stored.head)
 
-    async def flush(self, journal: str) -> int:
-        """Wait until the store holds everything appended so far. Returns the offset reached."""
-        head, loop = await self.head(journal), asyncio.get_running_loop()
+    async def flush(self, journal: str, *, through: int | None = None) -> int:
+        """Wait until the store holds all up to `through`, or else the head. Returns that offset."""
+        head = await self.head(journal) if through is None else through
+        loop = asyncio.get_running_loop()
         stored, since = -1, loop.time()
         request = partial(frames.Flush, through=head)
         while isinstance(reply := await self._ask(journal, request), frames.Again):
@@ -178,6 +272,12 @@ class AsyncClient:
         """Give up on bytes that no replica can produce, so appends resume. Returns the head."""
         return expect(frames.Offset, await self._ask(journal, frames.Reset)).offset
 
+    async def suspend(self, journal: str, *, force: bool = False) -> bool:
+        """Keep one replica until the next append, if the journal is idle. Returns whether so."""
+        reply = await self._ask(journal, partial(frames.Suspend, force=force))
+        self._router.forget(journal)
+        return isinstance(reply, frames.Done)
+
     async def prune(self, journal: str, cut: Cut, *, dry_run: bool = False) -> tuple[Fragment, ...]:
         """Delete the stored files that `cut` chooses, for good, and return them."""
         reply = await self._ask(journal, partial(frames.Prune, cut=cut, dry_run=dry_run))
@@ -187,6 +287,8 @@ class AsyncClient:
         router = self._router
 
         async def attempt(journal: Journal, revision: int, _: int) -> Frame:
+            if not journal.linked:
+                return await router.gazette.answer(journal, request(name, revision))
             peer, frame = router.primary(journal), request(name, revision)
             return (await router.call(name, peer, frame, True, 0, HISTORY_WAIT_S + POLL_S))[1]
 

@@ -18,7 +18,7 @@ from ..protocol.errors import (
     UnavailableError,
 )
 from ..protocol.fragments import OFFSET_MAX, Fragment
-from ..protocol.frames import POLL_S, Content, Frame, Read, Stored
+from ..protocol.frames import POLL_S, Again, Content, Frame, Read, Stored
 from ..protocol.routes import Journal
 from ..runtime.link import Body
 from .router import ROUTE_FRESH_S, Backoff, Router
@@ -53,6 +53,12 @@ async def read_journal(
     if offset == -1:
         offset = await head()
         stop, bounded = stop if block else offset, True
+    if not await router.retry(name, _is_linked):
+        stop = stop if bounded else min(stop, await head())
+        async with aclosing(router.gazette.read(name, offset, stop, block)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        return
     backoff = Backoff(router, name)
     recheck = False
     while offset < stop:
@@ -88,7 +94,14 @@ async def read_journal(
         if block:
             backoff.reset()
         elif offset < stop:
-            await backoff.after(UnavailableError(f"no replica of {name} has offset {offset}"))
+            cause = f": {reply.reason}" if isinstance(reply, Again) and reply.reason else ""
+            await backoff.after(
+                UnavailableError(f"no replica of {name} has offset {offset}{cause}")
+            )
+
+
+async def _is_linked(journal: Journal, _revision: int, _tries: int) -> bool:
+    return journal.linked
 
 
 async def _ask(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from random import Random
-from typing import Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from ..protocol.errors import (
     InsufficientBrokersError,
@@ -15,10 +15,14 @@ from ..protocol.frames import Frame
 from ..protocol.labels import Selector, Term
 from ..protocol.routes import Journal, Listing, Peer
 from ..protocol.specs import validate_name
+from ..runtime.credentials import Caller
 from ..runtime.dialer import Dialer
 from ..runtime.link import Body, Link, SilenceError
 from ..runtime.tasks import Tasks
 from .directory import Directory
+
+if TYPE_CHECKING:
+    from .gazette import Gazette
 
 T = TypeVar("T")
 _Found = dict[str, tuple[Journal, int]] | TidingsError
@@ -34,11 +38,19 @@ SILENCE_S: Final = 15.0  # After this long, the connection is taken to be dead.
 
 
 class Router:
-    def __init__(self, directory: Directory, zone: str, timeout_s: float, random: Random) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        zone: str,
+        timeout_s: float,
+        random: Random,
+        caller: Caller | None,
+    ) -> None:
         self.directory = directory
         self.timeout_s = timeout_s
         self.random = random
-        self.dialer = Dialer()
+        self.dialer = Dialer(caller=caller)
+        self.gazette: Gazette  # Set if the directory can list journals that are not linked.
         self.tasks = Tasks()
         self._zone = zone
         self._known: dict[str, tuple[Journal, int, float]] = {}

@@ -20,7 +20,7 @@ from ..protocol.frames import (
     Opened,
     Terms,
 )
-from ..protocol.routes import Peer
+from ..protocol.routes import Journal, Peer
 from ..runtime.link import Body, Link, expect
 from ..runtime.tasks import Signal
 from .router import CHECK_S, SILENCE_S, Backoff, Router
@@ -28,6 +28,7 @@ from .router import CHECK_S, SILENCE_S, Backoff, Router
 IN_FLIGHT_BYTES: Final = 8 << 20  # No more is sent while this much is unanswered.
 ROOM_BYTES: Final = 16 << 20
 ROOM_APPENDS: Final = 4 * APPENDS_IN_FLIGHT_MAX
+GROUP_BYTES: Final = 4 << 20  # For Gazette, which takes one append at a time.
 QUEUE_BYTES_MAX: Final = 1 << 30
 QUEUE_APPENDS_MAX: Final = 1 << 18
 # Well below the time after which a journal at rest forgets its writers.
@@ -118,23 +119,15 @@ class Writer:
         if error and not isinstance(error, RefusedError):
             self._break(session, error)
             return
-        oldest = self._queue.popleft()
-        assert pending is oldest, "a session answers in order"
+        assert pending is self._queue[0], "a session answers in order"
         session.sent -= 1
         session.sent_bytes -= len(pending.content)
-        self._queued_bytes -= len(pending.content)
-        self._backoff.failures, self._backoff.since = 0, self._loop.time()
-        if isinstance(reply, Appended):
-            if pending.content:
-                self._known_end = reply.end
-            if not pending.outcome.done():
-                pending.outcome.set_result(reply)
-        elif error and not pending.outcome.done():
-            pending.outcome.set_exception(error)
+        answer = error or expect(Appended, reply)
+        if pending.content and isinstance(answer, Appended):
+            self._known_end = answer.end
+        self._settle(answer)
         if len(self._queue) > session.sent:
             self._send(session)
-        if self._room and not self.full:
-            self._room.fire()
 
     def _break(self, session: Session, error: TidingsError) -> None:
         if session is self._session:
@@ -147,7 +140,12 @@ class Writer:
         try:
             while self._queue:
                 try:
-                    await self._supervise(await self._open())
+                    fresh_s = 0 if self._backoff.failures else None
+                    journal, revision = await self._router.resolve(self._journal, fresh_s)
+                    if journal.linked:
+                        await self._supervise(await self._open(journal, revision))
+                    else:
+                        await self._send_to_gazette(journal)
                 except TidingsError as failure:
                     if self._queue:
                         await self._backoff.after(failure)
@@ -165,9 +163,45 @@ class Writer:
             self._queued_bytes = 0
             self._room.fire()
 
-    async def _open(self) -> Session:
+    async def _send_to_gazette(self, journal: Journal) -> None:
+        """Appends without terms that wait together go as one."""
+        from .grpc_append import in_chunks
+
+        group, size = [self._queue[0]], len(self._queue[0].content)
+        for pending in islice(self._queue, 1, None):
+            size += len(pending.content)
+            if group[0].terms or pending.terms or size > GROUP_BYTES:
+                break
+            group.append(pending)
+        chunks = in_chunks(b"".join(pending.content for pending in group))
+        answer: Appended | RefusedError
+        try:
+            answer = await self._router.gazette.append(journal.spec, chunks, group[0].terms)
+        except RefusedError as error:
+            answer = error
+        for pending in group:
+            if isinstance(answer, RefusedError):
+                self._settle(answer)
+            else:
+                end = answer.begin + len(pending.content)
+                self._settle(Appended(answer.begin, end, answer.registers))
+                answer = Appended(end, answer.end, answer.registers)
+
+    def _settle(self, answer: Appended | TidingsError) -> None:
+        """The oldest append has its outcome."""
+        pending = self._queue.popleft()
+        self._queued_bytes -= len(pending.content)
+        self._backoff.failures, self._backoff.since = 0, self._loop.time()
+        if not pending.outcome.done():
+            if isinstance(answer, Appended):
+                pending.outcome.set_result(answer)
+            else:
+                pending.outcome.set_exception(answer)
+        if self._room and not self.full:
+            self._room.fire()
+
+    async def _open(self, journal: Journal, revision: int) -> Session:
         router, name = self._router, self._journal
-        journal, revision = await router.resolve(name, 0 if self._backoff.failures else None)
         peer = router.primary(journal)
         doubt = None
         if doubtful := [

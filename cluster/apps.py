@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from ..allocator.etcd import Check, Etcd, Put
+from ..allocator.etcd import Check, Put
 from ..client.backwards import last_offset_of
 from ..client.blocking import Client
 from ..consumer.api import Consumer
@@ -22,6 +22,7 @@ from .apps_app import TIMEOUT_S, App, AsyncApp, check_query
 from .apps_router import Offsets, Router
 from .apps_status import ShardStatus, list_processes, read_app, read_apps
 from .apps_trial import try_bundle
+from .etcd_access import open_etcd
 
 __all__ = ["App", "Apps", "AsyncApp", "ShardStatus"]
 
@@ -29,7 +30,7 @@ __all__ = ["App", "Apps", "AsyncApp", "ShardStatus"]
 class Apps:
     def __init__(self, info: ClusterInfo, client: Client, attach_ray: Callable[[], str]) -> None:
         self._store, self._client, self._attach_ray = info.store, client, attach_ray
-        self._etcd = Etcd(info.etcd)
+        self._etcd = open_etcd(info)
         self._router = Router(self._etcd, client.core)
         self._generation = ""
 
@@ -93,8 +94,10 @@ class Apps:
         check_query(app, method)
         source = id.partition("/")[2]
         head = self._client.head(source)
-        search = last_offset_of(self._client.core, source, b"\n", head, head - RECORD_BYTES_MAX)
-        heads = {source: self._client.run(search) + 1}  # No shard can pass an unfinished line.
+        if framing_for(self._client.journal(source).spec).ends_in_newline:
+            search = last_offset_of(self._client.core, source, b"\n", head, head - RECORD_BYTES_MAX)
+            head = self._client.run(search) + 1  # No shard can pass an unfinished line.
+        heads = {source: head}
         self._attach()
 
         async def call() -> Any:

@@ -6,6 +6,8 @@ import shutil
 import tempfile
 from typing import TYPE_CHECKING
 
+from ..runtime.credentials import Credentials
+from ..runtime.security import Security
 from . import launch
 from .discovery import find_address
 from .folder import Folder
@@ -15,12 +17,12 @@ if TYPE_CHECKING:
     from .handle import Cluster
 
 
-def connect(address: str | None = None) -> "Cluster":
+def connect(address: str | None = None, *, credentials: Credentials | None = None) -> "Cluster":
     """Reach a running cluster: the one at `address`, else at $TIDINGS_ADDRESS, else the one that
     a bare `tidings up` started. Closing the result leaves the cluster running."""
     from .handle import Cluster
 
-    return Cluster(find_address(address))
+    return Cluster(find_address(address), credentials=credentials)
 
 
 def local(
@@ -29,14 +31,19 @@ def local(
     store: str | None = None,
     brokers: int | None = None,
     lease_s: float | None = None,
+    host: str | None = None,
+    security: Security | None = None,
+    suspend_after_s: float | None = None,
 ) -> "Cluster":
     """Start a cluster on this machine. It stops when closed, or when this process ends.
 
     With `dir` its data is kept there, and a later call continues from it; without, it is removed.
     `store` is the URL for journals' files, by default a folder inside `dir`. `brokers` (3) take
     zones a, b and c in turn. `lease_s` (5) is how long a silent process keeps its work.
+    Brokers listen on `host` (127.0.0.1), guarded as `security` says, and suspend a journal that
+    has been idle for `suspend_after_s` (never).
     """
-    request = Request(store, brokers, lease_s)
+    request = Request(store, brokers, lease_s, host, security, suspend_after_s)
     folder = Folder(tempfile.mkdtemp(prefix="tidings-") if dir is None else dir)
     try:
         started = launch.start(folder, request, owned=True, temporary=dir is None)
@@ -64,7 +71,9 @@ def local(
     try:
         from .handle import Cluster
 
-        cluster = Cluster(started.run.address, folder, stop)
+        layout = folder.layout()
+        assert layout
+        cluster = Cluster(started.run.address, folder, stop, layout.security.credentials())
     except BaseException:
         stop()
         raise

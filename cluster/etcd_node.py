@@ -22,8 +22,10 @@ class EtcdNode:
         self.process: psutil.Process | None = None
         self._endpoint = layout.etcd
         self._log = log_path(folder.logs, "etcd")
-        clients, peers = f"http://{layout.etcd}", f"http://{HOST}:{layout.etcd_peer_port}"
-        flags = {
+        self._tls = tls = folder.etcd_tls(layout)
+        scheme = "https" if tls else "http"
+        clients, peers = f"{scheme}://{layout.etcd}", f"{scheme}://{HOST}:{layout.etcd_peer_port}"
+        flags: dict[str, object] = {
             "name": "local",
             "data-dir": folder.etcd,
             "listen-client-urls": clients,
@@ -40,6 +42,13 @@ class EtcdNode:
             "logger": "zap",
             "log-level": "warn",
         }
+        if tls:
+            for side in ("", "peer-"):
+                flags[f"{side}cert-file"], flags[f"{side}key-file"] = tls.cert_file, tls.key_file
+                flags[f"{side}trusted-ca-file"], flags[f"{side}client-cert-auth"] = (
+                    tls.ca_file,
+                    "true",
+                )
         self._command = [str(program), *(f"--{flag}={value}" for flag, value in flags.items())]
 
     async def start(self) -> None:
@@ -61,7 +70,7 @@ class EtcdNode:
             await asyncio.sleep(processes.POLL_S)
 
     async def answers(self) -> bool:
-        probe = Etcd([self._endpoint], timeout_s=PROBE_WAIT_S)
+        probe = Etcd([self._endpoint], self._tls, timeout_s=PROBE_WAIT_S)
         try:
             await probe.revision()
         except UnavailableError:

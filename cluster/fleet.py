@@ -19,7 +19,7 @@ from ..runtime import control
 from ..runtime.logs import log_path
 from ..runtime.settings import Settings
 from . import brokers, processes
-from .folder import BROKERS_MAX, HOST, BrokerPlan, Folder, Layout, Run
+from .folder import BROKERS_MAX, BrokerPlan, Folder, Layout, Run
 from .ports import Ports
 from .ray_attach import require_head
 from .ray_node import RayNode
@@ -100,7 +100,7 @@ class Fleet:
             return "Ray or a broker is being replaced"
         # Each is asked, since a client may turn to any of them next.
         for plan in list(self._layout.brokers):
-            directory = GrpcDirectory(plan.grpc)
+            directory = self._directory(self._layout.address_of(plan))
             try:
                 info = await asyncio.wait_for(directory.describe(), DESCRIBE_WAIT_S)
             except (TimeoutError, UnavailableError):
@@ -112,6 +112,9 @@ class Fleet:
                 if other.name not in whole:
                     return f"{other.name} has not joined"
         return ""
+
+    def _directory(self, address: str) -> GrpcDirectory:
+        return GrpcDirectory(address, self._layout.security.credentials())
 
     def _is_running(self, broker: BrokerInfo) -> bool:
         pids = [broker.pid, *(process.pid for process in broker.pool)]
@@ -125,7 +128,9 @@ class Fleet:
                 raise InvalidError(f"a local cluster has at most {BROKERS_MAX} brokers")
             await asyncio.to_thread(require_head, self._run.ray)
             plan = self._layout.plan_broker(zone)
-            plan.grpc_port, plan.http_port = self._ports.reserve(0), self._ports.reserve(0)
+            plan.grpc_port, plan.http_port = (
+                self._ports.reserve(0, self._layout.host) for _ in range(2)
+            )
             # It is remembered first, and even if it fails: from its start it may hold spools.
             self._changed()
             await self._start(plan)
@@ -153,7 +158,7 @@ class Fleet:
             raise InvalidError(
                 f"{name} is the last broker. Add another first, or stop the cluster."
             )
-        directory = GrpcDirectory(self._layout.address)
+        directory = self._directory(self._layout.address)
         try:
             journals = (await directory.list(Selector())).journals
         finally:
@@ -179,12 +184,15 @@ class Fleet:
             zone=plan.zone,
             name=plan.name,
             directory=str(directory),
-            host=HOST,
+            host=layout.host,
             grpc_port=plan.grpc_port,
             http_port=plan.http_port,
             replicas=pool_size(os.cpu_count() or 1, len(layout.brokers)),
             lease_s=layout.lease_s,
             logs=str(self._folder.logs),
+            suspend_after_s=layout.suspend_after_s,
+            security=layout.security,
+            etcd_tls=self._folder.etcd_tls(layout),
         )
         try:
             async with asyncio.timeout(BROKER_START_S):
@@ -201,7 +209,7 @@ class Fleet:
             raise UnavailableError(
                 f"{plan.name} did not start: {cause}. See {log_path(self._folder.logs, plan.name)}."
             ) from error
-        log.info("%s is ready in zone %s at %s", plan.name, plan.zone, plan.grpc)
+        log.info("%s is ready in zone %s at %s", plan.name, plan.zone, layout.address_of(plan))
 
     async def _try_rebuild(self) -> bool:
         """Start a new Ray beside the old, and move the brokers one by one, so appends go on."""

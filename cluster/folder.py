@@ -9,7 +9,10 @@ from typing import Final, TypeVar
 import msgspec
 
 from ..protocol.errors import DamagedError, InvalidError
+from ..runtime.security import Security
 from ..runtime.settings import ETCD_ROOT
+from ..runtime.tls import Tls
+from .certificates import files_in
 
 FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
@@ -22,10 +25,6 @@ class BrokerPlan(msgspec.Struct):
     zone: str
     grpc_port: int = 0
     http_port: int = 0
-
-    @property
-    def grpc(self) -> str:
-        return f"{HOST}:{self.grpc_port}"
 
 
 class Layout(msgspec.Struct, kw_only=True):
@@ -40,10 +39,17 @@ class Layout(msgspec.Struct, kw_only=True):
     etcd_port: int = 0
     etcd_peer_port: int = 0
     uploaded: bool = True  # False from a start until a stop that left nothing only in spools.
+    host: str = HOST  # Of the brokers' ports. etcd and Ray stay on loopback.
+    security: Security = Security()
+    suspend_after_s: float = 0
 
     @property
     def address(self) -> str:
-        return ",".join(broker.grpc for broker in self.brokers)
+        return ",".join(map(self.address_of, self.brokers))
+
+    def address_of(self, broker: BrokerPlan) -> str:
+        scheme = "https://" if self.security.tls else ""
+        return f"{scheme}{self.host}:{broker.grpc_port}"
 
     @property
     def etcd(self) -> str:
@@ -101,6 +107,7 @@ class Folder:
         self.etcd = self.path / "etcd"
         self.brokers = self.path / "brokers"
         self.logs = self.path / "logs"
+        self.etcd_certificates = self.path / "etcd-tls"
         self.store_url = (self.path / "store").as_uri() + "/"
         self._layout = self.path / "cluster.json"
         self._run = self.path / "run.json"
@@ -132,6 +139,11 @@ class Folder:
 
     def layout(self) -> Layout | None:
         return self._load(self._layout, Layout)
+
+    def etcd_tls(self, layout: Layout) -> Tls | None:
+        """A guarded cluster's etcd answers only those who can read its own certificate."""
+        guarded = layout.security.auth_keys_file or layout.security.tls
+        return files_in(self.etcd_certificates) if guarded else None
 
     def new_tag(self) -> str:
         return self._identity() + secrets.token_hex(8)

@@ -23,6 +23,7 @@ from ..protocol.errors import NotAllowedError, UnavailableError
 from ..protocol.labels import Selector
 from ..protocol.routes import ClusterInfo
 from ..runtime import control
+from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
 from . import everyday, ray_attach
 from .folder import Folder
@@ -47,10 +48,14 @@ class Cluster:
     """
 
     def __init__(
-        self, address: str, folder: Folder | None = None, stop: Callable[[], None] | None = None
+        self,
+        address: str,
+        folder: Folder | None = None,
+        stop: Callable[[], None] | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         self.address = address
-        self.client = Client(address)
+        self.client = Client(address, credentials=credentials)
         self.aio = AsyncCluster(self)
         self._folder, self._stop = folder, stop
         self._publisher = Publisher(self.client.core)

@@ -20,7 +20,7 @@ from ..protocol.errors import ConflictError, NotFoundError, StoreError, Unavaila
 from ..runtime import control
 from ..runtime.logs import last_words, log_path
 from ..runtime.loop import shared_loop
-from . import brokers, processes
+from . import brokers, certificates, processes
 from .folder import HOST, Folder, Run
 from .layout import Request, check_running, plan_layout
 
@@ -58,7 +58,8 @@ def start(
         check_store_url(request.store)
     if folder.path.exists() and not folder.path.is_dir():
         raise ConflictError(f"{folder.path} is a file. Name a folder for the cluster.")
-    plan_layout(folder, folder.layout(), Request(request.store))  # Refuse before making anything.
+    # Refuse before making anything.
+    plan_layout(folder, folder.layout(), msgspec.structs.replace(request, brokers=None))
     folder.path.mkdir(parents=True, exist_ok=True)
     trouble, deadline = "its supervisor does not answer", time.monotonic() + RUNNING_WAIT_S
     while (lock := folder.try_lock()) is None:
@@ -141,6 +142,8 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
     folder.logs.mkdir(0o700, exist_ok=True)  # Ray lets anyone write in its folders there.
+    if folder.etcd_tls(layout):
+        certificates.issue(folder.etcd_certificates, [HOST])
     folder.save(layout)
     short = len(os.fsencode(tempfile.gettempdir())) <= TEMP_PATH_BYTES_MAX
     scratch = tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=None if short else "/tmp")

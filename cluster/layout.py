@@ -1,12 +1,16 @@
 """Decides what a start does with a folder: makes a new layout, or checks the request against it."""
 
+import re
+import socket
 from typing import Final
 
 import msgspec
 
 from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.names import quote
+from ..runtime.security import Security
 from ..runtime.settings import LEASE_S
+from ..storage.allowed import check_pattern
 from .folder import BROKERS_MAX, Folder, Layout
 
 BROKERS_DEFAULT: Final = 3
@@ -21,6 +25,9 @@ class Request(msgspec.Struct, frozen=True):
     store: str | None = None
     brokers: int | None = None
     lease_s: float | None = None
+    host: str | None = None
+    security: Security | None = None
+    suspend_after_s: float | None = None
 
     def __post_init__(self) -> None:
         count, lease_s = self.brokers, self.lease_s
@@ -36,6 +43,30 @@ class Request(msgspec.Struct, frozen=True):
             raise InvalidError(
                 f"lease_s: {quote(lease_s)} is not from {LEASE_S_MIN:.0f} to {LEASE_S_MAX:.0f}"
             )
+        if self.host is not None:
+            _check_host(self.host)
+        if self.security is not None and not isinstance(self.security, Security):
+            raise InvalidError("security: give a tidings.Security")
+        for pattern in self.security.absolute().allowed_stores if self.security else ():
+            check_pattern(pattern)
+        after_s = self.suspend_after_s
+        if after_s is not None and not (isinstance(after_s, int | float) and after_s >= 0):
+            raise InvalidError(f"suspend_after_s: {quote(after_s)} is not seconds, or 0 for never")
+
+
+def _check_host(host: str) -> None:
+    """Clients are told this name, so it cannot be a wildcard."""
+    try:
+        if not (isinstance(host, str) and re.fullmatch(r"[\w.-]{1,253}", host, re.ASCII)):
+            raise OSError
+        with socket.create_server((host, 0)) as probe:
+            if probe.getsockname()[0] == "0.0.0.0":
+                raise OSError
+    except (OSError, UnicodeError):
+        raise InvalidError(
+            f"host: cannot listen on {quote(host)}, and tell clients to call that: give one IPv4 "
+            "address of this machine, or its name"
+        ) from None
 
 
 def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layout:
@@ -53,6 +84,14 @@ def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layo
         _check_store(folder, before, request)
         layout = msgspec.structs.replace(before, brokers=list(before.brokers))
     layout.lease_s = request.lease_s or layout.lease_s
+    layout.host = request.host or layout.host
+    if request.suspend_after_s is not None:
+        layout.suspend_after_s = request.suspend_after_s
+    if request.security is not None:
+        layout.security = request.security.absolute()
+        if before and not layout.security.insecure:
+            _check_no_weaker(before.security, layout.security)
+    layout.security.check(layout.host)
     count = request.brokers or len(layout.brokers) or BROKERS_DEFAULT
     if count < len(layout.brokers) and not layout.uploaded:
         raise ConflictError(
@@ -67,9 +106,29 @@ def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layo
     return layout
 
 
+def _check_no_weaker(before: Security, after: Security) -> None:
+    for name in ("auth_keys_file", "cert_file", "client_ca_file"):
+        if getattr(before, name) and not getattr(after, name):
+            raise ConflictError(
+                f"the cluster last ran with --{name.replace('_', '-')}, and these settings "
+                "replace all of those. Give it again or, to go without it, --insecure."
+            )
+
+
 def check_running(folder: Folder, layout: Layout, request: Request) -> None:
     """Refuse a request that the running cluster does not already meet."""
     _check_store(folder, layout, request)
+    security = request.security.absolute() if request.security else None
+    for name, asked in (
+        ("host", request.host),
+        ("security", security),
+        ("suspend_after_s", request.suspend_after_s),
+    ):
+        if asked not in (None, getattr(layout, name)):
+            raise ConflictError(
+                f"the cluster in {folder.path} is running with another setting of {name}. "
+                "Stop it first."
+            )
     if request.brokers not in (None, len(layout.brokers)):
         raise ConflictError(
             f"the cluster in {folder.path} is running with {len(layout.brokers)} brokers. "

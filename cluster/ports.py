@@ -10,7 +10,7 @@ class Ports:
     def __init__(self) -> None:
         self._held: dict[int, socket.socket] = {}
 
-    def reserve(self, wanted: int) -> int:
+    def reserve(self, wanted: int, host: str = HOST) -> int:
         """Take the port of the last run if it is still free, and any free one if not.
 
         Linux lets a server with SO_REUSEADDR listen on a port that is only bound, as this one is,
@@ -19,9 +19,9 @@ class Ports:
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            holder.bind((HOST, 0 if wanted in self._held else wanted))
+            holder.bind((host, 0 if wanted in self._held else wanted))
         except OSError:
-            holder.bind((HOST, 0))
+            holder.bind((host, 0))
         port: int = holder.getsockname()[1]
         self._held[port] = holder
         if sys.platform != "linux":

@@ -8,12 +8,12 @@ from typing import Any, Final, TypeVar
 import msgspec
 import psutil
 
-from ..allocator.etcd import Etcd
 from ..client.blocking import Client
-from ..protocol.errors import TidingsError, UnavailableError
+from ..protocol.errors import NotAllowedError, TidingsError, UnavailableError
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
 from . import processes
+from .etcd_access import open_etcd
 from .folder import NODE_KEY, Folder, Layout, Run, decode
 from .ray_attach import attach, head_answers
 
@@ -55,7 +55,7 @@ def journal_warnings(journals: Iterable[Journal], brokers: Sequence[BrokerInfo])
     short, narrow = [], []
     for journal in journals:
         members = journal.route.members
-        if len(members) < journal.spec.replication:
+        if len(members) < (journal.spec.replication if journal.suspended_at is None else 1):
             short.append(f"{journal.name} ({len(members)} of {journal.spec.replication})")
         elif len(members) > 1 and len({member.zone for member in members}) == 1:
             narrow.append(f"{journal.name} (zone {members[0].zone})")
@@ -80,7 +80,7 @@ def _some(names: Sequence[str]) -> str:
 
 async def read_run(info: ClusterInfo) -> Run | None:
     """The record of the supervisor, if the cluster has one and it is on this machine."""
-    etcd = Etcd(info.etcd, timeout_s=ANSWER_WAIT_S)
+    etcd = open_etcd(info, ANSWER_WAIT_S)
     try:
         entry = await etcd.get(NODE_KEY)
     finally:
@@ -97,7 +97,9 @@ async def read_run(info: ClusterInfo) -> Run | None:
 
 def status_of(address: str, folder: Folder | None) -> Status:
     """With the cluster's folder, this answers even while no broker does."""
-    with contextlib.closing(Client(address)) as client:
+    layout = folder.layout() if folder else None
+    credentials = layout.security.credentials() if layout else None
+    with contextlib.closing(Client(address, credentials=credentials)) as client:
         return client.run(gather_status(client, folder))
 
 
@@ -116,9 +118,13 @@ async def gather_status(client: Client, folder: Folder | None) -> Status:
     run, layout = (folder.run(), folder.layout()) if folder else (None, None)
     info = await attempt(directory.describe(), "no broker could be asked")
     if info is None:
-        if not (run and layout):
+        if not (folder and run and layout):
             raise UnavailableError(warnings[0])
-        info = ClusterInfo(layout.address, layout.store, (layout.etcd,), run.ray, ())
+        tls = folder.etcd_tls(layout)
+        paths = msgspec.structs.astuple(tls) if tls else ()
+        info = ClusterInfo(layout.address, layout.store, (layout.etcd,), run.ray, (), paths)
+    elif not info.etcd:
+        raise NotAllowedError(f"{info.address} has only journals: try `tidings journals list`")
     listing, found, rows = await asyncio.gather(
         attempt(directory.list(Selector()), "journals could not be listed")
         if info.brokers
@@ -141,10 +147,11 @@ async def gather_status(client: Client, folder: Folder | None) -> Status:
             f"Ray's head at {ray} does not answer. Appends and reads go on, but no actor is "
             "started or restarted. The supervisor replaces a dead one, and waits for a paused one."
         )
+    scheme = "https" if info.address.startswith("https:") else "http"
     return Status(
         address=layout.address if layout else info.address,
         grpc=brokers[0].grpc if brokers else "",
-        http=f"http://{brokers[0].http}" if brokers and brokers[0].http else "",
+        http=f"{scheme}://{brokers[0].http}" if brokers and brokers[0].http else "",
         store=info.store,
         processes=rows,
         brokers=[_broker_status(broker, journals) for broker in brokers],

@@ -27,7 +27,7 @@ from . import brokers, processes
 from .deaths import DeathWatch
 from .etcd_node import EtcdNode
 from .fleet import Fleet
-from .folder import HOST, NODE_KEY, Folder
+from .folder import NODE_KEY, Folder
 from .launch import Commission, clear_run
 from .ports import Ports
 
@@ -50,11 +50,11 @@ class Supervisor:
         layout.etcd_port = ports.reserve(layout.etcd_port)
         layout.etcd_peer_port = ports.reserve(layout.etcd_peer_port)
         for plan in layout.brokers:
-            plan.grpc_port = ports.reserve(plan.grpc_port)
-            plan.http_port = ports.reserve(plan.http_port)
+            plan.grpc_port = ports.reserve(plan.grpc_port, layout.host)
+            plan.http_port = ports.reserve(plan.http_port, layout.host)
         run.pids["supervisor"] = os.getpid()
         self._etcd_node = EtcdNode(Path(commission.etcd), folder, layout)
-        self._etcd = Etcd([layout.etcd])
+        self._etcd = Etcd([layout.etcd], folder.etcd_tls(layout))
         self._fleet = Fleet(folder, layout, run, ports, self._changed)
         self._unpublished = asyncio.Event()
         self._publishing = asyncio.Lock()
@@ -100,7 +100,7 @@ class Supervisor:
 
     async def _keep(self, tasks: asyncio.TaskGroup, helpers: list[asyncio.Task[None]]) -> None:
         self._changed()
-        deaths = DeathWatch(self._etcd, HOST)
+        deaths = DeathWatch(self._etcd, self._layout.host)
         async with asyncio.TaskGroup() as parts:
             parts.create_task(self._fleet.start_ray())
             await self._start_etcd()

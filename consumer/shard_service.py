@@ -24,8 +24,10 @@ class ShardService:
         self.runtime = ShardRuntime(
             spec,
             functools.partial(asyncio.to_thread, functools.cache(self._load)),
-            AsyncClient.connect(settings.address, zone=settings.zone),
-            Hints(Etcd(settings.etcd), spec.hints),
+            AsyncClient.connect(
+                settings.address, settings.zone, credentials=settings.security.credentials()
+            ),
+            Hints(Etcd(settings.etcd, settings.etcd_tls), spec.hints),
             Path(launch.folder),
         )
 

@@ -40,8 +40,10 @@ class WorkerService:
     def __init__(self, settings: Settings, app: AppSpec, launcher: Launcher) -> None:
         self._settings, self._app = settings, app
         self._folder = WorkerFolder(settings, app.id)
-        self._etcd = Etcd(settings.etcd)
-        self._client = AsyncClient.connect(settings.address, zone=settings.zone)
+        self._etcd = Etcd(settings.etcd, settings.etcd_tls)
+        self._client = AsyncClient.connect(
+            settings.address, settings.zone, credentials=settings.security.credentials()
+        )
         self._mirror = Mirror(self._etcd, app.prefix)
         self._placement = Placement(self._mirror, app.prefix, decode_shard)
         info = msgspec.json.encode(WorkerInfo(settings.host, os.getpid()))

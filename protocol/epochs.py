@@ -25,6 +25,15 @@ class Target(msgspec.Struct, frozen=True):
     postfix: str
 
 
+class Staged(msgspec.Struct, frozen=True):
+    """A large append, as a file in the store that lacks only its offsets."""
+
+    key: str
+    size: int
+    sha1: bytes
+    target: Target
+
+
 class Grade(enum.IntEnum):
     """How far a spool can be trusted to hold everything that was acknowledged."""
 

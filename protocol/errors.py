@@ -25,7 +25,15 @@ class NotFoundError(TidingsError):
 
 
 class NotAllowedError(TidingsError):
-    """The journal's flags forbid the operation."""
+    """The journal's flags, or the cluster's settings, forbid the operation."""
+
+
+class TokenError(TidingsError):
+    """The cluster needs a token, and the call had none that is valid."""
+
+
+class RightsError(TokenError):
+    """The token is valid, but does not grant this."""
 
 
 class UnavailableError(TidingsError):

@@ -5,13 +5,14 @@ from typing import Annotated, Final
 import msgspec
 
 from . import errors
-from .epochs import Epoch, Report, Target
+from .epochs import Epoch, Report, Staged, Target
 from .fragments import Cut, Fragment, Marker
 from .labels import Labels, Selector
 from .tally import Tally
 
 LINK_VERSION: Final = 1
-APPEND_BYTES_MAX: Final = 64 << 20
+APPEND_BYTES_MAX: Final = 64 << 20  # Through spools. A larger append goes by way of the store.
+LARGE_APPEND_BYTES_MAX: Final = 16 << 30
 APPENDS_IN_FLIGHT_MAX: Final = 256  # For one writer: replicas remember where each one landed.
 HEAD_BYTES_MAX: Final = 32 << 20
 BODY_BYTES_MAX: Final = 96 << 20  # The largest append, on top of a full replication window.
@@ -37,6 +38,7 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, tag=True):
 class Hello(Frame, frozen=True):
     version: int
     process: str  # Whom the caller means to reach; a port may have passed to another process.
+    token: str = ""
 
 
 class Done(Frame, frozen=True):
@@ -154,6 +156,21 @@ class Prune(Request, frozen=True):
     dry_run: bool
 
 
+class Suspend(Request, frozen=True):
+    """Answered with `Done`, or with `Again` if the journal is still in use."""
+
+    force: bool
+
+
+class Graft(Request, frozen=True):
+    """Commit a large append. Only brokers send this."""
+
+    staged: Staged
+    terms: Terms
+    writer: Count
+    doubt: int  # No earlier try landed below this offset.
+
+
 # Between replicas.
 
 
@@ -226,12 +243,15 @@ class Pong(Frame, frozen=True):
     spools: int
     backlog_bytes: int
     trouble: str
+    read_bytes: int = 0
+    commit_bytes: int = 0
 
 
 AnyFrame = (
     Hello | Done | Again | Failure
     | Open | Opened | Append | Appended | Close
     | Read | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
+    | Suspend | Graft
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
     | Ping | Pong
 )  # fmt: skip

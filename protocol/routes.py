@@ -52,6 +52,8 @@ class Journal(msgspec.Struct, frozen=True):
     mod_revision: int
     create_revision: int
     route: Route
+    suspended_at: int | None = None  # Its head, while it is suspended.
+    linked: bool = True  # False on Gazette's brokers, which have gRPC alone.
 
     @property
     def name(self) -> str:
@@ -81,3 +83,4 @@ class ClusterInfo(msgspec.Struct, frozen=True):
     etcd: tuple[str, ...]
     ray: str
     brokers: tuple[BrokerInfo, ...]
+    etcd_tls: tuple[str, ...] = ()  # Certificate, key and authority: files on the brokers' hosts.

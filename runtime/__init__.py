@@ -1,1 +1,1 @@
-"""What every process needs: settings, logging and an event loop."""
+"""What every process needs: settings, logging, TLS, tokens and an event loop."""

@@ -1,10 +1,12 @@
 """One shared link to each process that we call."""
 
 import asyncio
+import ssl
 from typing import Final
 
-from ..protocol.errors import TidingsError, UnavailableError
+from ..protocol.errors import InvalidError, TidingsError, UnavailableError
 from ..protocol.frames import LINK_VERSION, Hello
+from .credentials import Caller
 from .link import Link, OnFrame
 from .tasks import Tasks
 
@@ -12,7 +14,8 @@ DIAL_WAIT_S: Final = 3.0
 
 
 class Dialer:
-    def __init__(self, on_frame: OnFrame | None = None) -> None:
+    def __init__(self, on_frame: OnFrame | None = None, caller: Caller | None = None) -> None:
+        self._caller = caller or Caller()
         self._on_frame = on_frame
         self._links: dict[str, Link] = {}
         self._dialing: dict[str, asyncio.Task[Link | TidingsError]] = {}
@@ -35,13 +38,21 @@ class Dialer:
         try:
             async with asyncio.timeout(DIAL_WAIT_S):
                 _, link = await asyncio.get_running_loop().create_connection(
-                    lambda: Link(name, self._on_frame), host.strip("[]"), int(port)
+                    lambda: Link(name, self._on_frame),
+                    host.strip("[]"),
+                    int(port),
+                    ssl=self._caller.context,
                 )
-                await link.call(Hello(LINK_VERSION, process), DIAL_WAIT_S)
+                await link.call(Hello(LINK_VERSION, process, self._caller.token()), DIAL_WAIT_S)
             if not link.closed:
                 link.on_close = lambda _: self._forget(process)
                 self._links[process] = link
             return link
+        except ssl.SSLCertVerificationError as error:
+            return InvalidError(
+                f"the certificate of {name} is not trusted ({error.verify_message}): it must name "
+                "that host, and be signed by the authority in TIDINGS_TRUSTED_CA_FILE"
+            )
         except OSError as error:
             return UnavailableError(f"cannot reach {name}: {error.strerror or 'no answer'}")
         except TidingsError as error:

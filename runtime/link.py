@@ -13,7 +13,7 @@ from typing import Final, TypeVar, cast
 
 import msgspec
 
-from ..protocol.errors import InvalidError, TidingsError, UnavailableError
+from ..protocol.errors import InvalidError, TidingsError, TokenError, UnavailableError
 from ..protocol.frames import (
     BODY_BYTES_MAX,
     HEAD_BYTES_MAX,
@@ -24,6 +24,7 @@ from ..protocol.frames import (
     decode_frame,
     encode_frame,
 )
+from .tokens import Grant, Keys
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +53,24 @@ _scratch: Final = _Scratch()
 class Link(asyncio.BufferedProtocol):
     """One end of a connection. The end that accepted it is given its own `process` id."""
 
-    def __init__(self, name: str, on_frame: OnFrame | None = None, process: str = "") -> None:
+    def __init__(
+        self,
+        name: str,
+        on_frame: OnFrame | None = None,
+        process: str = "",
+        keys: Keys | None = None,
+    ) -> None:
         self.name = name
+        self.grant = Grant()  # What the other end may do, once it has said hello.
+        self._keys = keys or Keys()
         self.closed = False
+        self.on_open: Callable[[Link], object] | None = None  # Never, if TLS refuses the peer.
         self.on_close: Callable[[Link], None] | None = None
         self._on_frame = on_frame
         self._process = process
         self._greeted = False
         self._transport: asyncio.Transport
-        self._hello_timer: asyncio.TimerHandle
+        self._timer: asyncio.TimerHandle  # For the hello, and then for the token's end.
         self._calls: dict[int, OnReply] = {}
         self._last_call = 0
         self._congested = False
@@ -127,12 +137,14 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._hello_timer = asyncio.get_running_loop().call_later(HELLO_WAIT_S, self.close)
+        self._timer = asyncio.get_running_loop().call_later(HELLO_WAIT_S, self.close)
+        if self.on_open:
+            self.on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
         self._large = None
-        self._hello_timer.cancel()
+        self._timer.cancel()
         calls, self._calls = self._calls, {}
         for on_reply in calls.values():
             on_reply(self._lost(), b"")
@@ -212,13 +224,21 @@ class Link(asyncio.BufferedProtocol):
                 )
             elif frame.process != self._process:
                 refusal = UnavailableError(f"process {frame.process} has left this port")
+            else:
+                try:
+                    self.grant = self._keys.verify(frame.token)
+                except TokenError as error:
+                    refusal = error
             if refusal:
                 self.reply(call, Failure.of(refusal))
                 self._transport.close()
                 return
-            self.reply(call, frame)
+            self.reply(call, Hello(LINK_VERSION, self._process))
         self._greeted = True
-        self._hello_timer.cancel()
+        self._timer.cancel()
+        # A client then dials again with a new token. Between brokers, that would end epochs.
+        if not self.grant.is_broker and (left_s := self.grant.left_s()) is not None:
+            self._timer = asyncio.get_running_loop().call_later(left_s, self.close)
 
     def _refuse(self, reason: str) -> None:
         log.warning("closing the connection with %s: %s", self.name, reason)

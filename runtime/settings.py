@@ -2,6 +2,9 @@
 
 import msgspec
 
+from .security import Security
+from .tls import Tls
+
 # Everything that Tidings keeps in etcd lies under this prefix. The number is the format version.
 ETCD_ROOT = "/tidings/v1/"
 RAY_NAMESPACE = "tidings"
@@ -25,3 +28,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     backlog_bytes: int = 4 << 30  # The most that one JournalReplica keeps for a slow store.
     lease_s: float = LEASE_S  # How long a silent process keeps its assignments.
     logs: str = ""  # The folder for log files. Without one, processes log to stderr.
+    suspend_after_s: float = 0  # How long a journal rests before it is suspended. 0 is never.
+    security: Security = Security()
+    etcd_tls: Tls | None = None

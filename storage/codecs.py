@@ -32,6 +32,10 @@ _MALFORMED: Final = (
 Bytes = bytes | bytearray | memoryview
 
 
+def content_encoding(codec: Codec) -> str:
+    return "gzip" if codec == Codec.GZIP_OFFLOAD_DECOMPRESSION else ""
+
+
 def in_blocks(chunks: Iterable[Bytes]) -> Iterator[Bytes]:
     """The same bytes in pieces of about a block. Use each before asking for the next."""
     gathered = bytearray()

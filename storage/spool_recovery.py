@@ -6,6 +6,8 @@ import re
 from itertools import pairwise
 from typing import Final
 
+import msgspec
+
 from ..protocol.epochs import Grade
 from ..protocol.errors import InvalidError
 from .spool import SUFFIX, Spool
@@ -83,7 +85,10 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
         )
     if header is None or header.begin != segment.begin:
         return _without_preamble(disk, file, segment, spool)
-    preamble = decode_preamble(note)
+    try:
+        preamble = decode_preamble(note)
+    except msgspec.DecodeError:  # A sound record, out of its place.
+        return _without_preamble(disk, file, segment, spool)
     spool = spool or Spool(disk, preamble.journal, preamble.epoch, preamble.tally)
     spool.fenced, spool.boot = True, preamble.boot
     spool.opened |= segment.begin > spool.epoch.begin
@@ -97,7 +102,11 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
         if broken:
             spool.mark = max(spool.mark, header.mark)
             continue
-        decoded = decode_note(note)
+        try:
+            decoded = decode_note(note)
+        except msgspec.DecodeError:
+            broken = True
+            continue
         spool.opened |= bool(decoded.entries)
         segment.index(header)
         spool.account(header, decoded)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from .consumer.api import Consumer, Transaction, query
     from .protocol import errors
     from .protocol.errors import TidingsError
+    from .protocol.framing import RecordFraming, register_framing
+    from .runtime.credentials import Credentials
+    from .runtime.security import Security
 
 __all__ = [
     "App",
@@ -27,12 +30,16 @@ __all__ = [
     "Client",
     "Cluster",
     "Consumer",
+    "Credentials",
+    "RecordFraming",
+    "Security",
     "TidingsError",
     "Transaction",
     "connect",
     "errors",
     "local",
     "query",
+    "register_framing",
 ]
 
 _HOMES = {
@@ -41,11 +48,15 @@ _HOMES = {
     "Client": ".client.blocking",
     "Cluster": ".cluster.handle",
     "Consumer": ".consumer.api",
+    "Credentials": ".runtime.credentials",
+    "RecordFraming": ".protocol.framing",
+    "Security": ".runtime.security",
     "TidingsError": ".protocol.errors",
     "Transaction": ".consumer.api",
     "connect": ".cluster.entry",
     "local": ".cluster.entry",
     "query": ".consumer.api",
+    "register_framing": ".protocol.framing",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -119,6 +119,7 @@ class DescribeResponse(_message.Message):
     ETCD_FIELD_NUMBER: _builtins.int
     RAY_FIELD_NUMBER: _builtins.int
     BROKERS_FIELD_NUMBER: _builtins.int
+    ETCD_TLS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     store: _builtins.str
     ray: _builtins.str
@@ -126,6 +127,10 @@ class DescribeResponse(_message.Message):
     def etcd(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def brokers(self) -> _containers.RepeatedCompositeFieldContainer[Global___DescribeResponse.Broker]: ...
+    @_builtins.property
+    def etcd_tls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The paths of a certificate, its key and an authority, or none."""
+
     def __init__(
         self,
         *,
@@ -134,10 +139,11 @@ class DescribeResponse(_message.Message):
         etcd: _abc.Iterable[_builtins.str] | None = ...,
         ray: _builtins.str = ...,
         brokers: _abc.Iterable[Global___DescribeResponse.Broker] | None = ...,
+        etcd_tls: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "brokers", b"brokers", "etcd", b"etcd", "ray", b"ray", "store", b"store"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "brokers", b"brokers", "etcd", b"etcd", "etcd_tls", b"etcd_tls", "ray", b"ray", "store", b"store"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,8 @@ from . import journal_pb2 as pb
 
 MESSAGE_BYTES_MAX: Final = 16 << 20  # Set on every channel and server; also gazctl's limit.
 GAZETTE_FLUSH_S_MIN: Final = 60
+# To `gazctl journals prune`, a retention of 0 means every file. This means none.
+FOR_EVER_S: Final = 100 * 365 * 86_400
 URL_TTL_S_MAX: Final = 7 * 86_400  # S3's own limit.
 
 _SHA1: Final = struct.Struct(">QQI")
@@ -69,7 +71,7 @@ def spec_to_wire(spec: JournalSpec) -> pb.JournalSpec:
             compression_codec=codec,
             stores=fragment.stores,
             refresh_interval=_duration(fragment.refresh_interval),
-            retention=_duration(fragment.retention),
+            retention=_duration(fragment.retention or FOR_EVER_S),
             flush_interval=_duration(flush_s),
             path_postfix_template=fragment.path_postfix_template,
         ),
@@ -100,6 +102,7 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
     flush_s = _seconds(given, "flush_interval", usual.flush_interval)
     if flush_s == GAZETTE_FLUSH_S_MIN:
         flush_s = _seconds(extras, "exact_flush_interval", flush_s)
+    retention_s = _seconds(given, "retention")
     with within(f"journal {message.name[:512]!r}"):
         return JournalSpec(
             name=message.name,
@@ -110,7 +113,7 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
                 compression_codec=_member(Codec, codec, "fragment.compression_codec"),
                 stores=tuple(given.stores),
                 refresh_interval=_seconds(given, "refresh_interval") or usual.refresh_interval,
-                retention=_seconds(given, "retention"),
+                retention=0 if retention_s == FOR_EVER_S else retention_s,
                 flush_interval=flush_s,
                 path_postfix_template=given.path_postfix_template,
             ),
@@ -142,13 +145,13 @@ def process_id(zone: str, broker: str, endpoint: str) -> pb.ProcessSpec.ID:
     return pb.ProcessSpec.ID(zone=_token(zone)[:32] or "-", suffix=suffix)
 
 
-def route_to_wire(route: Route) -> pb.Route:
+def route_to_wire(route: Route, scheme: str = "http") -> pb.Route:
     ids = [process_id(peer.zone, peer.broker, peer.grpc) for peer in route.members]
     order = sorted(range(len(ids)), key=lambda index: (ids[index].zone, ids[index].suffix))
     return pb.Route(
         members=[ids[index] for index in order],
         primary=order.index(route.primary) if route.primary >= 0 else -1,
-        endpoints=[f"http://{route.members[index].grpc}" for index in order],
+        endpoints=[f"{scheme}://{route.members[index].grpc}" for index in order],
         peers=[
             pb.Route.Peer(**asdict(peer), primary=index == route.primary)
             for index, peer in enumerate(route.members)
@@ -158,24 +161,34 @@ def route_to_wire(route: Route) -> pb.Route:
 
 def route_from_wire(message: pb.Route) -> Route:
     peers = message.peers
+    if not peers:  # Gazette's.
+        pairs = zip(message.members, message.endpoints, strict=False)
+        members = tuple(
+            Peer(id.suffix, id.zone, 0, id.suffix, "", url.partition("://")[2]) for id, url in pairs
+        )
+        return Route(members, message.primary if 0 <= message.primary < len(members) else -1)
     return Route(
         tuple(Peer(p.broker, p.zone, p.slot, p.process, p.link, p.grpc) for p in peers),
         next((index for index, peer in enumerate(peers) if peer.primary), -1),
     )
 
 
-def journal_to_wire(journal: Journal) -> pb.ListResponse.Journal:
+def journal_to_wire(journal: Journal, scheme: str = "http") -> pb.ListResponse.Journal:
+    spec = spec_to_wire(journal.spec)
+    if journal.suspended_at is not None:
+        spec.suspend.level, spec.suspend.offset = spec.suspend.PARTIAL, journal.suspended_at
     return pb.ListResponse.Journal(
-        spec=spec_to_wire(journal.spec),
+        spec=spec,
         mod_revision=journal.mod_revision,
         create_revision=journal.create_revision,
-        route=route_to_wire(journal.route),
+        route=route_to_wire(journal.route, scheme),
     )
 
 
-def journal_from_wire(message: pb.ListResponse.Journal) -> Journal:
+def journal_from_wire(message: pb.ListResponse.Journal, linked: bool = True) -> Journal:
     spec, route = spec_from_wire(message.spec), route_from_wire(message.route)
-    return Journal(spec, message.mod_revision, message.create_revision, route)
+    suspended_at = message.spec.suspend.offset if message.spec.suspend.level else None
+    return Journal(spec, message.mod_revision, message.create_revision, route, suspended_at, linked)
 
 
 def fragment_to_wire(fragment: Fragment) -> pb.Fragment:
@@ -218,8 +231,8 @@ def cluster_from_wire(message: cluster_pb2.DescribeResponse) -> ClusterInfo:
         brokers.append(
             BrokerInfo(b.name, b.zone, b.region, b.host, b.pid, b.grpc, b.http, pool, b.exiting)
         )
-    etcd = tuple(message.etcd)
-    return ClusterInfo(message.address, message.store, etcd, message.ray, tuple(brokers))
+    etcd, tls = tuple(message.etcd), tuple(message.etcd_tls)
+    return ClusterInfo(message.address, message.store, etcd, message.ray, tuple(brokers), tls)
 
 
 def _codec_to_wire(

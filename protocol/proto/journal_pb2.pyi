@@ -192,7 +192,9 @@ class JournalSpec(_message.Message):
         @_builtins.property
         def refresh_interval(self) -> _duration_pb2.Duration: ...
         @_builtins.property
-        def retention(self) -> _duration_pb2.Duration: ...
+        def retention(self) -> _duration_pb2.Duration:
+            """For ever is sent as 876000h, and taken as that or 0."""
+
         @_builtins.property
         def flush_interval(self) -> _duration_pb2.Duration: ...
         def __init__(
@@ -250,12 +252,54 @@ class JournalSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Suspend(_message.Message):
+        """Set by brokers, and ignored in an upsert."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        class _Level:
+            ValueType = _typing.NewType("ValueType", _builtins.int)
+            V: _TypeAlias = ValueType  # noqa: Y015
+
+        class _LevelEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[JournalSpec.Suspend._Level.ValueType], _builtins.type):
+            DESCRIPTOR: _descriptor.EnumDescriptor
+            NONE: JournalSpec.Suspend._Level.ValueType  # 0
+            PARTIAL: JournalSpec.Suspend._Level.ValueType  # 1
+            """One replica."""
+            FULL: JournalSpec.Suspend._Level.ValueType  # 2
+            """None. Only Gazette's brokers go so far."""
+
+        class Level(_Level, metaclass=_LevelEnumTypeWrapper): ...
+        NONE: JournalSpec.Suspend.Level.ValueType  # 0
+        PARTIAL: JournalSpec.Suspend.Level.ValueType  # 1
+        """One replica."""
+        FULL: JournalSpec.Suspend.Level.ValueType  # 2
+        """None. Only Gazette's brokers go so far."""
+
+        LEVEL_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        level: Global___JournalSpec.Suspend.Level.ValueType
+        offset: _builtins.int
+        def __init__(
+            self,
+            *,
+            level: Global___JournalSpec.Suspend.Level.ValueType = ...,
+            offset: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "offset", b"offset"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     REPLICATION_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     FRAGMENT_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
     MAX_APPEND_RATE_FIELD_NUMBER: _builtins.int
+    SUSPEND_FIELD_NUMBER: _builtins.int
     EXTRAS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replication: _builtins.int
@@ -267,6 +311,8 @@ class JournalSpec(_message.Message):
     @_builtins.property
     def fragment(self) -> Global___JournalSpec.Fragment: ...
     @_builtins.property
+    def suspend(self) -> Global___JournalSpec.Suspend: ...
+    @_builtins.property
     def extras(self) -> Global___JournalSpec.Extras: ...
     def __init__(
         self,
@@ -277,11 +323,12 @@ class JournalSpec(_message.Message):
         fragment: Global___JournalSpec.Fragment | None = ...,
         flags: _builtins.int = ...,
         max_append_rate: _builtins.int = ...,
+        suspend: Global___JournalSpec.Suspend | None = ...,
         extras: Global___JournalSpec.Extras | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "fragment", b"fragment", "labels", b"labels"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "fragment", b"fragment", "labels", b"labels", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "flags", b"flags", "fragment", b"fragment", "labels", b"labels", "max_append_rate", b"max_append_rate", "name", b"name", "replication", b"replication"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extras", b"extras", "flags", b"flags", "fragment", b"fragment", "labels", b"labels", "max_append_rate", b"max_append_rate", "name", b"name", "replication", b"replication", "suspend", b"suspend"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -436,6 +483,9 @@ class Header(_message.Message):
     PROCESS_ID_FIELD_NUMBER: _builtins.int
     ROUTE_FIELD_NUMBER: _builtins.int
     ETCD_FIELD_NUMBER: _builtins.int
+    LINKED_FIELD_NUMBER: _builtins.int
+    linked: _builtins.bool
+    """The broker is Tidings', so its replicas can be called directly."""
     @_builtins.property
     def process_id(self) -> Global___ProcessSpec.ID:
         """Who answered."""
@@ -450,10 +500,11 @@ class Header(_message.Message):
         process_id: Global___ProcessSpec.ID | None = ...,
         route: Global___Route | None = ...,
         etcd: Global___Header.Etcd | None = ...,
+        linked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["etcd", b"etcd", "process_id", b"process_id", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etcd", b"etcd", "process_id", b"process_id", "route", b"route"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etcd", b"etcd", "linked", b"linked", "process_id", b"process_id", "route", b"route"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -824,6 +875,8 @@ class AppendRequest(_message.Message):
     SUBTRACT_REGISTERS_FIELD_NUMBER: _builtins.int
     SUSPEND_FIELD_NUMBER: _builtins.int
     MIN_ETCD_REVISION_FIELD_NUMBER: _builtins.int
+    CHECK_OFFSET_FIELD_NUMBER: _builtins.int
+    STRICT_REGISTERS_FIELD_NUMBER: _builtins.int
     journal: _builtins.str
     do_not_proxy: _builtins.bool
     content: _builtins.bytes
@@ -831,6 +884,10 @@ class AppendRequest(_message.Message):
     """Where the journal must end; 0 is no check."""
     suspend: Global___AppendRequest.Suspend.ValueType
     min_etcd_revision: _builtins.int
+    check_offset: _builtins.bool
+    """An offset of 0 is a check too."""
+    strict_registers: _builtins.bool
+    """The check applies even while there are no registers."""
     @_builtins.property
     def header(self) -> Global___Header: ...
     @_builtins.property
@@ -852,10 +909,12 @@ class AppendRequest(_message.Message):
         subtract_registers: Global___LabelSet | None = ...,
         suspend: Global___AppendRequest.Suspend.ValueType = ...,
         min_etcd_revision: _builtins.int = ...,
+        check_offset: _builtins.bool = ...,
+        strict_registers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["check_registers", b"check_registers", "header", b"header", "subtract_registers", b"subtract_registers", "union_registers", b"union_registers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_registers", b"check_registers", "content", b"content", "do_not_proxy", b"do_not_proxy", "header", b"header", "journal", b"journal", "min_etcd_revision", b"min_etcd_revision", "offset", b"offset", "subtract_registers", b"subtract_registers", "suspend", b"suspend", "union_registers", b"union_registers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_offset", b"check_offset", "check_registers", b"check_registers", "content", b"content", "do_not_proxy", b"do_not_proxy", "header", b"header", "journal", b"journal", "min_etcd_revision", b"min_etcd_revision", "offset", b"offset", "strict_registers", b"strict_registers", "subtract_registers", b"subtract_registers", "suspend", b"suspend", "union_registers", b"union_registers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

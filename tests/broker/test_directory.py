@@ -10,11 +10,14 @@ import pytest
 from tests.etcd_server import EtcdServer, free_addresses
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.broker.catalog import Catalog
+from tidings.broker.gate import Gate
 from tidings.broker.grpc_server import start_grpc
 from tidings.broker.intake import Intake
 from tidings.broker.local_directory import LocalDirectory
+from tidings.broker.metrics import Metrics
 from tidings.client.core import AsyncClient
-from tidings.client.grpc_directory import GrpcDirectory, parse_address
+from tidings.client.grpc_connection import parse_address
+from tidings.client.grpc_directory import GrpcDirectory
 from tidings.protocol.errors import ConflictError, InvalidError, UnavailableError
 from tidings.protocol.labels import Selector
 from tidings.protocol.proto import journal_pb2 as pb
@@ -75,7 +78,8 @@ def open_door(stack, own_etcd):
         local = LocalDirectory(catalog, settings)
         client = AsyncClient(local)
         stack.push_async_callback(client.close)
-        server, port = await start_grpc(settings, catalog, client, Intake())
+        parts = Gate(settings, catalog), Intake(client), Metrics(dict)
+        server, port = await start_grpc(settings, catalog, client, *parts)
         stack.push_async_callback(server.stop, None)
         return Door(catalog, settings, local, server, f"127.0.0.1:{port}")
 
@@ -287,7 +291,7 @@ async def test_an_address_where_nothing_listens_is_named(connect):
 
 
 async def test_the_address_of_something_else_is_named(connect, own_etcd):
-    with pytest.raises(InvalidError, match="is not a Tidings broker"):
+    with pytest.raises(InvalidError, match="is not a broker"):
         await connect(own_etcd[0]).describe()
 
 
@@ -297,7 +301,7 @@ async def test_a_taken_port_is_named(open_door):
         await open_door(port=int(door.address.split(":")[1]))
 
 
-@pytest.mark.parametrize("address", ["", "host", "host:0", "host:99999", "a:1,", "https://a:1"])
+@pytest.mark.parametrize("address", ["", "host", "host:0", "host:99999", "a:1,", "ftp://a:1"])
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(InvalidError, match="give host:port"):
         parse_address(address)

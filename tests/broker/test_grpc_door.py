@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import hashlib
 import itertools
+import time
 import urllib.request
 import uuid
 
@@ -13,7 +14,7 @@ from google.protobuf.duration_pb2 import Duration
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import proto_reflection_descriptor_database as reflected
 
-from tidings.broker import grpc_append, intake
+from tidings.broker import intake
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.frames import APPEND_BYTES_MAX
 from tidings.protocol.labels import Selector
@@ -127,7 +128,7 @@ async def test_every_broker_appends_and_reads(doors, create):
 
 @pytest.mark.parametrize("codec", ["GZIP", "LZ4"])
 async def test_a_read_crosses_from_files_to_the_tail(door, client, create, codec):
-    name = await create(compression_codec=codec)
+    name = await create(compression_codec=codec, replication=3)
     stored, tail = bytes(range(256)) * 10_000, b"tail"
     await append(door, name, stored)
     await client.flush(name)
@@ -165,7 +166,7 @@ async def test_a_blocking_read_follows_appends(door, create):
 
 
 async def test_history_is_handed_over_as_a_signed_url(door, client, create, s3_store):
-    name = await create(stores=s3_store, compression_codec="GZIP")
+    name = await create(stores=s3_store, compression_codec="GZIP", replication=3)
     await append(door, name, b"history")
     await client.flush(name)
     (reply,) = await read(door, name, do_not_proxy=True)
@@ -266,16 +267,53 @@ async def test_an_append_that_is_cut_off_leaves_no_bytes(door, send, create):
 
 
 async def test_an_endless_append_is_refused_and_frees_its_memory(door, send, create, monkeypatch):
-    monkeypatch.setattr(intake, "HELD_BYTES_MAX", APPEND_BYTES_MAX)
+    monkeypatch.setattr(intake, "HELD_BYTES_MAX", APPEND_BYTES_MAX + (1 << 20))
+    monkeypatch.setattr(intake, "LARGE_APPEND_BYTES_MAX", 2 * APPEND_BYTES_MAX)
     name = await create()
     chunks = itertools.repeat(pb.AppendRequest(content=bytes(1 << 20)))
-    await refused(send(itertools.chain([pb.AppendRequest(journal=name)], chunks)), "64 MiB")
-    assert (await append(door, name, b"x")).commit.begin == 0
+    await refused(send(itertools.chain([pb.AppendRequest(journal=name)], chunks)), "GiB")
+    assert (await append(door, name, bytes(2 << 20))).commit.begin == 0
 
 
-async def test_a_stalled_append_is_ended(door, monkeypatch):
-    monkeypatch.setattr(grpc_append, "RECEIVE_S_MAX", 0.05)
-    await refused(door.Append(), "to arrive")
+async def test_an_append_below_the_least_rate_is_ended(door, send, create, monkeypatch):
+    def trickle():
+        yield pb.AppendRequest(journal=name)
+        while True:
+            yield pb.AppendRequest(content=b"x")
+            time.sleep(0.02)
+
+    name = await create()
+    monkeypatch.setattr(intake, "CREDIT_S", 0.2)
+    await refused(door.Append(), "KiB/s")
+    await refused(send(trickle()), "KiB/s")
+    monkeypatch.undo()
+    assert (await append(door, name)).commit.end == 0
+
+
+async def test_do_not_proxy_and_a_header_pin_a_request_to_one_broker(doors, create):
+    name = await create()
+    header = (await append(doors[0], name, b"x")).header
+    appends = [(await append(door, name, do_not_proxy=True)).status for door in doors]
+    assert sorted(appends) == [pb.OK, *2 * [pb.NOT_JOURNAL_PRIMARY_BROKER]]
+    for replies in (
+        [(await read(door, name, do_not_proxy=True))[0] for door in doors],
+        [await fragments(door, name, do_not_proxy=True) for door in doors],
+    ):
+        assert sorted(reply.status for reply in replies) == [pb.OK, pb.OK, pb.NOT_JOURNAL_BROKER]
+
+    assert content_of(await read(doors[0], name, header=header)) == b"x"
+    await refused(read(doors[1], name, header=header), "another broker")
+    header.etcd.cluster_id ^= 1
+    await refused(append(doors[0], name, header=header), "another cluster")
+
+
+async def test_a_request_waits_for_the_revision_that_it_names(door, create):
+    name = await create()
+    revision = (await append(door, name, b"x")).header.etcd.revision
+    waiting = asyncio.ensure_future(read(door, name, min_etcd_revision=revision + 3))
+    for _ in range(3):
+        await create()
+    assert (await waiting)[0].header.etcd.revision >= revision + 3
 
 
 async def test_malformed_requests_are_explained(door, create):

@@ -5,10 +5,13 @@ import hashlib
 
 import aiohttp
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.broker.support import create, read_all
+from tests.broker.support import create, read_all, until
+from tests.brokers import run_brokers
+from tidings.client.core import AsyncClient
 from tidings.protocol.fragments import Cut
-from tidings.protocol.frames import APPEND_BYTES_MAX
+from tidings.protocol.frames import LARGE_APPEND_BYTES_MAX
 from tidings.protocol.specs import Flags
 
 
@@ -104,7 +107,7 @@ async def test_each_refusal_has_its_status_and_its_cause(client, web):
     [
         (b"Content-Length: 100\r\n\r\ncut off", b""),
         (b"Transfer-Encoding: chunked\r\n\r\n3\r\ncut\r\n", b""),
-        (b"Content-Length: %d\r\n\r\n" % (APPEND_BYTES_MAX + 1), b"413"),
+        (b"Content-Length: %d\r\n\r\n" % (LARGE_APPEND_BYTES_MAX + 1), b"413"),
     ],
 )
 async def test_a_body_that_is_cut_off_or_too_large_leaves_no_bytes(client, web, port, rest, answer):
@@ -119,3 +122,33 @@ async def test_a_body_that_is_cut_off_or_too_large_leaves_no_bytes(client, web, 
     writer.close()
     await web.put(name, data=b"after")
     assert await read_all(client, name) == b"before after"
+
+
+async def test_metrics_show_that_a_backfill_moves_nothing_through_a_broker(tmp_path, s3_store):
+    with run_brokers(tmp_path, ["broker-a"], store=s3_store) as brokers:
+        async with AsyncClient.connect(brokers.address) as client, aiohttp.ClientSession() as web:
+            url = f"http://{(await client.directory.describe()).brokers[0].http}"
+
+            async def counts():
+                text = await (await web.get(f"{url}/debug/metrics")).text()
+                return {
+                    sample.labels.get("door", family.name): sample.value
+                    for family in text_string_to_metric_families(text)
+                    for sample in family.samples
+                }
+
+            async def link_has_moved():
+                return (await counts())["link"]
+
+            name, history = await create(client, replication=1), b"history\n" * 100_000
+            await client.append(name, history)
+            await client.flush(name)
+            await client.append(name, b"tail")
+            assert await read_all(client, name) == history + b"tail"
+            assert await until(link_has_moved) == 4
+            found = await counts()
+            assert (found["grpc"], found["http"]) == (0, 0)
+            assert found["gazette_spool_commit_bytes"] == len(history) + 4
+
+            await (await web.get(f"{url}/{name}")).read()
+            assert (await counts())["http"] == len(history) + 4

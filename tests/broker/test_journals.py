@@ -113,12 +113,12 @@ async def test_the_flush_interval_stores_a_quiet_journal_and_frees_its_spools(br
     await until(lambda: all(spool.oldest == 6 for spool in spools))
 
 
-async def test_the_largest_append_lands_and_a_larger_one_is_refused(client):
+async def test_the_largest_append_for_a_spool_lands_and_a_larger_one_cannot_be_pipelined(client):
     name = await create(client, fragment={"compression_codec": Codec.NONE})
     content = random.Random(2).randbytes(1 << 20) * (APPEND_BYTES_MAX >> 20)
     await client.append(name, content)
     with pytest.raises(InvalidError, match="split it"):
-        await client.append(name, content + b"!")
+        client.start_append(name, content + b"!")
     assert await read_all(client, name) == content
 
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 
 from tests.proof.history import NOBODY, require
+from tidings.protocol.epochs import Target
 from tidings.protocol.errors import (
     DamagedError,
     GapError,
@@ -18,7 +19,9 @@ from tidings.protocol.errors import (
 from tidings.protocol.fragments import parse_key
 from tidings.protocol.frames import Terms
 from tidings.protocol.labels import Selector
+from tidings.protocol.specs import Codec
 from tidings.storage.bucket import read_fragment
+from tidings.storage.staging import stage
 from tidings.storage.stores import open_store
 
 SIZES = (30, 30, 100, 100, 400, 1500)
@@ -49,10 +52,16 @@ class Workload:
         except (HeadLostError, DamagedError, NotFoundError) as error:
             self.history.lost(error)
 
-    async def append(self, client, line, terms=None):
+    async def append(self, client, line, terms=None, target=None):
+        """With a target, it goes as a large append does."""
         floor = self.history.floor
         try:
-            appended = await client.start_append(self.journal, line, terms)
+            if target:
+                staged = stage(self.journal, target, [line], f"{self._random.getrandbits(64):x}")
+                appended = await client.graft(self.journal, staged, terms or Terms())
+                self.history.counts["large appends"] += 1
+            else:
+                appended = await client.start_append(self.journal, line, terms)
         except RefusedError:
             self.history.aborted(line)
             raise
@@ -74,6 +83,24 @@ class Workload:
             begins = [begin for begin in begins if begin is not None]
             require(begins == sorted(begins), f"{self.journal}: appends overtook: {begins}")
             await self.pause()
+
+    async def interrupt(self, client):
+        """Now and then, one of the things that close an epoch under its writers."""
+        while True:
+            for _ in range(10):
+                await self.pause()
+            with self.excusing():
+                if self._random.random() < 0.3:
+                    self.history.counts["suspensions"] += await client.suspend(
+                        self.journal, force=True
+                    )
+                else:
+                    store = (await client.journal(self.journal)).spec.fragment.stores[0]
+                    target = Target(store, Codec.NONE, "")
+                    with contextlib.suppress(RefusedError):
+                        refused = self._random.random() < 0.2
+                        terms = Terms(check=Selector.parse("never")) if refused else None
+                        await self.append(client, self.line(), terms, target)
 
     async def take_turns(self, client):
         """Compare and swap a register. Rivals make many of these fail."""

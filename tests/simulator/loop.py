@@ -157,7 +157,7 @@ class Loop(asyncio.AbstractEventLoop):
     async def create_server(self, factory, host, port, **_):
         return self.network.listen(factory, host)
 
-    async def create_connection(self, factory, host, port):
+    async def create_connection(self, factory, host, port, **_):
         return await self.network.connect(factory, host, port)
 
     def call_exception_handler(self, context):

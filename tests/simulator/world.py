@@ -39,7 +39,7 @@ def simulate(seed, only=()):
     world = World(loop, only)
     idle_s = loop.random.choice([0.6, 3, leader.IDLE_S])
     with (
-        mock.patch.dict(stores._KINDS, simulated=lambda _: world.store),
+        mock.patch.dict(stores._factories, simulated=lambda _: world.store),
         mock.patch.object(membership, "time", SimpleNamespace(monotonic=loop.time)),
         # So that a few seconds reach what would otherwise take minutes.
         mock.patch.object(keeper, "TURN_S", loop.random.choice([0, 0.3, keeper.TURN_S])),
@@ -152,7 +152,8 @@ class World:
 
     def _roles(self, workload):
         extras = [workload.take_turns, workload.read, workload.probe]
-        return [workload.write, *(role for role in extras if self.loop.random.random() < 0.7)]
+        roles = [workload.write, *(role for role in extras if self.loop.random.random() < 0.7)]
+        return [*roles, workload.interrupt] if self.loop.random.random() < 0.2 else roles
 
     def _watch(self, task):
         task.add_done_callback(lambda task: task.cancelled() or task.result())

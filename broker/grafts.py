@@ -1,0 +1,76 @@
+"""Appends too large for a spool. Each is a file in the store already, and commits in the ledger.
+
+So it needs no turn while it arrives, and no replica ever holds or carries it.
+"""
+
+from typing import Final
+
+from msgspec.structs import replace
+
+from ..protocol.errors import DamagedError, NotFoundError, StoreBehindError, UnavailableError
+from ..protocol.frames import Appended, Graft
+from ..protocol.tally import Tally
+from ..storage import staging
+from . import ledger as ledgers
+from .admission import change_registers, check_doubt, check_writable, earlier_refusal, refusal_of
+from .change import swap
+from .holdings import Holdings
+from .leader import Leader
+from .ledger import Closed
+from .requests import head
+
+WAITING_MAX: Final = 8  # So that offsets stay well within RESET_DISTANCE of the bucket's end.
+
+
+async def graft(held: Holdings, leader: Leader, request: Graft) -> Appended:
+    await leader.serving()  # The journal has begun, and is neither lost nor suspended.
+    async with leader.at_rest():
+        await head(held, leader)  # Catches up with etcd, and checks the ledger against the bucket.
+        catalog, terms = held.context.catalog, request.terms
+        ledger, revision = catalog.ledger(held.name)
+        if ledger.open or ledger.lost or not ledger.number or catalog.went_back(held.name):
+            raise UnavailableError(f"the replicas of {held.name} are changing")
+        tally = ledger.tally or Tally()
+        if landed := tally.find(request.writer, ledgers.GRAFT_SEQ):
+            return Appended(*landed, tally.registers)
+        if request.writer in tally.writers:
+            raise earlier_refusal(held.name, terms, tally.registers)
+        check_doubt(held.name, tally, request.writer, request.doubt)
+        spec = leader.require_lead()
+        if not spec.writable or refusal_of(held.name, terms, ledger.head, tally.registers):
+            # For good, or an earlier try that is late could commit what its sender has deleted.
+            await swap(held, revision, ledgers.refuse_graft(ledger, request.writer))
+        check_writable(spec)
+        if refusal := refusal_of(held.name, terms, ledger.head, tally.registers):
+            raise refusal
+        waiting = sum(closed.staged is not None for closed in ledger.closed)
+        if waiting >= WAITING_MAX or len(ledger.closed) >= ledgers.CLOSED_MAX:
+            raise StoreBehindError(
+                f"earlier appends to {held.name} still wait for its store: "
+                f"{held.throttle.cause or 'it is slow'}. Try again once it has caught up."
+            )
+        registers = change_registers(tally.registers, terms)
+        after = ledgers.graft(ledger, request.writer, request.staged, registers)
+        await swap(held, revision, after)
+        return Appended(ledger.head, after.head, registers)
+
+
+async def place(held: Holdings, closed: Closed) -> None:
+    """Give a committed file its name, forget it in the ledger, and delete the staged copy."""
+    context, staged = held.context, closed.staged
+    assert staged is not None
+    if not (await held.refresh()).covers(closed.begin, closed.end):
+        try:
+            file = await context.loop.run_in_executor(
+                context.machine.uploads, staging.place, held.name, staged, closed.begin
+            )
+        except NotFoundError:
+            raise DamagedError(
+                f"{staged.key}, a large append, is gone from the store. Restore it, or give it up "
+                f"with `tidings journals reset-head -l name={held.name}`"
+            ) from None
+        held.note_stored(replace(file, mod_time=int(context.machine.wall_clock())))
+    ledger, revision = context.catalog.ledger(held.name)
+    if closed in ledger.closed:
+        await swap(held, revision, ledgers.settle(ledger, [closed.epoch]))
+    await context.ask_store(staging.discard, staged)

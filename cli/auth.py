@@ -1,0 +1,77 @@
+"""`tidings auth`: keys, tokens, and a certificate for those who have no authority of their own."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..protocol.errors import ConflictError, InvalidError
+
+app = typer.Typer(no_args_is_help=True, help="Make keys, tokens and certificates.")
+
+
+@app.command("new-key")
+def new_key(file: Annotated[Path, typer.Argument(show_default=False)]) -> None:
+    """Write a key to a new file that only you can read."""
+    from ..runtime import tokens
+
+    try:
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise ConflictError(f"{file} exists, and may hold keys in use: name another") from None
+    with os.fdopen(descriptor, "w") as opened:
+        print(tokens.new_key(), file=opened)
+
+
+@app.command()
+def token(
+    can: Annotated[
+        str, typer.Option(metavar="RIGHTS", help="Any of read, append and apply, with commas.")
+    ],
+    selector: Annotated[
+        str | None,
+        typer.Option("--selector", "-l", metavar="SELECTOR", help="Default: every journal."),
+    ] = None,
+    ttl: Annotated[str, typer.Option(metavar="DURATION", help="How long it is good for.")] = "24h",
+    auth_keys_file: Annotated[
+        str, typer.Option(metavar="FILE", envvar="TIDINGS_AUTH_KEYS_FILE", show_default=False)
+    ] = "",
+) -> None:
+    """Print a token. Each may also list the journals that it covers."""
+    from ..protocol.durations import parse_duration
+    from ..protocol.labels import Selector
+    from ..runtime.tokens import CLIENT_RIGHTS, Keys, Right
+
+    rights, known = Right.LIST, {str(right.name).lower(): right for right in CLIENT_RIGHTS}
+    for word in re.split(r"[,\s]+", can.strip().lower()):
+        if word not in known:
+            raise typer.BadParameter(f"give any of {', '.join(known)}", param_hint="--can")
+        rights |= known[word]
+    if selector is not None and not selector.strip():  # As from an unset shell variable.
+        raise typer.BadParameter("it is empty; leave it out for every journal", param_hint="-l")
+    if not auth_keys_file:
+        raise typer.BadParameter("give the cluster's keys", param_hint="--auth-keys-file")
+    if (ttl_s := parse_duration(ttl)) <= 0:
+        raise typer.BadParameter("give a time such as 1h or 30d", param_hint="--ttl")
+    print(Keys.load(auth_keys_file).mint(rights, Selector.parse(selector or ""), ttl_s))
+
+
+@app.command("new-cert")
+def new_cert(
+    folder: Annotated[Path, typer.Argument(show_default=False)],
+    host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A name or address besides loopback; may be repeated."),
+    ] = None,
+) -> None:
+    """Write cert.pem, key.pem and ca.pem, the authority that signed them, to a new folder."""
+    from ..cluster.certificates import issue
+
+    if folder.exists() and any(folder.iterdir()):
+        raise ConflictError(f"{folder} holds files already: name a new folder")
+    for name in host or ():
+        if not re.fullmatch(r"[\w.:*-]{1,253}", name, re.ASCII):
+            raise InvalidError(f"{name!r} is not a host: give a name in ASCII, or an IP address")
+    issue(folder, ["127.0.0.1", "localhost", *(host or ())])

@@ -1,0 +1,74 @@
+"""A private authority, and a certificate from it that serves at either end of a connection."""
+
+import datetime
+import ipaddress
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+from ..runtime.tls import Tls
+
+VALID_DAYS: Final = 3650
+
+
+def files_in(folder: Path) -> Tls:
+    return Tls(*(str(folder / name) for name in ("cert.pem", "key.pem", "ca.pem")))
+
+
+def issue(folder: Path, hosts: Sequence[str]) -> Tls:
+    """The authority's key is thrown away, so it never signs anything else."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.x509.oid import ExtendedKeyUsageOID
+
+    def name(text: str) -> x509.Name:
+        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+
+    def alternative(host: str) -> x509.GeneralName:
+        try:
+            return x509.IPAddress(ipaddress.ip_address(host))
+        except ValueError:
+            return x509.DNSName(host)
+
+    signer, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    authority, now = name("Tidings authority"), datetime.datetime.now(datetime.UTC)
+
+    def sign(
+        subject: x509.Name, of: ec.EllipticCurvePrivateKey, *more: x509.ExtensionType
+    ) -> bytes:
+        builder = x509.CertificateBuilder(
+            authority,
+            subject,
+            of.public_key(),
+            x509.random_serial_number(),
+            now - datetime.timedelta(days=1),
+            now + datetime.timedelta(days=VALID_DAYS),
+        ).add_extension(x509.BasicConstraints(of is signer, None), critical=True)
+        for extension in (
+            x509.SubjectKeyIdentifier.from_public_key(of.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+            *more,
+        ):
+            builder = builder.add_extension(extension, critical=False)
+        return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+    signs_certificates = x509.KeyUsage(*(index == 5 for index in range(9)))
+    ends = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    names = x509.SubjectAlternativeName(list(map(alternative, hosts)))
+    tls = files_in(folder)
+    contents = {
+        tls.ca_file: sign(authority, signer, signs_certificates),
+        tls.cert_file: sign(name("Tidings"), key, names, x509.ExtendedKeyUsage(ends)),
+        tls.key_file: key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        ),
+    }
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for path, content in contents.items():
+        with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(content)
+    return tls

@@ -1,0 +1,76 @@
+"""What a caller shows to brokers: a token, a certificate, both or neither."""
+
+import functools
+import os
+import re
+import ssl
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Final, Self
+
+from ..protocol.errors import InvalidError
+from ..protocol.labels import Selector
+from .tls import Tls
+from .tokens import CLIENT_RIGHTS, TOKEN_BYTES_MAX, Keys, Right
+
+if TYPE_CHECKING:
+    import grpc
+
+TOKEN_TTL_S: Final = 3600.0
+TOKEN_REUSE_S: Final = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credentials:
+    """A token, or else keys to sign one's own; and the PEM files for an `https://` address."""
+
+    auth_token: str = field(default="", repr=False)
+    auth_keys_file: str | os.PathLike[str] = ""
+    trusted_ca_file: str | os.PathLike[str] = ""
+    cert_file: str | os.PathLike[str] = ""
+    cert_key_file: str | os.PathLike[str] = ""
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """Each field from its name in capitals, after `TIDINGS_`."""
+        names = [each.name for each in fields(cls)]
+        return cls(**{name: os.environ.get(f"TIDINGS_{name.upper()}", "") for name in names})
+
+
+class Caller:
+    """Credentials in use, for gRPC and the link alike."""
+
+    def __init__(
+        self, given: Credentials | None = None, secure: bool = False, rights: Right = CLIENT_RIGHTS
+    ) -> None:
+        given = given or Credentials()
+        self.secure = secure
+        self._rights = rights
+        self._token, self._renew_at = given.auth_token.strip(), 0.0
+        if len(self._token) > TOKEN_BYTES_MAX or not re.fullmatch(r"[!-~]*", self._token):
+            raise InvalidError("the token is not one: give what `tidings auth token` printed")
+        self._keys = Keys.load("" if self._token else os.fspath(given.auth_keys_file))
+        files = (given.cert_file, given.cert_key_file, given.trusted_ca_file)
+        self._tls = Tls(*(os.fspath(path) for path in files))
+
+    def token(self) -> str:
+        if self._keys and time.time() >= self._renew_at:
+            self._token = self._keys.mint(self._rights, Selector(), TOKEN_TTL_S)
+            self._renew_at = time.time() + TOKEN_REUSE_S
+        return self._token
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        token = self.token()
+        return (("authorization", f"Bearer {token}"),) if token else ()
+
+    @functools.cached_property
+    def context(self) -> ssl.SSLContext | None:
+        return self._tls.client_context() if self.secure else None
+
+    def channel(self, endpoint: str, options: Sequence[tuple[str, int]]) -> "grpc.aio.Channel":
+        import grpc
+
+        if self.secure:
+            return grpc.aio.secure_channel(f"dns:///{endpoint}", self._tls.grpc_client(), options)
+        return grpc.aio.insecure_channel(f"dns:///{endpoint}", options)

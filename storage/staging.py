@@ -1,0 +1,82 @@
+"""Large appends, which wait in the store as finished files until they have their offsets.
+
+Every call blocks.
+"""
+
+import hashlib
+import io
+import secrets
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, BinaryIO, cast
+
+from ..protocol.epochs import Staged, Target
+from ..protocol.fragments import Fragment, object_name
+from .codecs import Bytes, compress, content_encoding, in_blocks
+from .stores import copy_object, open_store
+
+
+def staging_directory(journal: str) -> str:
+    return f"_tidings/staged/{object_name(journal)}/"
+
+
+def stage(journal: str, target: Target, chunks: Iterable[Bytes], name: str = "") -> Staged:
+    """Stream `chunks` into the store. If they raise, nothing is left there."""
+    key = staging_directory(journal) + (name or secrets.token_hex(16))
+    size, sha1 = 0, hashlib.sha1(usedforsecurity=False)
+
+    def counted() -> Iterator[Bytes]:
+        nonlocal size
+        for block in in_blocks(chunks):
+            size += len(block)
+            sha1.update(block)
+            yield block
+
+    packed = io.BufferedReader(_Pieces(compress(target.codec, counted())))
+    encoding = content_encoding(target.codec)
+    open_store(target.store).put(key, cast(BinaryIO, packed), encoding=encoding)
+    return Staged(key, size, sha1.digest(), target)
+
+
+def place(journal: str, staged: Staged, begin: int) -> Fragment:
+    """Copy the file to where readers look. Doing so twice does no harm."""
+    store, codec, postfix = staged.target.store, staged.target.codec, staged.target.postfix
+    file = Fragment(journal, begin, begin + staged.size, staged.sha1, codec, store, postfix)
+    copy_object(store, staged.key, file.key, content_encoding(codec))
+    return file
+
+
+def is_staged(staged: Staged) -> bool:
+    return any(open_store(staged.target.store).list(staged.key))
+
+
+def discard(staged: Staged) -> None:
+    open_store(staged.target.store).delete(staged.key)
+
+
+def abandoned(store: str, journal: str, before: float) -> list[str]:
+    """The keys of what was staged before that Unix time."""
+    entries = open_store(store).list(staging_directory(journal))
+    return [entry.key for entry in entries if entry.mod_time < before]
+
+
+def delete_keys(store: str, keys: Collection[str]) -> None:
+    for key in keys:
+        open_store(store).delete(key)
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Iterator[Bytes]) -> None:
+        self._pieces = pieces
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        while not self._rest:
+            if (piece := next(self._pieces, None)) is None:
+                return 0
+            self._rest = memoryview(piece)
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
