@@ -160,7 +160,8 @@ class Mirror(Keyspace):
 
     async def _audit(self) -> None:
         """Raise if the watch is open but useless: its member froze, or etcd is not the same."""
-        owed = 0
+        # At once, for etcd would start a watch in its future if it went back since the listing.
+        owed = await self._ask()
         while True:
             known = self.revision
             with contextlib.suppress(TimeoutError):
