@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, appends, consumer, failover, journals
+from bench import allocator, appends, consumer, failover, journals, large
 from bench.report import Report
+from tests.environment import isolate
 
 CONSUMER_ROUNDS = 3
 
@@ -27,6 +28,7 @@ ON_A_CLUSTER = {
     "consumer": measure_consumer,
     "failover": failover.measure,
     "journals": journals.measure,
+    "large": large.measure,
 }
 PARTS = [*ON_A_CLUSTER, "allocator"]
 
@@ -39,6 +41,7 @@ def main():
         parser.error(f"there is no part {unknown[0]!r}")
     print(f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}")
     print("Figures are medians, with their range.\n", flush=True)
+    isolate()  # One part has an S3 server of its own.
     missed = 0
     for part in parts:
         if part == "allocator":

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections import abc
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Final
 
@@ -14,7 +14,6 @@ from ..protocol.frames import Appended
 from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
-from ..protocol.records import Framing
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.loop import LoopThread
@@ -90,7 +89,7 @@ class Publisher:
         self._encoder = Encoder()
         self._specs: dict[str, JournalSpec] = {}
         self._sent = _Appends()
-        self._in_transaction: dict[str, Framing] = {}
+        self._in_transaction: dict[str, Callable[[Bytes], bytes]] = {}  # Acknowledgements' forms.
         self._before_transaction: Bytes  # An acknowledgement too early to commit any of it.
         self._unacknowledged: dict[str, tuple[bytes, asyncio.Event]] = {}
 
@@ -195,10 +194,7 @@ class Publisher:
 
     def _end_transaction(self, uuid: Bytes) -> dict[str, bytes]:
         self._sent.check()
-        intents = {
-            journal: framing.acknowledgement(uuid)
-            for journal, framing in self._in_transaction.items()
-        }
+        intents = {journal: form(uuid) for journal, form in self._in_transaction.items()}
         self._in_transaction.clear()
         for journal, intent in intents.items():
             self._unacknowledged[journal] = intent, asyncio.Event()
@@ -272,7 +268,9 @@ class Publisher:
         if pending:
             if not self._in_transaction:
                 self._before_transaction = self._inside.stamp(1, Flag.ACK_TXN, now)
-            self._in_transaction[write.journal] = write.framing
+            self._in_transaction[write.journal] = (
+                write.draft.acknowledgement or write.framing.acknowledgement
+            )
             uuids = self._inside.stamp(count, Flag.CONTINUE_TXN, now)
         else:
             uuids = self._outside.stamp(count, Flag.OUTSIDE_TXN, now)

@@ -37,7 +37,10 @@ class Csv:
 
     def encode(self, messages: Sequence[object]) -> Draft:
         lines = [self._line(index, message) for index, message in enumerate(messages)]
-        return Draft(bytearray().join(lines), bounds_of(lines)[:-1])
+        # Other readers want as many fields in every record, and there may be no schema to say.
+        width = len(_unquoted(lines[-1], ord(","))) if lines else 0
+        acknowledgement = functools.partial(_acknowledgement, width)
+        return Draft(bytearray().join(lines), bounds_of(lines)[:-1], acknowledgement)
 
     def _line(self, index: int, message: object) -> bytes:
         try:
@@ -70,7 +73,7 @@ class Csv:
         return bytes(draft.content)
 
     def acknowledgement(self, uuid: Bytes) -> bytes:
-        return to_text(uuid).tobytes() + b"," * len(self._columns) + b"\n"
+        return _acknowledgement(len(self._columns), uuid)
 
     def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
         ends = _unquoted(content, ord("\n"), inside=unfinished.count(b'"') % 2)
@@ -124,6 +127,10 @@ class Csv:
 def read_rows(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
     """A strict `csv.reader`, whose fields may be as long as a record."""
     return csv.reader(lines, strict=True, **dialect)
+
+
+def _acknowledgement(width: int, uuid: Bytes) -> bytes:
+    return to_text(uuid).tobytes() + b"," * width + b"\n"
 
 
 def _cell(value: object) -> str:

@@ -45,6 +45,8 @@ class Draft:
 
     content: bytearray
     slots: Offsets  # Where each message's UUID goes.
+    # In place of the framing's own, if an acknowledgement has to take after these records.
+    acknowledgement: Callable[[Bytes], bytes] | None = None
 
 
 class Framing(Protocol):

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from tests.conftest import TIDINGS, run_tidings
 from tidings.cli import journals_append
 from tidings.cli.main import app
+from tidings.client import core
 from tidings.client.blocking import Client
 from tidings.client.publisher import Publisher
 from tidings.protocol.errors import TidingsError
@@ -165,14 +166,16 @@ def test_apply_warns(journals, top, tmp_path):
     assert "no such journal" in warnings("delete: true")
 
 
-def test_without_framing_bytes_are_untouched(journals, create, tmp_path):
+def test_without_framing_bytes_are_untouched(journals, create, tmp_path, monkeypatch):
     selector = create("a")
     content = b"\xff\xfe\r\n\0" + os.urandom(100_000)
     (tmp_path / "in").write_bytes(content)
     journals("append", "-l", selector, "-i", tmp_path / "in")
     journals("read", "-l", selector, "-o", tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == content
-    with pytest.raises(TidingsError, match="at most 64 MiB, and nothing was appended"):
+    for module in (journals_append, core):
+        monkeypatch.setattr(module, "LARGE_APPEND_BYTES_MAX", 8 << 20)
+    with pytest.raises(TidingsError, match="GiB, and nothing was written"):
         journals("append", "-l", selector, "-i", "/dev/zero")
     with pytest.raises(TidingsError, match="app=absent"):
         journals("read", "-l", "app=absent", "-o", tmp_path / "out")
@@ -302,3 +305,13 @@ def test_reset_head_takes_over_a_bucket_and_reads_tell_of_gaps(journals, create,
     result = journals("read", "-l", selector)
     assert result.stdout == "old\nnew\n"
     assert "Reading on from offset 10" in result.stderr
+
+
+def test_suspend_says_what_it_left_and_list_shows_it(journals, create, top):
+    selector = create("busy", "idle")
+    journals("append", "-l", f"name={top}busy", input=b"recent")
+    said = journals("suspend", "-l", selector).stdout
+    assert said == f"{top}busy: in use, so left as it is\n{top}idle: suspended\n"
+    listed = journals("list", "-l", selector).stdout.split()
+    assert listed == ["NAME", "SUSPENDED", f"{top}busy", "-", f"{top}idle", "yes"]
+    assert journals("suspend", "-l", selector, "--force").stdout.count("suspended") == 2

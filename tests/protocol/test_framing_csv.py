@@ -111,3 +111,8 @@ def test_a_wrong_schema_is_refused(schema):
 def test_only_csv_takes_a_schema():
     with pytest.raises(InvalidError, match="content-type=text/csv"):
         make_spec("some/journal", schema="a,b")
+
+
+def test_with_no_schema_an_acknowledgement_is_as_wide_as_what_it_commits():
+    uuid = Producer.new().stamp(1, Flag.ACK_TXN, 0)
+    assert Csv(()).encode([["a,b", "c"]]).acknowledgement(uuid)[36:] == b",,\n"

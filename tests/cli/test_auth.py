@@ -1,0 +1,77 @@
+"""`tidings auth`, and what `tidings up` refuses before it starts anything."""
+
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from tidings.cli.main import app
+from tidings.cluster.folder import Folder
+from tidings.cluster.layout import Request, check_running, plan_layout
+from tidings.protocol.errors import ConflictError, InvalidError
+from tidings.runtime.security import Security
+from tidings.runtime.tokens import Keys, Right
+
+
+def tidings(*args):
+    return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+
+
+@pytest.fixture
+def keys(tmp_path):
+    assert tidings("auth", "new-key", tmp_path / "keys").exit_code == 0
+    return tmp_path / "keys"
+
+
+def test_secrets_are_private_and_never_overwritten(keys, tmp_path):
+    tidings("auth", "new-cert", tmp_path / "tls", "--host", "brokers.example")
+    assert [path.stat().st_mode & 0o77 for path in (keys, tmp_path / "tls/key.pem")] == [0, 0]
+    for command, path in (("new-key", keys), ("new-cert", tmp_path / "tls")):
+        with pytest.raises(ConflictError):
+            tidings("auth", command, path)
+
+
+def test_a_token_says_what_was_asked(keys):
+    asked = ("--can", "Read, append", "-l", "prefix=shop/", "--ttl", "2h")
+    token = tidings("auth", "token", "--auth-keys-file", keys, *asked).stdout.strip()
+    grant = Keys.load(str(keys)).verify(token)
+    assert grant.rights == Right.LIST | Right.READ | Right.APPEND
+    assert [grant.covers((("name", name),)) for name in ("shop/a", "shops")] == [True, False]
+    assert 7000 < grant.expires - time.time() < 7300
+
+
+@pytest.mark.parametrize(
+    "wrong", [("--can", "replicate"), ("--can", "read", "-l", ""), ("--can", "read", "--ttl", "0")]
+)
+def test_a_doubtful_token_is_not_made(keys, wrong):
+    result = tidings("auth", "token", "--auth-keys-file", keys, *wrong)
+    assert (result.exit_code, result.stdout) == (2, "")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--host", "0.0.0.0", "--insecure"), "one IPv4 address"),
+        (("--auth-keys-file", "absent"), "cannot read the file of keys"),
+        (("--client-ca-file", "ca.pem"), "--cert-file"),
+        (("--allow-store", "s3://bucket/a*"), "last level"),
+    ],
+)
+def test_up_refuses_before_it_makes_anything(tmp_path, options, cause):
+    with pytest.raises(InvalidError, match=cause):
+        tidings("up", "--dir", tmp_path / "data", *options)
+    assert not (tmp_path / "data").exists()
+
+
+def test_keys_are_remembered_and_not_dropped_by_accident(keys, tmp_path):
+    folder = Folder(tmp_path)
+    folder.save(plan_layout(folder, None, Request(security=Security(auth_keys_file=keys))))
+    before = folder.layout()
+    assert plan_layout(folder, before, Request()).security.auth_keys_file == str(keys)
+    wider = Request(security=Security(allowed_stores=["s3://bucket/"]))
+    with pytest.raises(ConflictError, match="--auth-keys-file"):
+        plan_layout(folder, before, wider)
+    with pytest.raises(ConflictError, match="Stop it first"):
+        check_running(folder, before, wider)
+    opened = plan_layout(folder, before, Request(security=Security(insecure=True)))
+    assert not opened.security.auth_keys_file
