@@ -1,14 +1,21 @@
 """A store in S3 or anything that speaks its API: `s3://bucket/dir/?endpoint=…&region=…`."""
 
 import contextlib
-import math
 import re
-import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, Final, cast
 
 from ..protocol.errors import InvalidError, StoreError
-from .interface import Entry, TransientStoreError, check_key, check_prefix, guarded, not_found
+from .interface import Entry, TransientStoreError, check_prefix, guarded, not_found
+from .remote import (
+    ATTEMPTS_MAX,
+    CONNECT_WAIT_S,
+    CONNECTIONS_MAX,
+    COPY_PART_BYTES,
+    READ_WAIT_S,
+    RemoteStore,
+    signature_seconds,
+)
 from .uploads import PART_BYTES, uploading
 from .urls import parse_url
 
@@ -16,13 +23,7 @@ if TYPE_CHECKING:  # boto3 takes a third of a second to import, so it waits for 
     from boto3.s3.transfer import TransferConfig
     from mypy_boto3_s3 import S3Client
 
-CONNECT_WAIT_S: Final = 5.0
-READ_WAIT_S: Final = 30.0  # For the next bytes, not for the whole object.
-ATTEMPTS_MAX: Final = 4
-CONNECTIONS_MAX: Final = 32
-COPY_PART_BYTES: Final = 64 << 20  # The server must copy one within READ_WAIT_S.
 PARTS_IN_FLIGHT_MAX: Final = 4
-SIGNATURE_TTL_S_MAX: Final = 7 * 24 * 3600  # S3's limit.
 
 # Gazette's names for the arguments of a URL, and S3's.
 _UPLOAD_ARGUMENTS: Final = {
@@ -41,7 +42,7 @@ _REMEDIES: Final = {
 }
 
 
-class S3Store:
+class S3Store(RemoteStore["S3Client"]):
     def __init__(self, url: str) -> None:
         parts = parse_url(url)
         if not re.fullmatch(r"[\w.-]{3,255}", parts.host, re.ASCII):
@@ -50,10 +51,7 @@ class S3Store:
                 f"?endpoint=https://host:port, and credentials come from {_CREDENTIALS}"
             )
         parts.check_arguments("an S3 store", _ARGUMENTS)
-        self.url = url
-        self._bucket, self._folder, self._arguments = parts.host, parts.folder(), parts.arguments
-        self._made: S3Client | None = None
-        self._making = threading.Lock()
+        super().__init__(url, parts.host, parts.folder(), parts.arguments)
 
     def put(self, key: str, content: bytes | BinaryIO, *, encoding: str = "") -> None:
         name, extra = self._name(key), self._extra(encoding)
@@ -103,44 +101,37 @@ class S3Store:
 
     def signed_url(self, key: str, ttl_s: float) -> str:
         where = {"Bucket": self._bucket, "Key": self._name(key)}
-        seconds = max(1, math.ceil(min(ttl_s, SIGNATURE_TTL_S_MAX)))
+        seconds = signature_seconds(ttl_s)
         with self._guard("sign a URL for", key):
             return self._client().generate_presigned_url("get_object", where, seconds)
-
-    def _name(self, key: str) -> str:
-        check_key(key)
-        return self._folder + key
 
     def _extra(self, encoding: str) -> dict[str, Any]:
         given = self._arguments
         extra = {s3: given[ours] for ours, s3 in _UPLOAD_ARGUMENTS.items() if ours in given}
         return extra | ({"ContentEncoding": encoding} if encoding else {})
 
-    def _client(self) -> "S3Client":
+    def _connect(self) -> "S3Client":
         import boto3
         from botocore.config import Config
 
-        with self._making:
-            if self._made is None:
-                endpoint = self._arguments.get("endpoint")
-                config = Config(
-                    connect_timeout=CONNECT_WAIT_S,
-                    read_timeout=READ_WAIT_S,
-                    retries={"mode": "standard", "total_max_attempts": ATTEMPTS_MAX},
-                    max_pool_connections=CONNECTIONS_MAX,
-                    tcp_keepalive=True,
-                    signature_version="s3v4",
-                    s3={"addressing_style": "path"} if endpoint else None,
-                    # Several compatible stores refuse the checksums that boto3 adds by default.
-                    request_checksum_calculation="when_required",
-                    response_checksum_validation="when_required",
-                )
-                session = boto3.Session(
-                    profile_name=self._arguments.get("profile"),
-                    region_name=self._arguments.get("region"),
-                )
-                self._made = session.client("s3", endpoint_url=endpoint, config=config)
-            return self._made
+        endpoint = self._arguments.get("endpoint")
+        config = Config(
+            connect_timeout=CONNECT_WAIT_S,
+            read_timeout=READ_WAIT_S,
+            retries={"mode": "standard", "total_max_attempts": ATTEMPTS_MAX},
+            max_pool_connections=CONNECTIONS_MAX,
+            tcp_keepalive=True,
+            signature_version="s3v4",
+            s3={"addressing_style": "path"} if endpoint else None,
+            # Several compatible stores refuse the checksums that boto3 adds by default.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        session = boto3.Session(
+            profile_name=self._arguments.get("profile"),
+            region_name=self._arguments.get("region"),
+        )
+        return session.client("s3", endpoint_url=endpoint, config=config)
 
     @contextlib.contextmanager
     def _guard(self, verb: str, key: str, kind: type[StoreError] = StoreError) -> Iterator[None]:
@@ -148,7 +139,7 @@ class S3Store:
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
         from urllib3.exceptions import HTTPError
 
-        failed = f"cannot {verb} {key or 'the objects'} in the store {self.url}"
+        failed = self._failed(verb, key)
         try:
             yield
         except ClientError as error:

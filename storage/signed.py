@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.client
 import os
+import re
 import ssl
 import urllib.error
 import urllib.request
@@ -14,8 +15,8 @@ from urllib.parse import unquote
 from ..protocol.errors import NotFoundError, StoreError
 from .file_store import FileStore
 from .interface import TransientStoreError, guarded
+from .remote import READ_WAIT_S
 
-READ_WAIT_S: Final = 30.0  # To connect, and for the next bytes.
 EXPLANATION_BYTES_MAX: Final = 4096
 _TRANSIENT_STATUSES: Final = frozenset({408, 429, 500, 502, 503, 504})
 
@@ -63,7 +64,7 @@ def _guard(place: str) -> Iterator[None]:
         yield
     except urllib.error.HTTPError as error:
         failed = f"cannot read {place}: the store answered {error.code} {error.reason}."
-        if b"NoSuchBucket" in _explanation(error):
+        if re.search(rb"NoSuchBucket|ContainerNotFound", _explanation(error)):
             raise StoreError(f"{failed} Create the bucket, or correct its name.") from None
         if error.code == 404:
             raise NotFoundError(f"{place} is not in the store") from None

@@ -8,7 +8,9 @@ from typing import Final
 from urllib.parse import unquote_plus
 
 from ..protocol.errors import InvalidError, StoreError
+from .azure_store import AzureAdStore, AzureStore
 from .file_store import FileStore
+from .gcs_store import GcsStore
 from .interface import Entry, Store, copy_within
 from .rewritten import RewrittenStore
 from .s3_store import S3Store
@@ -31,7 +33,13 @@ ENTRY_POINTS: Final = "tidings.stores"
 
 Factory = Callable[[str], Store]
 
-_factories: Final[dict[str, Factory]] = {"file": FileStore, "s3": S3Store}
+_factories: Final[dict[str, Factory]] = {
+    "file": FileStore,
+    "s3": S3Store,
+    "gs": GcsStore,
+    "azure": AzureStore,
+    "azure-ad": AzureAdStore,
+}
 
 
 def register_store(scheme: str, factory: Factory) -> None:
