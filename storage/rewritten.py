@@ -83,7 +83,7 @@ class RewrittenStore:
     def _guesses(self, stored: str, prefix: str) -> Iterator[str]:
         # A search of the whole store should show journals by their new names. Otherwise a key is
         # best left alone, since `replace` may be in a fragment's name by chance.
-        if not prefix and self._replace and self._replace in stored[: stored.rfind("/") + 1]:
+        if not prefix and self._replace and 0 <= stored.find(self._replace) <= stored.rfind("/"):
             yield stored.replace(self._replace, self._find, 1)
         yield stored
         for at in range(len(stored) + 1):

@@ -10,11 +10,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.storage.own_store import OwnStore
 from tests.storage.streams import Stream
 from tidings.protocol.errors import InvalidError, NotFoundError
 from tidings.storage.signed import open_signed
-from tidings.storage.stores import copy_object, open_store, probe_store
+from tidings.storage.stores import copy_object, open_store, probe_store, register_store
 from tidings.storage.uploads import PART_BYTES
+
+
+@pytest.fixture(params=["file", "s3", "registered", "rewritten"])
+def store_url(request, tmp_path):
+    if request.param == "s3":
+        return request.getfixturevalue("s3_store")
+    register_store("own", OwnStore)
+    url = (tmp_path / "the store").as_uri() + "/"
+    return {
+        "file": url,
+        "registered": url.replace("file:", "own:"),
+        "rewritten": url + "?find=a/b&replace=moved/b",
+    }[request.param]
 
 
 @pytest.fixture
@@ -84,7 +98,8 @@ def test_a_stream_need_not_seek_or_fill_a_read(store, size):
     stream = Stream(size)
     store.put("key", stream)
     assert zlib.crc32(content_of(store, "key")) == stream.sum
-    assert [entry.size for entry in store.list("")] == [size]
+    copy_object(store.url, "key", "copy")
+    assert [entry.size for entry in store.list("")] == [size, size]
 
 
 @pytest.mark.parametrize("size", [10, PART_BYTES + 10])

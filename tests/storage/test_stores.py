@@ -1,20 +1,26 @@
 """Store URLs, and what is particular to each kind of store."""
 
+import errno
+import http.server
 import io
 import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.storage.streams import Stream
 from tidings.protocol.errors import InvalidError, StoreError
 from tidings.storage import s3_store as s3
 from tidings.storage.file_store import FileStore
 from tidings.storage.signed import open_signed
-from tidings.storage.stores import check_store_url, open_store, probe_store
+from tidings.storage.stores import check_store_url, copy_object, open_store, probe_store
+from tidings.storage.uploads import PART_BYTES
 
 
 @pytest.mark.parametrize(
@@ -37,6 +43,23 @@ from tidings.storage.stores import check_store_url, open_store, probe_store
         ("s3://bucket/?region=", "is empty"),
         ("s3://bucket/?endpoint=127.0.0.1:9000", "https://host:port"),
         ("s3://bucket/?endpoint=http://name:hunter2@127.0.0.1", "no password"),
+        ("s3://bucket/?region=a&Region=hunter2", "give it once"),
+        ("s3://bucket/#hunter2", "%23"),
+        ("file:///", "Give the whole path"),
+        ("file:////./?find=a&replace=b", "Give the whole path"),
+        ("file:///a/?replace=b", "needs a find"),
+        ("file:///a/?find=a&replace=../b", "`..` level"),
+        ("gs://name:hunter2@bucket/", "gs://bucket/dir/"),
+        ("gs://bucket/?key=hunter2", "only credentials, endpoint"),
+        ("gs://bucket/?credentials=hunter2", "machine or none"),
+        ("gs://bucket/a/../", "relative path"),
+        ("azure://name:hunter2@container/", "AZURE_ACCOUNT_KEY"),
+        ("azure://container/?sig=hunter2", "only endpoint"),
+        ("azure://container/?endpoint=https://127.0.0.1/?sig=hunter2", "https://host:port"),
+        ("azure-ad://tenant/account/", "tenant/account/container/dir/"),
+        ("azure-ad://tenant/other.invalid%23/container/", "tenant/account/container/dir/"),
+        ("azure-ad://name:hunter2@tenant/account/container/", "AZURE_CLIENT_SECRET"),
+        ("azure-ad://tenant/account/container/?endpoint=http://127.0.0.1", "must be https"),
     ],
     ids=lambda text: ascii(text[:30]),
 )
@@ -53,6 +76,32 @@ def test_checking_a_url_does_not_load_boto3():
         "sys.exit('boto3' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("place", "extra", "module"),
+    [
+        ("gs://bucket/dir/", "gcs", "google.cloud.storage"),
+        ("azure://container/dir/", "azure", "azure.storage.blob"),
+        ("azure-ad://tenant/account/container/dir/", "azure", "azure.storage.blob"),
+    ],
+)
+def test_an_extra_is_needed_to_use_a_store_but_not_to_name_it(monkeypatch, place, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    url = f"{place}?endpoint=https://127.0.0.1:9"
+    check_store_url(url)
+    store = open_store(url)
+    for call in (
+        lambda: store.put("key", b""),
+        lambda: store.get("key"),
+        lambda: list(store.list("")),
+        lambda: store.delete("key"),
+        lambda: store.exists("key"),
+        lambda: store.signed_url("key", 60),
+        lambda: copy_object(url, "key", "copy"),
+    ):
+        with pytest.raises(StoreError, match=rf"pip install 'tidings\[{extra}\]'"):
+            call()
 
 
 def test_a_missing_last_slash_names_the_same_folder(s3_server, tmp_path):
@@ -94,6 +143,24 @@ def test_a_file_is_synced_before_its_rename_and_each_new_name_after(tmp_path, mo
     assert synced == [(Path(tmp_path, name).stat().st_ino, shown) for name, shown in expected]
 
 
+@pytest.mark.parametrize("links", [True, False])
+def test_a_copied_file_is_new_and_is_a_link_where_there_are_links(tmp_path, monkeypatch, links):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    if not links:
+        monkeypatch.setattr(os, "link", refuse)
+    (tmp_path / "source").write_bytes(b"x")
+    os.utime(tmp_path / "source", (0, 0))
+    for _ in range(2):
+        copy_object(tmp_path.as_uri(), "source", "a/copy")
+
+    [copy] = (tmp_path / "a").iterdir()
+    assert copy.read_bytes() == b"x"
+    assert copy.stat().st_mtime == pytest.approx(time.time(), abs=3600)
+    assert copy.samefile(tmp_path / "source") == links
+
+
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "plain").touch()
     with pytest.raises(StoreError, match=r"cannot write .*plain.*Check the folder"):
@@ -118,6 +185,65 @@ def test_s3_uploads_carry_their_encoding_and_the_urls_arguments(s3_server):
     store.put("key", b"x", encoding="gzip")
     head = s3_server.client().head_object(Bucket="tidings", Key="extra/key")
     assert (head["ContentEncoding"], head["StorageClass"]) == ("gzip", "REDUCED_REDUNDANCY")
+
+
+@pytest.mark.parametrize("size", [1, (5 << 20) + 1])
+def test_s3_copies_carry_their_encoding_and_the_urls_arguments(s3_server, monkeypatch, size):
+    monkeypatch.setattr(s3, "COPY_PART_BYTES", 5 << 20)
+    open_store(s3_server.url("copies/")).put("source", bytes(size))
+    url = s3_server.url("copies/") + "&StorageClass=REDUCED_REDUNDANCY"
+    copy_object(url, "source", "key", "gzip")
+    head = s3_server.client().head_object(Bucket="tidings", Key="copies/key")
+    assert (head["ContentEncoding"], head["StorageClass"]) == ("gzip", "REDUCED_REDUNDANCY")
+    assert head["ContentLength"] == size
+
+
+def test_a_failed_stream_leaves_no_multipart_upload(s3_server):
+    def uploads():
+        return client.list_multipart_uploads(Bucket="tidings", Prefix="failed/key").get("Uploads")
+
+    class Failing(Stream):
+        def read(self, size):
+            deadline = time.monotonic() + 30
+            while not self.left and not uploads():
+                assert time.monotonic() < deadline, "no upload began"
+            return super().read(size)
+
+    client = s3_server.client()
+    with pytest.raises(ZeroDivisionError):
+        open_store(s3_server.url("failed/")).put("key", Failing(PART_BYTES + 1, ZeroDivisionError))
+    assert not uploads()
+
+
+def test_a_pooled_connection_that_goes_bad_is_not_used_again(monkeypatch):
+    ports = []
+
+    class StallsOnce(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            ports.append(self.client_address[1])
+            self.send_response(200)
+            self.send_header("Content-Length", "2")
+            self.end_headers()
+            self.wfile.write(b"o" if len(ports) == 2 else b"ok")
+
+    def fetch():
+        with store.get("key") as file:
+            return file.read()
+
+    monkeypatch.setattr(s3, "READ_WAIT_S", 0.5)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StallsOnce) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            store = s3.S3Store(f"s3://bucket/?endpoint=http://127.0.0.1:{server.server_port}")
+            assert fetch() == b"ok"
+            with pytest.raises(StoreError, match="finish reading"):
+                fetch()
+            assert fetch() == b"ok"
+        finally:
+            server.shutdown()
+    assert ports[0] == ports[1] != ports[2]
 
 
 def test_a_missing_bucket_is_never_taken_for_a_missing_key(s3_server):
