@@ -26,6 +26,8 @@ from .data_source import Journals
 
 JAVA_EXIT_WAIT_S: Final = 15.0
 LOG_TAIL_CHARS: Final = 1500
+# Spark loads 20,000 classes as it starts. With less room for them, Java collects again and again.
+JAVA_OPTIONS: Final = "-XX:MetaspaceSize=256m"
 
 
 def register(spark: SparkSession, address: str | None = None) -> None:
@@ -69,6 +71,18 @@ def start_spark(address: str | None = None, conf: Mapping[str, str] | None = Non
     return spark
 
 
+class _WithoutFork(dict[str, Any]):
+    """Options for `Popen` that refuse the `preexec_fn` by which PySpark keeps Ctrl-C from Java.
+
+    It would make `Popen` run the fork handlers, and gRPC's can crash the child. A session of its
+    own keeps Ctrl-C away as well.
+    """
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name != "preexec_fn":
+            super().__setitem__(name, value)
+
+
 def _launch_java(settings: Mapping[str, str]) -> Any:
     """Start Spark's JVM with its output and all its files in a folder that goes when we exit."""
     java = program("java")
@@ -77,7 +91,7 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     conf = SparkConf(loadDefaults=False)
     conf.set("spark.sql.warehouse.dir", str(scratch / "warehouse"))
     conf.set("spark.local.dir", str(scratch))
-    conf.set("spark.driver.defaultJavaOptions", f'"-Djava.io.tmpdir={scratch}"')
+    conf.set("spark.driver.defaultJavaOptions", f'{JAVA_OPTIONS} "-Djava.io.tmpdir={scratch}"')
     conf.setAll(list(settings.items()))
     environment = {
         "JAVA_HOME": str(java.parents[1]),
@@ -88,7 +102,8 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     log = scratch / "spark.log"
     try:
         with log.open("wb") as output, _environment(environment):
-            gateway = launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
+            options = _WithoutFork(stdout=output, stderr=output, start_new_session=True)
+            gateway = launch_gateway(conf, options)  # type: ignore[no-untyped-call]
     except (PySparkRuntimeError, OSError) as error:
         said = log.read_text(errors="replace").strip()[-LOG_TAIL_CHARS:] or error
         raise ProgramError(f"Spark did not start on {java}: {said}") from error

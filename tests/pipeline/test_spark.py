@@ -1,6 +1,7 @@
 """Real Spark over real brokers. All tests share one session."""
 
 import datetime
+import os
 from decimal import Decimal
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -12,8 +13,14 @@ from pyspark.errors import PySparkException
 import tidings
 from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, reference
 from tidings.pipeline.query import run_query
-from tidings.pipeline.session import start_spark
-from tidings.protocol.errors import DamagedError, GapError, InvalidError, NotFoundError
+from tidings.pipeline.session import _launch_java, start_spark
+from tidings.protocol.errors import (
+    DamagedError,
+    GapError,
+    InvalidError,
+    NotFoundError,
+    ProgramError,
+)
 
 
 @pytest.fixture(scope="module")
@@ -170,3 +177,17 @@ def test_spark_listens_on_loopback_only_and_has_no_ui(spark):
     }
     assert hosts == {"127.0.0.1"}
     assert spark.sparkContext.uiWebUrl is None
+
+
+def test_java_is_started_without_fork_handlers_and_its_failure_is_quoted():
+    """gRPC's handlers, which a user may have turned on, can crash the child of a fork."""
+    forks = []
+    os.register_at_fork(before=lambda: forks.append("fork"))
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.memory": "nonsense",
+    }
+    with pytest.raises(ProgramError, match=r"(?s)Spark did not start on .*-Xmxnonsense"):
+        _launch_java(settings)
+    assert forks == []
