@@ -3,6 +3,9 @@
 A page's `python` blocks run in order as one script. Its `console` blocks run in order in one
 shell: each `$ command` must print the lines beneath it, where `...` matches anything, and must
 succeed unless those show an `error:`. Commands that begin with `make` are left to CI itself.
+
+Pages share one running cluster, which is the one that a bare `tidings up` or `tidings.connect()`
+finds, so each needs names and labels of its own. Console blocks with a `tidings down` do not.
 """
 
 import os
@@ -17,6 +20,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.conftest import run_tidings
 from tidings.cluster.programs import program
 
 ROOT = Path(__file__).parent.parent
@@ -64,13 +68,13 @@ def matches(shown, printed):
     return re.fullmatch(".*".join(map(re.escape, shown.split("..."))), printed, re.DOTALL)
 
 
-def run(command, folder):
-    """What a terminal would show, and the exit status."""
+def run(command, folder, home):
+    """What a terminal would show, and the exit status. `home` is where a bare cluster lives."""
     path = [Path(sys.executable).parent, os.environ["PATH"], program("jq").parent]
     environment = {
         **os.environ,
         "PATH": os.pathsep.join(map(str, path)),
-        "XDG_DATA_HOME": str(folder / "home"),
+        "XDG_DATA_HOME": str(home or folder / "home"),
     }
     (folder / "work").mkdir()
     with (folder / "log").open("w") as log:
@@ -94,18 +98,19 @@ def run(command, folder):
     return (folder / "log").read_text(), process.returncode
 
 
-def check_python(page, folder):
+def check_python(page, folder, home=None):
     (folder / "page.py").write_text("\n\n".join(blocks(page, "python")))
-    printed, status = run([sys.executable, folder / "page.py"], folder)
+    printed, status = run([sys.executable, folder / "page.py"], folder, home)
     assert status == 0, printed
 
 
-def check_console(page, folder):
+def check_console(page, folder, home=None):
     # However the page ends, no cluster that it started stays up.
     downs = [
         f"tidings down {' '.join(re.findall(r'--dir[ =][^ )]+', up))} >/dev/null 2>&1"
         for step in steps(page)
         for up in re.findall(r"tidings up\b.*", step.command)
+        if "--dir" in up or not home
     ]
     script = [
         f"trap {shlex.quote('; '.join(['cd ' + shlex.quote(str(folder / 'work')), *downs]))} EXIT"
@@ -114,13 +119,26 @@ def check_console(page, folder):
         script += [step.command, f"printf '{STATUS}%d{STATUS}' $?"]
     (folder / "page.sh").write_text("\n".join(script))
 
-    parts = run(["bash", folder / "page.sh"], folder)[0].split(STATUS)
+    parts = run(["bash", folder / "page.sh"], folder, home)[0].split(STATUS)
     for step, printed, status in zip(steps(page), parts[:-1:2], parts[1::2], strict=True):
         report = (
             f"$ {step.command}\n{printed}(exit status {status}). The page shows:\n{step.output}"
         )
         assert matches(step.output, printed), report
         assert (status != "0") == ("error:" in step.output.lower()), report
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    environment = {"XDG_DATA_HOME": str(home)}
+    try:
+        up = run_tidings("up", env=environment)
+        assert up.returncode == 0, up.stderr
+        yield home
+    finally:
+        down = run_tidings("down", env=environment)
+    assert (down.returncode, down.stderr) == (0, "")
 
 
 def pages_with(find):
@@ -130,14 +148,16 @@ def pages_with(find):
 
 @pytest.mark.timeout(PAGE_WAIT_S + STOP_WAIT_S)
 @pages_with(lambda page: blocks(page, "python"))
-def test_python_blocks_run(page, tmp_path):
-    check_python(page.read_text(), tmp_path)
+def test_python_blocks_run(page, tmp_path, shared_home):
+    check_python(page.read_text(), tmp_path, shared_home)
 
 
 @pytest.mark.timeout(PAGE_WAIT_S + STOP_WAIT_S)
 @pages_with(steps)
-def test_console_blocks_print_what_they_show(page, tmp_path):
-    check_console(page.read_text(), tmp_path)
+def test_console_blocks_print_what_they_show(page, tmp_path, shared_home):
+    text = page.read_text()
+    stops = any("tidings down" in step.command for step in steps(text))
+    check_console(text, tmp_path, None if stops else shared_home)
 
 
 @pages_with(lambda page: True)
