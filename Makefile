@@ -33,7 +33,8 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/python -m tidings.cluster.programs etcd java jq minio
-	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Fixtures for every test."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,9 +11,25 @@ import pytest
 import tidings
 from tests.environment import isolate
 
-pytest_plugins = ["tests.etcd_server", "tests.s3_server", "tests.brokers"]
+pytest_plugins = ["tests.etcd_server", "tests.s3_server", "tests.brokers", "tests.installations"]
 
 TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
+
+# These start first, longest first, so that short files are left to even out the workers' ends.
+LONG_FILES = [
+    "tests/consumer/test_cluster.py",
+    "tests/simulator/test_simulator.py",
+    "tests/test_docs.py",
+    "tests/soak/test_soak.py",
+    "tests/cluster/test_lifecycle.py",
+    "tests/cli/test_demo.py",
+    "tests/broker/test_faults.py",
+    "tests/cluster/test_faults.py",
+    "tests/cluster/test_samples.py",
+    "tests/broker/test_limits.py",
+    "tests/pipeline/test_spark.py",
+    "tests/allocator/test_leader.py",
+]
 
 
 def pytest_configure(config):
@@ -20,6 +37,15 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
     isolate()
     os.environ["XDG_DATA_HOME"] = home.name  # Where a bare `tidings up` keeps its cluster.
+    # A run in the background ignores SIGINT, and the commands that tests interrupt would too.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: ranks.get(item.nodeid.partition("::")[0], len(ranks)))
 
 
 def run_tidings(*args, input=None, env=None, cwd=None, timeout=120):

@@ -2,6 +2,15 @@
 
 import os
 
+# No Spark here lives long enough to repay an optimising compiler or a concurrent collector, and
+# its own jars need no verifying. Together these take a third off its start.
+BRIEF_JAVA = (
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseParallelGC",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+)
+
 
 def isolate():
     for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -16,5 +25,5 @@ def isolate():
         AWS_ACCESS_KEY_ID="tidings-test",
         AWS_SECRET_ACCESS_KEY="tidings-test-secret",
         SPARK_LOCAL_IP="127.0.0.1",
-        JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1",  # No Spark here lives long enough for more.
+        JAVA_TOOL_OPTIONS=" ".join(BRIEF_JAVA),
     )

@@ -1,32 +1,19 @@
 """Each way of installing gives the whole package, and a command that runs outside the checkout.
 
-Nothing is downloaded: each environment borrows the dependencies of the one that runs the tests.
+The demo's own tests run it from a wheel.
 """
 
 import os
 import re
 import shutil
-import subprocess
-import sys
-import sysconfig
 import tomllib
-import venv
-from collections import Counter
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.cli.test_demo import RUN_WAIT_S, Demo, assert_exact
-
-ROOT = Path(__file__).parent.parent
-
-
-def run(*command, cwd, env=None):
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=170)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.installations import ROOT, run
 
 
 def files_of(package):
@@ -38,39 +25,6 @@ def files_of(package):
     }
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    """The working tree as a repository of its own, so that what is not committed counts too."""
-    copy = tmp_path_factory.mktemp("checkout") / "tidings"
-    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
-    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".git", *ignored))
-    plain = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
-        run("git", *command, cwd=copy, env=plain)
-    return copy
-
-
-@pytest.fixture(scope="module")
-def install(checkout, tmp_path_factory):
-    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--sdist", cwd=checkout)
-    [wheel], [sdist] = checkout.glob("dist/*.whl"), checkout.glob("dist/*.tar.gz")
-    sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{checkout.as_uri()}"}
-
-    def into_new_environment(kind):
-        home = tmp_path_factory.mktemp(kind)
-        venv.create(home, symlinks=True)
-        [packages] = home.glob("lib/*/site-packages")
-        # A folder named in a .pth file has its own .pth files ignored, the checkout's among them.
-        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
-        pip = [home / "bin/python", "-m", "pip", "install", "--ignore-installed", *offline]
-        run(*pip, sources[kind], cwd=home)
-        return home, packages
-
-    return into_new_environment
-
-
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_an_installation_is_whole_and_runs(kind, install, checkout):
     home, packages = install(kind)
@@ -80,14 +34,6 @@ def test_an_installation_is_whole_and_runs(kind, install, checkout):
     where = run(home / "bin/python", "-c", "import tidings; print(tidings.__file__)", cwd=home)
     assert Path(where.strip()).is_relative_to(packages)
     assert "demo" in run(home / "bin/tidings", "--help", cwd=home)
-
-
-@pytest.mark.timeout(RUN_WAIT_S + 60)
-def test_the_demo_runs_from_a_wheel(install, tmp_path):
-    home, _ = install("wheel")
-    (tmp_path / "text").write_text("to be or not to be")
-    with Demo(tmp_path, "text", command=[home / "bin/tidings"]) as demo:
-        assert_exact(demo.finish(), Counter({"to": 2, "be": 2, "or": 1, "not": 1}))
 
 
 def test_every_source_folder_is_in_the_package():

@@ -119,9 +119,12 @@ def assert_exact(output, counts):
 
 
 @pytest.mark.timeout(RUN_WAIT_S + 60)
-def test_awkward_input_is_counted_exactly_on_s3_through_kills(awkward, s3_store, tmp_path):
+def test_from_a_wheel_awkward_input_is_counted_exactly_on_s3_through_kills(
+    install, awkward, s3_store, tmp_path
+):
     root, counts = awkward
-    with Demo(tmp_path, root, "--store", s3_store, "--chaos") as demo:
+    command = [install("wheel")[0] / "bin/tidings"]
+    with Demo(tmp_path, root, "--store", s3_store, "--chaos", command=command) as demo:
         output = demo.finish()
 
     assert_exact(output, counts)

@@ -1,3 +1,5 @@
+"""All of `tidings sql` that needs no Spark. The console sample runs a whole query."""
+
 import datetime
 from decimal import Decimal
 
@@ -20,20 +22,6 @@ def cluster(brokers):
     """Real brokers, without the Ray that reading has no use for."""
     with tidings.connect(brokers.address) as connected:
         yield connected
-
-
-def test_a_query_prints_its_rows_and_nothing_else_and_leaves_nothing(
-    cluster, tidings_cli, tmp_path
-):
-    cluster.publish(cluster.create("sql/lines", labels={"app": "sql"}), [{"text": "to be"}])
-    statement = "select count(*) as n from lines"
-    done = tidings_cli(
-        *("sql", "--table", "lines=app=sql", "--format", "json", statement),
-        cwd=tmp_path,
-        env={"TMPDIR": str(tmp_path)},
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, '{"n": 1}\n', "")
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_empty_selection_is_a_message(tidings_cli):

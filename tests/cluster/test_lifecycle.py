@@ -102,8 +102,6 @@ def test_a_scripts_end_uploads_all_and_leaves_nothing(tmp_path, ending):
         stdout=subprocess.PIPE,
         env={**os.environ, "TMPDIR": str(temporary)},
         start_new_session=True,
-        # A test run in the background ignores SIGINT, and the script would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as script:
         try:
             assert script.stdout.readline() == b"ready\n"
@@ -127,7 +125,6 @@ def test_a_start_that_is_cut_short_leaves_nothing(folder, ending):
     with subprocess.Popen(
         [sys.executable, "-m", "tidings.cli.main", "up", "--dir", folder],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as up:
         run = wait_for(lambda: (found := Folder(folder).run()) and "etcd" in found.pids and found)
         if ending == "interrupt":

@@ -15,7 +15,8 @@ from tests.cluster.helpers import living
 from tests.conftest import run_tidings
 from tidings.cluster.programs import program
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+CONSOLE = Path(__file__).parents[1] / "samples/wordcount.console"
+EXAMPLE = Path(__file__).parents[2] / "examples/wordcount.py"
 LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
@@ -51,7 +52,7 @@ def test_the_guard_sees_and_stops_a_connection(guard):
 def test_the_python_sample_runs_and_calls_no_one(tmp_path, guard):
     environment, seen = guard
     program("etcd")  # Installing it, once, is the one thing that needs the network.
-    shutil.copy(SAMPLES / "wordcount.py", tmp_path)
+    shutil.copy(EXAMPLE, tmp_path)
     everyone, addresses, titles = set(), set(), {}
     with (tmp_path / "output").open("w") as output:
         command = [sys.executable, "wordcount.py"]
@@ -83,18 +84,18 @@ def test_the_python_sample_runs_and_calls_no_one(tmp_path, guard):
 
 
 @pytest.mark.timeout(400)
-def test_the_console_sample_runs(tmp_path):
-    lines = (SAMPLES / "wordcount.console").read_text().splitlines()
+def test_the_console_sample_prints_only_what_it_shows_and_leaves_only_its_data(tmp_path):
+    lines = CONSOLE.read_text().splitlines()
     commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
     script = "\n".join(f"echo '$'\n{command}" for command in commands)
     expected = ["$" if line.startswith("$ ") else line for line in lines]
-    shutil.copy(SAMPLES / "wordcount.py", tmp_path)
+    shutil.copy(EXAMPLE, tmp_path)
     path = [Path(sys.executable).parent, os.environ["PATH"], program("jq").parent]
     try:
         done = subprocess.run(
             ["bash", "-e", "-o", "pipefail", "-c", script],
             cwd=tmp_path,
-            env={**os.environ, "PATH": os.pathsep.join(map(str, path))},
+            env={**os.environ, "PATH": os.pathsep.join(map(str, path)), "TMPDIR": str(tmp_path)},
             capture_output=True,
             text=True,
             timeout=360,
@@ -102,4 +103,6 @@ def test_the_console_sample_runs(tmp_path):
     finally:
         again = run_tidings("down", "--dir", tmp_path / "data")
     assert (done.returncode, done.stdout.splitlines()) == (0, expected), done.stderr
+    assert done.stderr == ""
     assert "was not running" in again.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "wordcount.py"]

@@ -223,10 +223,12 @@ def test_an_exception_reaches_whoever_waits(cluster, name, tmp_path):
     assert app.query_all("count", "word") == {f"{name}/{name}/in": 1}
 
 
+@pytest.mark.timeout(400)
 def test_an_application_comes_back_with_its_cluster(tmp_path):
     """The example submits from its __main__, and is deleted before the second start."""
     script = tmp_path / "wordcount.py"
-    script.write_text(EXAMPLE.read_text().replace("local()", f"local({str(tmp_path / 'data')!r})"))
+    lasting = f"local({str(tmp_path / 'data')!r}, brokers=2)"
+    script.write_text(EXAMPLE.read_text().replace("local()", lasting))
     subprocess.run([sys.executable, script], check=True, timeout=170)
     script.unlink()
     with tidings.local(tmp_path / "data") as cluster:

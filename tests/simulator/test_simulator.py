@@ -3,8 +3,10 @@
 It runs in a process of its own, since its patches would reach other tests' brokers.
 """
 
+import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +16,7 @@ import pytest
 from tests.proof.planted import BUGS
 
 SEEDS = 200
-BATCH = 100
+BATCH = 50
 REPLAY = "Replay one with: make simulate ARGS='--seeds 1 --verbose --first SEED'"
 # Any run finds each bug in time. With the faults that suit it, that takes seconds.
 FAULTS = {
@@ -24,14 +26,28 @@ FAULTS = {
 }
 
 
-def simulate(*options, hash_seed="0"):
-    return subprocess.run(
+@contextlib.contextmanager
+def simulator(*options, hash_seed="0", stderr=None):
+    with subprocess.Popen(
         [sys.executable, "-m", "tests.simulator", "--jobs=1", *options],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "PYTHONHASHSEED": hash_seed},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
         text=True,
-    )
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def simulate(*options, **settings):
+    with simulator(*options, stderr=subprocess.PIPE, **settings) as process:
+        output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
@@ -44,9 +60,8 @@ def test_seeds_keep_every_promise(first):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug):
     faults = ["--faults", *FAULTS[bug]] if bug in FAULTS else []
-    caught = re.match(
-        r"seed (\d+): Violation", simulate(f"--bug={bug}", "--fail-fast", *faults).stdout
-    )
+    with simulator(f"--bug={bug}", *faults) as search:
+        caught = re.match(r"seed (\d+): Violation", search.stdout.readline())
     assert caught
     without = simulate(f"--first={caught[1]}", "--seeds=1", *faults)
     assert without.returncode == 0, without.stdout
