@@ -1,6 +1,7 @@
 """The Broker actor: runs a broker and its workers, and takes orders from its node's supervisor."""
 
 import asyncio
+import ctypes
 import logging
 import os
 from pathlib import Path
@@ -18,6 +19,15 @@ log = logging.getLogger(__name__)
 
 # A failed broker stays this long to tell the cause. It also spaces out Ray's restarts.
 FAILURE_LINGER_S: Final = 1.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def _return_freed_memory() -> None:
+    """Left to itself, glibc keeps each thread's peak of large buffers, which adds up to 150 MB."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 class Broker:
@@ -26,6 +36,7 @@ class Broker:
     def __init__(self, settings: Settings, socket: str) -> None:
         start_logging(settings.logs, settings.name)
         Path(socket).with_suffix(".pid").write_text(str(os.getpid()))
+        _return_freed_memory()
         self._settings = settings
         self._thread = LoopThread("broker")
         # Imported here, so that the process that only creates this actor starts sooner.

@@ -1,19 +1,21 @@
 """Appends on their way in through gRPC or HTTP. None takes its journal's turn until it is whole.
 
-A small one is gathered in memory. A large one streams into the store, and is then grafted on.
+A small one is gathered, and passed on. A large one streams into the store, and is then grafted on.
 """
 
 import asyncio
 import contextlib
 import hashlib
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Final, NamedTuple
+from typing import BinaryIO, Final, NamedTuple
 
 from ..client.core import AsyncClient
 from ..protocol.epochs import Staged
 from ..protocol.errors import (
+    DiskError,
     InvalidError,
     NotAllowedError,
     RefusedError,
@@ -31,6 +33,7 @@ from .primary import make_target
 BYTES_PER_S_MIN: Final = 64 << 10
 CREDIT_S: Final = 15.0  # How far a sender may fall behind that rate.
 HELD_BYTES_MAX: Final = 4 * APPEND_BYTES_MAX  # For all of a broker's callers together.
+IN_MEMORY_BYTES_MAX: Final = 4 << 20
 LARGE_AT_ONCE_MAX: Final = 4
 BLOCK_BYTES: Final = 1 << 20
 BLOCK_WAIT_S: Final = 300.0  # Far above what the least rate allows: the event loop has gone.
@@ -82,10 +85,59 @@ class Commit(NamedTuple):
     sha1: bytes
 
 
+class _Start:
+    """An append's bytes until it is known whether it is a large one. Most wait on disk."""
+
+    def __init__(self, folder: str) -> None:
+        self.size = 0
+        self._folder = folder
+        self._file: BinaryIO | None = None
+        self._recent = bytearray()
+
+    async def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._recent += chunk
+        if len(self._recent) > IN_MEMORY_BYTES_MAX:
+            await asyncio.to_thread(self._spill)
+
+    async def whole(self) -> bytes:
+        if self._file is None:
+            return bytes(self._recent)
+        await self.rewind()
+        return await self.read(self.size)
+
+    async def rewind(self) -> None:
+        await asyncio.to_thread(self._spill)
+        assert self._file
+        self._file.seek(0)
+
+    async def read(self, size: int) -> bytes:
+        assert self._file
+        return await asyncio.to_thread(self._file.read, size)
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _spill(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._file.write(self._recent)
+            self._file.flush()
+        except OSError as error:
+            raise DiskError(
+                f"the broker cannot hold an append in {self._folder}: {error.strerror}. "
+                "Nothing was written. Free space on that disk."
+            ) from error
+        self._recent = bytearray()
+
+
 class Intake:
-    def __init__(self, client: AsyncClient) -> None:
-        self.held_bytes = 0
+    def __init__(self, client: AsyncClient, folder: str) -> None:
         self._client = client
+        self._folder = folder
+        self._held_bytes = 0
         self._threads = ThreadPoolExecutor(LARGE_AT_ONCE_MAX, "tidings-intake")
         self._staging: set[asyncio.Future[Staged]] = set()
 
@@ -93,19 +145,21 @@ class Intake:
         self._threads.shutdown(wait=False)
 
     async def append(self, spec: JournalSpec, body: Body, terms: Terms | None = None) -> Commit:
-        content = bytearray()
-        try:
-            while len(content) <= APPEND_BYTES_MAX and (chunk := await body.take()):
-                if self.held_bytes + len(chunk) > HELD_BYTES_MAX:
-                    raise _busy()
-                self.held_bytes += len(chunk)
-                content += chunk
-            if body.ended:
-                appended = await self._client.append(spec.name, bytes(content), terms)
-                return Commit(appended, await _sha1(content))
-            staged = await self._stage(spec, content, body)
-        finally:
-            self.held_bytes -= len(content)
+        with contextlib.closing(_Start(self._folder)) as start:
+            try:
+                while start.size <= APPEND_BYTES_MAX and (chunk := await body.take()):
+                    if self._held_bytes + len(chunk) > HELD_BYTES_MAX:
+                        raise _busy()
+                    self._held_bytes += len(chunk)
+                    await start.add(chunk)
+                if body.ended:
+                    content = await start.whole()
+                    appended = await self._client.append(spec.name, content, terms)
+                    return Commit(appended, await _sha1(content))
+            finally:
+                self._held_bytes -= start.size
+            await start.rewind()
+            staged = await self._stage(spec, start, body)
         try:
             appended = await self._client.graft(spec.name, staged, terms or Terms())
         except (RefusedError, NotAllowedError):
@@ -117,11 +171,11 @@ class Intake:
             await self._client.flush(spec.name, through=appended.end)
         return Commit(appended, staged.sha1)
 
-    async def _stage(self, spec: JournalSpec, content: bytearray, body: Body) -> Staged:
+    async def _stage(self, spec: JournalSpec, start: _Start, body: Body) -> Staged:
         check_writable(spec)
         if len(self._staging) >= LARGE_AT_ONCE_MAX:
             raise _busy()
-        feed = _Feed(self, content, body, spec.max_append_rate)
+        feed = _Feed(start, body, spec.max_append_rate)
         target = make_target(spec, time.time())
         upload = asyncio.get_running_loop().run_in_executor(
             self._threads, staging.stage, spec.name, target, feed
@@ -144,8 +198,8 @@ class Intake:
 class _Feed:
     """Hands a body to the thread that uploads it, no faster than that thread asks."""
 
-    def __init__(self, intake: Intake, start: bytearray, body: Body, bytes_per_s: int) -> None:
-        self._intake, self._start, self._body = intake, start, body
+    def __init__(self, start: _Start, body: Body, bytes_per_s: int) -> None:
+        self._start, self._body = start, body
         self._bytes_per_s = bytes_per_s
         self._loop = asyncio.get_running_loop()
         self._began = time.monotonic()
@@ -175,9 +229,9 @@ class _Feed:
                 self._body.delays += 1
                 await asyncio.sleep(min(ahead_s, PAUSE_S_MAX))
                 return bytearray()
-        block = self._start[:BLOCK_BYTES]
-        del self._start[:BLOCK_BYTES]
-        self._intake.held_bytes -= len(block)
+        block = bytearray()
+        if self._sent < self._start.size:
+            block += await self._start.read(BLOCK_BYTES)
         while len(block) < BLOCK_BYTES and not self._body.ended:
             block += await self._body.take()
         self._sent += len(block)
@@ -190,7 +244,7 @@ def _busy() -> UnavailableError:
     )
 
 
-async def _sha1(content: bytearray) -> bytes:
+async def _sha1(content: bytes) -> bytes:
     if len(content) <= HASH_INLINE_BYTES_MAX:
         return hashlib.sha1(content).digest()
     return (await asyncio.to_thread(hashlib.sha1, content)).digest()

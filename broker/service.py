@@ -53,7 +53,11 @@ class BrokerService:
             directory, caller = LocalDirectory(catalog, settings), settings.security.broker()
             client = AsyncClient(directory, zone=settings.zone, caller=caller)
             stack.push_async_callback(client.close)
-            gate, intake, metrics = Gate(settings, catalog), Intake(client), Metrics(self._pongs)
+            gate, intake, metrics = (
+                Gate(settings, catalog),
+                Intake(client, settings.directory),
+                Metrics(self._pongs),
+            )
             stack.callback(intake.close)
             server, grpc_port = await start_grpc(settings, catalog, client, gate, intake, metrics)
             stack.push_async_callback(server.stop, GRPC_GRACE_S)

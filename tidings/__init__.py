@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .protocol.framing import RecordFraming, register_framing
     from .runtime.credentials import Credentials
     from .runtime.security import Security
+    from .storage.stores import Entry, Store, register_store
 
 __all__ = [
     "App",
@@ -31,8 +32,10 @@ __all__ = [
     "Cluster",
     "Consumer",
     "Credentials",
+    "Entry",
     "RecordFraming",
     "Security",
+    "Store",
     "TidingsError",
     "Transaction",
     "connect",
@@ -40,6 +43,7 @@ __all__ = [
     "local",
     "query",
     "register_framing",
+    "register_store",
 ]
 
 _HOMES = {
@@ -49,14 +53,17 @@ _HOMES = {
     "Cluster": ".cluster.handle",
     "Consumer": ".consumer.api",
     "Credentials": ".runtime.credentials",
+    "Entry": ".storage.stores",
     "RecordFraming": ".protocol.framing",
     "Security": ".runtime.security",
+    "Store": ".storage.stores",
     "TidingsError": ".protocol.errors",
     "Transaction": ".consumer.api",
     "connect": ".cluster.entry",
     "local": ".cluster.entry",
     "query": ".consumer.api",
     "register_framing": ".protocol.framing",
+    "register_store": ".storage.stores",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

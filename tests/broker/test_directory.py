@@ -78,7 +78,7 @@ def open_door(stack, own_etcd):
         local = LocalDirectory(catalog, settings)
         client = AsyncClient(local)
         stack.push_async_callback(client.close)
-        parts = Gate(settings, catalog), Intake(client), Metrics(dict)
+        parts = Gate(settings, catalog), Intake(client, settings.directory), Metrics(dict)
         server, port = await start_grpc(settings, catalog, client, *parts)
         stack.push_async_callback(server.stop, None)
         return Door(catalog, settings, local, server, f"127.0.0.1:{port}")
