@@ -35,7 +35,7 @@ def up(
         str | None,
         typer.Option(
             metavar="URL",
-            help="Where journals' files go: file:///dir/, or s3://, gs:// or azure://. It is remembered. "
+            help="Where files go: file:///dir/, or s3://, gs:// or azure://. It is remembered. "
             "Default: inside the cluster's folder.",
         ),
     ] = None,

@@ -10,7 +10,7 @@ from typing import Final, NoReturn
 import msgspec
 
 from ..consumer.bundles import Bundle, load
-from ..consumer.shape import bounded
+from ..consumer.shape import bounded, check_params
 from ..protocol.errors import InvalidError, TidingsError
 
 TRIAL_S_MAX: Final = 120.0
@@ -65,7 +65,9 @@ def _main() -> None:
     vars(sys.modules["tidings"]).update(local=_refuse, connect=_refuse)
     try:
         bundle = msgspec.json.decode(sys.stdin.buffer.read(), type=Bundle)
-        verdict = _Verdict(queries=load(bundle, folder / "code").queries)
+        shape = load(bundle, folder / "code")
+        check_params(shape, {})
+        verdict = _Verdict(queries=shape.queries)
     except TidingsError as error:
         verdict = _Verdict(error=str(error))
     (folder / _VERDICT).write_bytes(msgspec.json.encode(verdict))

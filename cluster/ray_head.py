@@ -54,6 +54,7 @@ def _start_node(scratch: Path, user_home: str) -> Any:
         temp_dir=str(scratch / "logs"),
         raylet_socket_name=str(scratch / "raylet"),
         plasma_store_socket_name=str(scratch / "plasma"),
+        setup_worker_path=str(Path(__file__).with_name("ray_worker.py")),
         _system_config=dict(SYSTEM_CONFIG),
         env_vars={"HOME": user_home},  # Actors find the store's credentials there.
     )

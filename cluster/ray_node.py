@@ -49,6 +49,9 @@ SYSTEM_CONFIG: Final[dict[str, Any]] = {
     "enable_metrics_collection": False,
     "enable_ray_event": False,
     "task_events_report_interval_ms": 0,
+    # At four times this many workers, Ray prints a warning on the stdout of every attached script.
+    # Its default is the number of CPUs, which two small applications exceed.
+    "worker_maximum_startup_concurrency": 16,
 }
 
 

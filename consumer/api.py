@@ -1,12 +1,15 @@
 """What a user's consumer is written against. It imports nothing heavy."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar, Final, Generic, Protocol, TypeVar
+
+from .store import StateStore
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
-
 Key = str | bytes | int | tuple["Key", ...] | None
+Done = Awaitable[None] | None  # Each of a consumer's methods but its queries may be async.
+
 QUERY_MARK: Final = "__tidings_query__"
 
 
@@ -17,6 +20,13 @@ class State(Mapping[Any, Any]):
         self, start: Key = None, stop: Key = None, *, prefix: Key = None
     ) -> Iterator[tuple[Any, Any]]:
         """The items with `start <= key < stop` whose key begins with `prefix`. None is no bound."""
+        raise NotImplementedError
+
+
+class QueryState(State):
+    @property
+    def db(self) -> Any:
+        """The store itself, for reading."""
         raise NotImplementedError
 
 
@@ -32,7 +42,19 @@ class Transaction(Protocol):
         """The id of the shard that runs it."""
 
     @property
+    def source(self) -> str:
+        """In `consume`, the journal that the messages came from."""
+
+    @property
     def state(self) -> MutableState: ...
+
+    @property
+    def db(self) -> Any:
+        """The store itself, such as a SQL connection inside this transaction."""
+
+    @property
+    def batch(self) -> Any:
+        """With RocksDB, the WriteBatch that commits with this transaction."""
 
     def publish(
         self,
@@ -47,12 +69,37 @@ class Transaction(Protocol):
 class Consumer(Generic[T]):
     """Subclass `Consumer[Message]` and define `consume`. Each shard makes one instance."""
 
+    store: StateStore | None = None
+    """Where state is kept. None is RocksDB. `__init__` may set it."""
+
     state_type: ClassVar[Any] = Any
     """The type of the state's values, needed if they are more than numbers, text, lists, dicts."""
 
-    def consume(self, txn: Transaction, messages: list[T], /) -> None:
+    arrow_schema: ClassVar[Any] = None
+    """With a pyarrow schema here, `consume` gets a RecordBatch in place of a list."""
+
+    tick_s: float = 1.0
+    """How often `on_tick` runs."""
+
+    def consume(self, txn: Transaction, messages: list[T], /) -> Done:
         """Handle a batch. It may run again after a failure; effects through `txn` happen once."""
         raise NotImplementedError
+
+    def on_open(self, txn: Transaction, /) -> Done:
+        """Runs in a transaction of its own, before this instance gets any message or query."""
+        return None
+
+    def on_tick(self, txn: Transaction, /) -> Done:
+        """Runs every `tick_s`, whether or not there is input."""
+        return None
+
+    def before_commit(self, txn: Transaction, /) -> Done:
+        """Runs last in each transaction. After a failed one, a new instance is made."""
+        return None
+
+    def on_close(self) -> Done:
+        """Runs when this instance is dropped, unless its process is killed."""
+        return None
 
 
 def query(method: Method) -> Method:

@@ -17,10 +17,11 @@ import msgspec
 from ..client.committed import Position
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded
-from ..protocol.errors import DamagedError, UnavailableError
+from ..protocol.errors import DamagedError, InvalidError, UnavailableError
 from .hints import Hints
 from .recorder import Recorder
-from .store import BaseFile, Changes, StateStore, View
+from .records import Base
+from .store import BaseFile, Changes, FileWrite, LoggedSession, Snapshot, StoreSession
 from .versioned import decode_versioned, encode_versioned
 
 log = logging.getLogger(__name__)
@@ -39,28 +40,16 @@ class Checkpoint(msgspec.Struct, frozen=True):
 class Durable(NamedTuple):
     """The last commit that the log holds. Nothing later is shown to anyone."""
 
-    view: View
+    snapshot: Snapshot
     read_through: dict[str, int]
 
 
-def read_checkpoint(store: StateStore, number: int) -> Checkpoint:
-    """The store's checkpoint, which must be that of commit `number`."""
-    stored = store.checkpoint()
-    found = decode_versioned(stored, Checkpoint, "the checkpoint") if stored else Checkpoint()
-    if found.number != number:
-        raise DamagedError(
-            f"the rebuilt store is at commit {found.number}, but its recovery log is at {number}"
-        )
-    return found
-
-
 class Committer:
-    """Every call on the store goes through `thread`, which has one thread, so none overlap."""
+    """Every call on the session goes through `thread`, which has one thread, so none overlap."""
 
     def __init__(
         self,
-        store: StateStore,
-        checkpoint: Checkpoint,
+        session: StoreSession,
         recorder: Recorder,
         hints: Hints,
         publisher: Publisher,
@@ -70,8 +59,9 @@ class Committer:
         tasks: asyncio.TaskGroup,
         show: Callable[[Durable], None],
     ) -> None:
-        self.store = store
-        self.checkpoint = checkpoint  # Of the local store, so at most one ahead of the log.
+        self.checkpoint = Checkpoint()  # Of the local store, so at most one ahead of the log.
+        self._session = session
+        self._logged = session if isinstance(session, LoggedSession) else None
         self._recorder, self._hints, self._publisher = recorder, hints, publisher
         self._folder, self._thread, self._tasks, self._show = folder, thread, tasks, show
         self._finishing: asyncio.Task[None] | None = None
@@ -80,13 +70,29 @@ class Committer:
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
-    async def start(self) -> None:
-        """Complete the predecessor's last commit, and log the store as it is now opened."""
+    async def start(self, number: int, base: Base | None) -> None:
+        """Complete the predecessor's last commit. `number` and `base` are the log's last."""
+        # A store that the log does not hold leaves a base with no files there.
+        if base and bool(base.files) != bool(self._logged):
+            raise InvalidError(
+                "the shard's state is in another kind of store: go back to that one, or reset "
+                "the application"
+            )
+        if stored := await self.call(self._session.checkpoint):
+            self.checkpoint = decode_versioned(stored, Checkpoint, "the checkpoint")
+        if self._logged and self.checkpoint.number != number:
+            raise DamagedError(
+                f"the rebuilt store is at commit {self.checkpoint.number}, but its recovery log "
+                f"is at {number}"
+            )
         await self._publisher.acknowledge(await self._publisher.owed(self.checkpoint.ack_intents))
-        self._show(self._durable())
-        await self._take_base()
-        if not self.checkpoint.number:
-            await _finished(self._shipping)  # Commits mean nothing without a base beneath them.
+        self._show(self._durable(await self.call(self._session.snapshot)))
+        if self._logged:
+            await self._take_base(self._logged)
+            if not self.checkpoint.number:
+                await _finished(self._shipping)  # Commits mean nothing without a base beneath.
+        elif base is None:
+            await self._recorder.ship_base(0, self._recorder.end, self._folder, [])
 
     async def settle(self) -> None:
         """Wait until the last commit is durable and acknowledged."""
@@ -103,27 +109,34 @@ class Committer:
         self.checkpoint = Checkpoint(
             last.number + 1, {**last.sources, **positions}, self._publisher.ack_intents()
         )
-        writes = await self.call(self.store.commit, changes, encode_versioned(self.checkpoint))
-        checkpoint, durable = self.checkpoint, self._durable()
+        checkpoint, logged = self.checkpoint, self._logged
+
+        def store() -> tuple[Sequence[FileWrite], Snapshot]:
+            self._session.commit(changes, encode_versioned(checkpoint))
+            return logged.take_writes() if logged else (), self._session.snapshot()
+
+        writes, snapshot = await self.call(store)
+        durable = self._durable(snapshot)
 
         async def finish() -> None:
-            await self._recorder.commit(checkpoint.number, writes)
+            if logged:
+                await self._recorder.commit(checkpoint.number, writes)
             await self._publisher.acknowledge(checkpoint.ack_intents)
             self._show(durable)
             idle = self._shipping is None or self._shipping.done()
-            if self.store.backlog >= (1 if idle else BACKLOG_MAX):
-                await self._take_base()
+            if logged and logged.backlog >= (1 if idle else BACKLOG_MAX):
+                await self._take_base(logged)
 
         self._finishing = self._tasks.create_task(finish(), name="finish commit")
 
-    def _durable(self) -> Durable:
+    def _durable(self, snapshot: Snapshot) -> Durable:
         offsets = {name: at.read_through for name, at in self.checkpoint.sources.items()}
-        return Durable(self.store.snapshot(), offsets)
+        return Durable(snapshot, offsets)
 
-    async def _take_base(self) -> None:
+    async def _take_base(self, logged: LoggedSession) -> None:
         """Called only while the store and the log are at the same commit."""
         await _finished(self._shipping)
-        files = await self.call(self.store.take_base, self._folder)
+        files = await self.call(logged.take_base, self._folder)
         shipping = self._ship(self.checkpoint.number, self._recorder.end, files)
         self._shipping = self._tasks.create_task(shipping, name="ship base")
 

@@ -8,7 +8,7 @@ from typing import Final, cast
 import rocksdict
 
 from ..protocol.errors import DamagedError
-from .store import BaseFile, Changes, FileWrite, View
+from .store import BaseFile, Changes, FileWrite, LoggedSession, Place, Snapshot, StateStore
 
 # Opening replays the WAL, so these bound the pause when a standby takes over.
 WAL_WRITES_MAX: Final = 100_000
@@ -20,7 +20,12 @@ SCAN_PAGE_ITEMS: Final = 256
 _CHECKPOINT_KEY: Final = b"\0checkpoint"
 
 
-class RocksStore:
+class RocksDB(StateStore):
+    def open(self, place: Place) -> "RocksStore":
+        return RocksStore(place.folder)
+
+
+class RocksStore(LoggedSession):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
@@ -43,7 +48,13 @@ class RocksStore:
     def checkpoint(self) -> bytes | None:
         return self.get(_CHECKPOINT_KEY)
 
-    def commit(self, changes: Changes, checkpoint: bytes) -> list[FileWrite]:
+    def begin(self) -> None:
+        return None
+
+    def rollback(self) -> None:
+        return None
+
+    def commit(self, changes: Changes, checkpoint: bytes) -> None:
         batch = rocksdict.WriteBatch(raw_mode=True)
         for key, value in changes.items():
             if value is None:
@@ -52,6 +63,9 @@ class RocksStore:
                 batch.put(key, value)
         batch.put(_CHECKPOINT_KEY, checkpoint)
         self._db.write(batch)
+        self._writes += len(changes) + 1
+
+    def take_writes(self) -> list[FileWrite]:
         self._db.flush_wal(sync=False)
 
         # RocksDB changes WAL only before a write, so the newest holds this one, and holds it whole.
@@ -62,11 +76,10 @@ class RocksStore:
             content = file.read()
         assert content, f"the commit is not in {path}"
         self._wal = (path.name, offset + len(content))
-        self._writes += len(changes) + 1
         self._bytes += len(content)
         return [FileWrite(path.name, offset, content)]
 
-    def snapshot(self) -> View:
+    def snapshot(self) -> Snapshot:
         return _Snapshot(self._db.iter())
 
     def take_base(self, folder: Path) -> list[BaseFile]:
@@ -81,7 +94,7 @@ class RocksStore:
         self._db.close()
 
 
-class _Snapshot:
+class _Snapshot(Snapshot):
     """An iterator, which sees one moment. rocksdict's own Snapshot scans the live data instead."""
 
     def __init__(self, cursor: rocksdict.RdictIter) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, get_args, get_origin
 
@@ -15,6 +16,13 @@ from .state import Values
 ERROR_CHARS_MAX: Final = 3500  # So that a status fits in its assignment.
 RESERVED_PREFIXES: Final = ("_", "tidings_")  # Of the Shard actor's own methods.
 
+_METHODS: Final = {
+    "consume": "self, txn, messages",
+    "on_open": "self, txn",
+    "on_tick": "self, txn",
+    "before_commit": "self, txn",
+    "on_close": "self",
+}
 _CONTROLS: Final = {code: f"\\x{code:02x}" for code in range(32) if chr(code) not in "\t\n"}
 _OUR_FOLDER: Final = Path(__file__).parent
 
@@ -34,13 +42,19 @@ def shape_of(consumer: object) -> Shape:
     name = consumer.__name__
     if consumer.consume is Consumer.consume:
         raise InvalidError(f"{name} has no consume method: add `def consume(self, txn, messages)`")
-    if not _accepts(consumer, 0):
-        raise InvalidError(f"{name}.__init__ requires arguments: give them defaults")
-    if not _is_plain(consumer.consume) or not _accepts(consumer.consume, 3):
-        raise InvalidError(
-            f"{name}.consume must be a plain `def consume(self, txn, messages)`, "
-            "without async or yield"
-        )
+    for method, signature in _METHODS.items():
+        function = getattr(consumer, method)
+        if _yields(function) or not _accepts(function, signature.count(",") + 1):
+            raise InvalidError(
+                f"{name}.{method} must be `def {method}({signature})`, with no yield"
+            )
+        if getattr(function, QUERY_MARK, None) is True:
+            raise InvalidError(f"{name}.{method} is called by the shard: rename that query")
+    if consumer.arrow_schema is not None:
+        import pyarrow
+
+        if not isinstance(consumer.arrow_schema, pyarrow.Schema):
+            raise InvalidError(f"{name}.arrow_schema is not one: give a pyarrow.schema([...])")
 
     members = inspect.getmembers_static(consumer)
     queries = {key: value for key, value in members if getattr(value, QUERY_MARK, None) is True}
@@ -61,12 +75,18 @@ def shape_of(consumer: object) -> Shape:
     return Shape(consumer, message_type, Values(consumer.state_type), tuple(queries))
 
 
-def _is_plain(function: object) -> bool:
-    return not (
-        inspect.iscoroutinefunction(function)
-        or inspect.isgeneratorfunction(function)
-        or inspect.isasyncgenfunction(function)
-    )
+def check_params(shape: Shape, params: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(shape.consumer).bind(**params)
+    except TypeError as error:
+        raise InvalidError(
+            f"{shape.consumer.__name__}.__init__ does not fit the parameters: {error}. "
+            "Give each that it requires, and no other"
+        ) from None
+
+
+def _yields(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _accepts(function: Any, count: int, *, or_more: bool = False) -> bool:

@@ -1,36 +1,34 @@
 """One replica of a shard: a standby that follows the recovery log, or its primary."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
 from ..client.core import AsyncClient
 from ..client.publisher import Publisher
 from ..protocol.errors import (
-    InvalidError,
     NotPrimaryError,
     ShardFailedError,
     TidingsError,
 )
-from .api import Consumer
-from .committer import Committer, Durable, read_checkpoint
+from .committer import Committer, Durable
 from .control import Order
 from .hints import Hints
 from .player import Player
 from .queries import Queries
 from .recorder import Recorder
-from .rocks import RocksStore
+from .runner import Runner
 from .shape import Shape, bounded, describe_error
 from .specs import Health, ShardSpec
-from .store import OpenStore, StateStore
 from .transactions import Transactions, back_off_s
+from .txn import Outputs
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +47,10 @@ class ShardRuntime:
         client: AsyncClient,
         hints: Hints,
         folder: Path,
-        open_store: OpenStore = RocksStore,
     ) -> None:
         self.health = Health()
         self._spec, self._load, self._client, self._hints = spec, load, client, hints
-        self._folder, self._open_store = folder, open_store
+        self._folder = folder
         self._order = Order(primary=False, valid_until=0.0)
         self._queries: Queries | None = None
         self._durable: Durable | None = None
@@ -65,7 +62,7 @@ class ShardRuntime:
 
     async def until(self, done: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Wait for a condition on the health, the order or the progress."""
-        with contextlib.suppress(TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not done():
                     await self._changed.wait()
@@ -73,13 +70,12 @@ class ShardRuntime:
 
     async def reach(self, read_through: Mapping[str, int], timeout_s: float) -> bool:
         """Whether it came to answer queries, at those offsets or later, within the time."""
-        wanted = [(name, read_through.get(name, 0)) for name in self._spec.sources]
 
         def reached() -> bool:
-            durable = self._durable if self._leads() else None
-            return durable is not None and all(
-                durable.read_through.get(name, 0) >= offset for name, offset in wanted
-            )
+            try:
+                return all(at >= read_through.get(name, 0) for name, at in self.progress().items())
+            except NotPrimaryError:
+                return False
 
         await self.until(lambda: reached() or self.health.stuck, timeout_s)
         if self.health.stuck and not reached():
@@ -87,13 +83,13 @@ class ShardRuntime:
         return reached()
 
     def progress(self) -> dict[str, int]:
-        offsets = self._serving()[1].read_through
+        offsets = self._spec.min_offsets | self._serving()[1].read_through
         return {name: offsets.get(name, 0) for name in self._spec.sources}
 
     async def query(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """May be awaited on any loop."""
         queries, durable = self._serving()
-        return await queries.run(durable.view, method, args, kwargs)
+        return await queries.run(durable.snapshot, method, args, kwargs)
 
     async def run(self) -> NoReturn:
         failures = 0
@@ -143,25 +139,27 @@ class ShardRuntime:
     async def _lead(
         self, shape: Shape, player: Player, folder: Path, thread: ThreadPoolExecutor
     ) -> None:
-        recorder = await Recorder.fence(self._client, self._spec.log)
+        spec, outputs = self._spec, Outputs.of(self._client)
+        recorder = await Recorder.fence(self._client, spec.log)
         await player.play(recorder.end)
         if player.base:
             recorder.inherit(player.base)
+        opened = ExitStack()
 
-        def open_store() -> StateStore:
+        def open_store() -> Runner:
+            runner = Runner(spec.id, shape, spec.options.params, outputs)
+            opened.callback(runner.close)
             player.rebuild(folder / "store")
             player.close()
-            return self._open_store(folder / "store")
+            runner.open_store(spec.log, folder / "store")
+            return runner
 
-        loop = asyncio.get_running_loop()
-        consumer = await loop.run_in_executor(thread, _construct, shape)
-        store = await loop.run_in_executor(thread, open_store)
-        self._queries = Queries(consumer, shape.values)
+        self._queries = queries = Queries(shape.values)
         try:
+            runner = await asyncio.get_running_loop().run_in_executor(thread, open_store)
             async with asyncio.TaskGroup() as tasks:
                 committer = Committer(
-                    store,
-                    read_checkpoint(store, player.number),
+                    runner.session,
                     recorder,
                     self._hints,
                     Publisher(self._client),
@@ -170,14 +168,18 @@ class ShardRuntime:
                     tasks=tasks,
                     show=self._show,
                 )
-                log.info("shard %s leads from commit %d", self._spec.id, player.number)
-                await Transactions(
-                    self._spec, shape, consumer, self._client, committer, self._tell
-                ).run()
+                await committer.start(player.number, player.base)
+                log.info("shard %s leads from commit %d", spec.id, committer.checkpoint.number)
+
+                def serve() -> None:
+                    queries.consumer = runner.consumer
+                    self._wake()
+
+                await Transactions(spec, runner, self._client, committer, self._tell, serve).run()
         finally:
             self._durable = None
-            self._queries.close()
-            thread.submit(store.close)
+            queries.close()
+            thread.submit(opened.close)
 
     async def _unless(self, done: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
         """Do `work`, which ends only by raising, until `done` holds."""
@@ -192,7 +194,7 @@ class ShardRuntime:
 
     def _serving(self) -> tuple[Queries, Durable]:
         queries, durable = self._queries, self._durable
-        if queries is None or durable is None or not self._leads():
+        if queries is None or queries.consumer is None or durable is None or not self._leads():
             raise NotPrimaryError(
                 f"this process does not lead shard {self._spec.id} now: get its handle again"
             )
@@ -212,14 +214,6 @@ class ShardRuntime:
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
-
-
-def _construct(shape: Shape) -> Consumer[Any]:
-    try:
-        return shape.consumer()
-    except BaseException as error:
-        name = shape.consumer.__name__
-        raise InvalidError(f"{name}() raised:\n{describe_error(error)}") from error
 
 
 def _first(error: BaseException) -> BaseException:

@@ -32,7 +32,9 @@ def shard_spec(app: AppSpec, source: str) -> ShardSpec:
     if len(log.encode()) > PATH_BYTES_MAX or "=" in log:
         log = f"recovery/{app.id}/{hashlib.sha256(source.encode()).hexdigest()[:32]}"
     hints = app.hints_prefix + source
-    return ShardSpec(f"{app.name}/{source}", (source,), log, hints, app.hot_standbys, app.code)
+    return ShardSpec(
+        f"{app.name}/{source}", (source,), log, hints, app.hot_standbys, app.code, app.options
+    )
 
 
 def log_spec(app: AppSpec, source: JournalSpec) -> JournalSpec:

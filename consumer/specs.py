@@ -1,7 +1,7 @@
 """What etcd holds of applications and shards, and under which keys."""
 
 import re
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -30,12 +30,30 @@ class Code(msgspec.Struct, frozen=True):
     queries: tuple[str, ...]
 
 
+class Options(msgspec.Struct, frozen=True):
+    """How a shard runs its consumer."""
+
+    params: dict[str, Any] = {}  # Keyword arguments of the class.
+    min_txn_s: float = 0.0  # A transaction waits this long for more input.
+    max_txn_s: float = 0.5  # It takes no batch after this. A call of consume is never cut short.
+    dead_letters: str = ""  # A selector of journals for records that do not decode.
+
+
+class Skip(msgspec.Struct, frozen=True):
+    """Input that an operator has told a shard to go past."""
+
+    journal: str
+    offset: int
+    end: int = 0  # Where a gap ends. 0 is the one record at `offset`.
+
+
 class AppSpec(msgspec.Struct, frozen=True):
     name: str
     id: str  # The name and a random suffix, so that a name used again gets new logs.
     sources: str
     hot_standbys: int
     code: Code
+    options: Options = Options()
 
     @property
     def key(self) -> str:
@@ -58,6 +76,9 @@ class ShardSpec(msgspec.Struct, frozen=True):
     hints: str  # A key in etcd.
     hot_standbys: int
     code: Code
+    options: Options = Options()
+    min_offsets: dict[str, int] = {}  # Where to start in a source of which nothing has been read.
+    skips: tuple[Skip, ...] = ()
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -66,6 +87,7 @@ class Health(msgspec.Struct, frozen=True):
     phase: Phase = "starting"
     error: str = ""
     stuck: bool = False  # The error has lasted, so those who wait on the shard are told of it.
+    stop: Skip | None = None  # The record or gap at which it has stopped for good.
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """The typed mappings that consumers and queries see, over a store's bytes."""
 
 import heapq
-from collections.abc import ItemsView, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from itertools import groupby
 from typing import Any, Final, NoReturn, cast
 
@@ -9,7 +9,7 @@ import msgspec
 
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
-from .api import Key, MutableState, State
+from .api import Key, MutableState, QueryState, State
 from .keys import decode_key, encode_key, key_range
 from .store import Changes, View
 
@@ -115,11 +115,19 @@ class _Ended:
     get = scan = __contains__ = __iter__ = _refuse
 
 
-class CommittedState(_Scanning):
+class CommittedState(_Scanning, QueryState):
     """What a query sees."""
 
-    def __init__(self, view: View, values: Values) -> None:
-        self._view, self._values = view, values
+    def __init__(
+        self, view: View, values: Values, open_db: Callable[[], Any] = lambda: None
+    ) -> None:
+        self._view, self._values, self._open_db = view, values, open_db
+
+    @property
+    def db(self) -> Any:
+        if (db := self._open_db()) is None:
+            raise InvalidError("this consumer's store has no `db` for queries: use `state` itself")
+        return db
 
     def get(self, key: Any, default: Any = None) -> Any:
         encoded = self._view.get(encode_key(key))
@@ -144,7 +152,8 @@ class CommittedState(_Scanning):
     __delitem__ = __setitem__
 
     def end(self) -> None:
-        self._view = cast(View, _Ended("this query has ended: use the state given to each call"))
+        ended = _Ended("this query has ended: use the state given to each call")
+        self._view, self._open_db = cast(View, ended), ended.get
 
 
 class BufferedState(_Scanning, MutableState):

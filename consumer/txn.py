@@ -1,9 +1,9 @@
-"""The `txn` that `consume` is given. It holds every effect in memory, so rolling back is free."""
+"""The `txn` that `consume` is given. State and outputs wait in memory until it commits."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from ..client.core import AsyncClient
 from ..client.publisher_encoder import Encoded, Encoder
@@ -13,6 +13,7 @@ from ..protocol.names import quote
 from ..protocol.specs import JournalSpec
 from .sources import find_sources
 from .state import BufferedState
+from .store import LoggedSession, StoreSession
 
 # A transaction takes no more batches once it has passed one of these.
 TXN_KEYS_MAX: Final = 200_000
@@ -21,19 +22,26 @@ PARTITIONS_KEPT_S: Final = 2.0
 SELECTORS_KEPT_MAX: Final = 1024
 
 
-class Partitions:
-    """The journals behind each selector. Made on the client's loop, and used from consume's."""
+class Outputs:
+    """The journals behind each selector. `find` blocks, and its answers are kept for a moment."""
 
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, find: Callable[[str], list[JournalSpec]]) -> None:
         self.encoder = Encoder()
-        self._client, self._loop = client, asyncio.get_running_loop()
+        self._find = find
         self._known: dict[str, tuple[float, list[JournalSpec]]] = {}
+
+    @classmethod
+    def of(cls, client: AsyncClient) -> Self:
+        """Call it on the client's loop, and use the result from another thread."""
+        loop = asyncio.get_running_loop()
+        return cls(
+            lambda text: asyncio.run_coroutine_threadsafe(find_sources(client, text), loop).result()
+        )
 
     def find(self, selector: str) -> list[JournalSpec]:
         expiry, specs = self._known.get(selector, (0.0, []))
         if expiry <= time.monotonic():
-            finding = find_sources(self._client, selector)
-            if not (specs := asyncio.run_coroutine_threadsafe(finding, self._loop).result()):
+            if not (specs := self._find(selector)):
                 raise NotFoundError(f"no journal matches {quote(selector)}: create one first")
             if len(self._known) >= SELECTORS_KEPT_MAX:
                 self._known.clear()
@@ -42,11 +50,37 @@ class Partitions:
 
 
 class OpenTransaction:
-    def __init__(self, shard: str, state: BufferedState, partitions: Partitions) -> None:
+    def __init__(
+        self, shard: str, state: BufferedState, session: StoreSession, partitions: Outputs
+    ) -> None:
         self.shard, self.state = shard, state
+        self.source = ""
         self.outputs: list[Encoded] = []
+        self.used_db = False
+        self._session, self._db = session, session.begin()
         self._output_bytes = 0
-        self._partitions: Partitions | None = partitions
+        self._partitions: Outputs | None = partitions
+
+    @property
+    def db(self) -> Any:
+        self._require_open()
+        if self._db is None:
+            raise InvalidError("this consumer's store has no `db`: choose another store")
+        self.used_db = True
+        return self._db
+
+    @property
+    def batch(self) -> Any:
+        self._require_open()
+        if not isinstance(self._session, LoggedSession):
+            raise InvalidError("only RocksDB has `txn.batch`: use `txn.db`")
+        self.used_db = True
+        return self._session.batch
+
+    def _require_open(self) -> Outputs:
+        if self._partitions is None:
+            raise InvalidError("this transaction has ended: use the txn given to each call")
+        return self._partitions
 
     def publish(
         self,
@@ -55,8 +89,9 @@ class OpenTransaction:
         *,
         key: str | Callable[[Any], Any] | None = None,
     ) -> None:
-        if (partitions := self._partitions) is None:
-            raise InvalidError("this transaction has ended: use the txn given to consume")
+        partitions = self._require_open()
+        if hasattr(messages, "to_pylist"):  # An Arrow batch or table.
+            messages = messages.to_pylist()
         if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
             raise InvalidError(f"messages must be a list, not {quote(messages)}: put it in one")
         try:

@@ -118,17 +118,13 @@ def consume(self, txn, messages):
     pass
 
 
-async def consume_later(self, txn, messages):
-    pass
-
-
 @pytest.mark.parametrize(
     ("members", "message"),
     [
         ({}, "has no consume method"),
-        ({"consume": consume_later}, "without async"),
+        ({"consume": lambda self, txn, messages: (yield)}, "with no yield"),
+        ({"consume": consume, "on_tick": lambda self: None}, r"def on_tick\(self, txn\)"),
         ({"consume": lambda self, message: None}, r"def consume\(self, txn, messages\)"),
-        ({"consume": consume, "__init__": lambda self, size: None}, "requires arguments"),
         ({"consume": consume, "size": tidings.query(lambda self: 0)}, r"size\(self, state"),
         ({"consume": consume, "_size": tidings.query(lambda self, state: 0)}, "rename it"),
         ({"consume": consume, "state_type": list[int] | set[int]}, "state_type cannot be stored"),

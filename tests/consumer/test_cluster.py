@@ -17,7 +17,16 @@ import ray
 
 import tidings
 from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words, make_lines
-from tidings.protocol.errors import InvalidError, NotFoundError, QueryError, ShardFailedError
+from tidings.allocator.etcd import Etcd
+from tidings.cluster.certificates import issue
+from tidings.protocol.errors import (
+    InvalidError,
+    NotFoundError,
+    QueryError,
+    ShardFailedError,
+    UnavailableError,
+)
+from tidings.runtime.tokens import new_key
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "wordcount.py"
 
@@ -224,10 +233,20 @@ def test_an_exception_reaches_whoever_waits(cluster, name, tmp_path):
 
 
 @pytest.mark.timeout(400)
-def test_an_application_comes_back_with_its_cluster(tmp_path):
+def test_an_application_comes_back_with_its_guarded_cluster(tmp_path):
     """The example submits from its __main__, and is deleted before the second start."""
     script = tmp_path / "wordcount.py"
-    lasting = f"local({str(tmp_path / 'data')!r}, brokers=2)"
+    tls, keys = issue(tmp_path / "tls", ["127.0.0.2"]), tmp_path / "keys"
+    keys.write_text(new_key())
+    security = tidings.Security(
+        auth_keys_file=str(keys),
+        cert_file=tls.cert_file,
+        cert_key_file=tls.key_file,
+        trusted_ca_file=tls.ca_file,
+        client_ca_file=tls.ca_file,
+    )
+    settings = f"brokers=2, host='127.0.0.2', security=tidings.{security!r}"
+    lasting = f"local({str(tmp_path / 'data')!r}, {settings})"
     script.write_text(EXAMPLE.read_text().replace("local()", lasting))
     subprocess.run([sys.executable, script], check=True, timeout=170)
     script.unlink()
@@ -235,3 +254,11 @@ def test_an_application_comes_back_with_its_cluster(tmp_path):
         written = cluster.publish("app=lines", [{"text": "let it be"}])
         shard = cluster.shard("words/lines/part-000", read_through=written)
         assert ray.get(shard.count.remote("be")) == 3
+        assert (cluster.address[:18], cluster.status().warnings) == ("https://127.0.0.2:", [])
+        with pytest.raises(UnavailableError, match="cannot reach etcd"):
+            cluster.client.run(read_without_a_certificate(cluster.info.etcd))
+
+
+async def read_without_a_certificate(endpoints):
+    async with Etcd(endpoints, timeout_s=0.5) as etcd:
+        await etcd.revision()

@@ -58,7 +58,8 @@ class Primary:
 
     async def commit(self, changes):
         self.number += 1
-        await self.recorder.commit(self.number, self.store.commit(changes, b"%d" % self.number))
+        self.store.commit(changes, b"%d" % self.number)
+        await self.recorder.commit(self.number, self.store.take_writes())
 
     def base(self):
         """Takes it now, and ships it when awaited."""

@@ -21,7 +21,7 @@ from tidings.consumer.recorder import Recorder
 from tidings.consumer.shape import bounded, shape_of
 from tidings.consumer.shard import ShardRuntime
 from tidings.consumer.sources import log_spec, shard_spec
-from tidings.consumer.specs import AppSpec, Code, Health, Report
+from tidings.consumer.specs import AppSpec, Code, Health, Report, Skip
 from tidings.consumer.versioned import encode_versioned
 from tidings.protocol.errors import NotPrimaryError, QueryError, ShardFailedError, UnavailableError
 from tidings.protocol.specs import Flags, JournalSpec
@@ -276,7 +276,7 @@ async def test_duplicates_advance_the_shard_and_an_idle_one_writes_nothing(shard
     shard.written = {shard.source.name: (await shard.client.append(shard.source.name, record)).end}
     assert await shard.counts(primary) == {"once": 1}
     head = await shard.client.head(shard.spec.log)
-    await asyncio.sleep(2 * transactions.TXN_S_MAX)
+    await asyncio.sleep(2 * shard.spec.options.max_txn_s)
     assert await shard.client.head(shard.spec.log) == head
 
 
@@ -301,5 +301,6 @@ async def test_an_output_that_was_made_read_only_does_not_stop_a_successor(shard
 
 @pytest.mark.parametrize("character", ["\0", "\U0001f600", "\ud800", '"'])
 def test_any_error_fits_in_a_status(character):
-    report = Report(Health("failed", bounded(character * 100_000)), "d" * 64, "a" * 600, 1 << 22)
+    health = Health("failed", bounded(character * 100_000), True, Skip("j" * 512, 1 << 62, 1 << 62))
+    report = Report(health, "d" * 64, "a" * 600, 1 << 22)
     assert len(encode_versioned(report)) <= STATUS_BYTES_MAX

@@ -1,0 +1,155 @@
+"""A shard's input: the committed batches of its sources, read a little ahead."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Final, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..client.committed import Batch, Position, read_committed
+from ..client.core import AsyncClient
+from ..protocol.errors import GapError, InvalidError, TidingsError
+from ..protocol.sequencer_rules import NOTHING_PENDING
+from ..protocol.specs import JournalSpec
+from ..runtime.tasks import Signal
+from .shape import describe_error
+from .specs import ShardSpec, Skip
+
+log = logging.getLogger(__name__)
+
+BATCHES_AHEAD_MAX: Final = 4
+WAIT_S_MAX: Final = 3600.0
+
+Item = tuple[JournalSpec, Batch]
+
+
+class StoppedAtGapError(Exception):
+    def __init__(self, journal: str, offset: int, gap: GapError) -> None:
+        cause = str(gap).removesuffix(f". Read on from {gap.resume}.")
+        super().__init__(f"{cause}, and a shard never skips input unasked")
+        self.skip = Skip(journal, offset, gap.resume)
+
+
+class Input:
+    """Each source is read from its position to its end, or for ever. The first fault ends all."""
+
+    def __init__(
+        self,
+        client: AsyncClient,
+        spec: ShardSpec,
+        positions: Mapping[str, Position],
+        ends: Mapping[str, int | None],
+    ) -> None:
+        self._client, self._spec, self._ends = client, spec, ends
+        self._starts = {
+            name: positions.get(name) or Position(spec.min_offsets.get(name, 0)) for name in ends
+        }
+        self._ahead: deque[Item] = deque()
+        self._room = asyncio.Semaphore(BATCHES_AHEAD_MAX)
+        self._changed = Signal()
+        self._fault: Exception | None = None
+        self._reading = len(ends)
+        self._readers: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        for name in self._ends:
+            self._readers.append(asyncio.create_task(self._read(name), name=f"read {name}"))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        await asyncio.wait(self._readers)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._ahead)
+
+    @property
+    def error(self) -> Exception | None:
+        """Only once all that was read before it has been taken."""
+        return None if self._ahead else self._fault
+
+    @property
+    def ended(self) -> bool:
+        return not (self._ahead or self._reading or self._fault)
+
+    def take(self) -> Item | None:
+        if not self._ahead:
+            return None
+        self._room.release()
+        return self._ahead.popleft()
+
+    async def wait(self, until: float) -> bool:
+        """Whether there is a batch, an error or the end, by that monotonic time."""
+        while not (self._ahead or self._fault or not self._reading):
+            if (left_s := until - time.monotonic()) <= 0:
+                return False
+            await self._changed.wait(left_s if left_s < math.inf else WAIT_S_MAX)
+        return True
+
+    async def is_caught_up(self) -> bool:
+        """Whether no source has grown since this began to read."""
+        try:
+            starts = self._starts.items()
+            return all([await self._client.head(name) == at.read_through for name, at in starts])
+        except TidingsError:
+            return False
+
+    async def _read(self, name: str) -> None:
+        try:
+            await self._follow(name, self._starts[name], self._ends[name])
+        except (TidingsError, StoppedAtGapError) as error:
+            self._fault = self._fault or error
+        except Exception as error:  # Left unreported, it would leave the shard alive but stuck.
+            self._fault = TidingsError(f"reading {name} failed:\n{describe_error(error)}")
+        self._reading -= 1
+        self._changed.fire()
+
+    async def _follow(self, name: str, position: Position, end: int | None) -> None:
+        source = (await self._client.journal(name)).spec
+        if (head := await self._client.head(name)) < position.read_through:
+            raise InvalidError(
+                f"journal {name} ends at offset {head}, but the shard has read through "
+                f"{position.read_through}: restore the journal, or reset the application"
+            )
+        while end is None or end > position.read_through:
+            last = None
+            try:
+                batches = read_committed(self._client, source, position, end=end, block=True)
+                async with aclosing(batches):
+                    async for last in batches:
+                        await self._put(source, last)
+                return
+            except GapError as gap:
+                position = last.position if last else position
+                position = await self._pass(source, position, gap)
+
+    async def _pass(self, source: JournalSpec, at: Position, gap: GapError) -> Position:
+        """Go past a gap that the operator has named. Transactions lose what came before its end."""
+        pending = [each for each in at.producers if NOTHING_PENDING != each.begin < gap.resume]
+        if not any((s.journal, s.end) == (source.name, gap.resume) for s in self._spec.skips):
+            behind = gap.resume <= at.read_through and pending
+            offset = min(each.begin for each in pending) if behind else at.read_through
+            raise StoppedAtGapError(source.name, offset, gap)
+        log.warning("shard %s skips a gap, as it was told to: %s", self._spec.id, gap)
+        producers = (replace(p, begin=gap.resume) if p in pending else p for p in at.producers)
+        past = Position(max(at.read_through, gap.resume), tuple(producers))
+        if past == at:
+            raise gap
+        none = np.empty(0, np.int64)
+        await self._put(source, Batch(source.name, b"", none, past.read_through, lambda: past))
+        return past
+
+    async def _put(self, source: JournalSpec, batch: Batch) -> None:
+        await self._room.acquire()
+        if self._fault:  # Or a busy source would keep another's fault from ever being seen.
+            await asyncio.Event().wait()
+        self._ahead.append((source, batch))
+        self._changed.fire()
