@@ -9,6 +9,7 @@ from ..protocol.errors import (
     OffsetMismatchError,
     OutcomeUnknownError,
     RegisterMismatchError,
+    RegistersFullError,
     TidingsError,
 )
 from ..protocol.frames import (
@@ -52,7 +53,10 @@ class Group:
             if refusal := refusal_of(self.spec.name, terms, self.end, self.registers):
                 return Failure.of(refusal)
             if terms.union or terms.subtract:
-                self.registers = registers = change_registers(self.registers, terms)
+                try:
+                    self.registers = registers = change_registers(self.registers, terms)
+                except RegistersFullError as error:  # A broker's callers share one session.
+                    return Failure.of(error)
         if changes:
             self.entries.append(Entry(writer, append.seq, append.floor, size, registers))
         if size:
@@ -72,6 +76,13 @@ def earlier_refusal(journal: str, terms: Terms | None, registers: Labels) -> Tid
     if terms and terms.check:
         return RegisterMismatchError(message, registers)
     return OffsetMismatchError(message)
+
+
+def check_readable(spec: JournalSpec) -> None:
+    if not spec.readable:
+        raise NotAllowedError(
+            f"journal {spec.name} is write-only. Apply its spec without O_WRONLY to read it."
+        )
 
 
 def check_writable(spec: JournalSpec) -> None:
@@ -119,7 +130,7 @@ def change_registers(registers: Labels, terms: Terms) -> Labels:
         registers = tuple(sorted({*kept, *terms.union}))
         size = sum(len(name) + len(value) + 2 for name, value in registers)
     if size > REGISTERS_BYTES_MAX:
-        raise InvalidError(
+        raise RegistersFullError(
             f"a journal's registers may hold {REGISTERS_BYTES_MAX} bytes: clear some of them"
         )
     return registers

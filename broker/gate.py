@@ -1,11 +1,12 @@
 """Who may do what at a broker's gRPC and HTTP ports."""
 
-from ..protocol.errors import NotAllowedError, NotFoundError, RightsError
+from ..protocol.errors import NotFoundError, RightsError
 from ..protocol.routes import Change
 from ..protocol.specs import JournalSpec, validate_name
 from ..runtime.settings import Settings
 from ..runtime.tokens import Grant, Right
 from ..storage.allowed import check_allowed
+from .admission import check_readable
 from .catalog import Catalog
 
 
@@ -28,8 +29,11 @@ class Gate:
     def needs_token(self) -> bool:
         return not self._keys.admit_anyone
 
+    def identify(self, authorization: str) -> Grant:
+        return self._keys.verify_header(authorization)
+
     def admit(self, authorization: str, any_of: Right) -> Grant:
-        grant = self._keys.verify_header(authorization)
+        grant = self.identify(authorization)
         grant.require(any_of)
         return grant
 
@@ -42,8 +46,8 @@ class Gate:
             spec = self._catalog.spec(name)
         if spec is None or not grant.covers(spec.all_labels):
             raise no_such_journal(name)
-        if reading and not spec.readable:
-            raise NotAllowedError(f"journal {name} is write-only: change its flags to read it")
+        if reading:
+            check_readable(spec)
         return spec
 
     def check_store(self, url: str) -> None:

@@ -7,7 +7,14 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from ..protocol.errors import DamagedError, NotFoundError, StoreBehindError, UnavailableError
+from ..protocol.errors import (
+    DamagedError,
+    NotAllowedError,
+    NotFoundError,
+    RefusedError,
+    StoreBehindError,
+    UnavailableError,
+)
 from ..protocol.frames import Appended, Graft
 from ..protocol.tally import Tally
 from ..storage import staging
@@ -23,6 +30,8 @@ WAITING_MAX: Final = 8  # So that offsets stay well within RESET_DISTANCE of the
 
 
 async def graft(held: Holdings, leader: Leader, request: Graft) -> Appended:
+    _require_room(held, request)  # Before other writers are disturbed.
+    is_there = await held.context.ask_store(staging.is_staged, request.staged)
     await leader.serving()  # The journal has begun, and is neither lost nor suspended.
     async with leader.at_rest():
         await head(held, leader)  # Catches up with etcd, and checks the ledger against the bucket.
@@ -37,22 +46,35 @@ async def graft(held: Holdings, leader: Leader, request: Graft) -> Appended:
             raise earlier_refusal(held.name, terms, tally.registers)
         check_doubt(held.name, tally, request.writer, request.doubt)
         spec = leader.require_lead()
-        if not spec.writable or refusal_of(held.name, terms, ledger.head, tally.registers):
+        try:
+            check_writable(spec)
+            if refusal := refusal_of(held.name, terms, ledger.head, tally.registers):
+                raise refusal
+            registers = change_registers(tally.registers, terms)
+        except (RefusedError, NotAllowedError):
             # For good, or an earlier try that is late could commit what its sender has deleted.
             await swap(held, revision, ledgers.refuse_graft(ledger, request.writer))
-        check_writable(spec)
-        if refusal := refusal_of(held.name, terms, ledger.head, tally.registers):
-            raise refusal
-        waiting = sum(closed.staged is not None for closed in ledger.closed)
-        if waiting >= WAITING_MAX or len(ledger.closed) >= ledgers.CLOSED_MAX:
-            raise StoreBehindError(
-                f"earlier appends to {held.name} still wait for its store: "
-                f"{held.throttle.cause or 'it is slow'}. Try again once it has caught up."
+            raise
+        if not is_there:
+            raise DamagedError(
+                f"{request.staged.key} left the store before it could be committed, and nothing "
+                "was written: send the append again"
             )
-        registers = change_registers(tally.registers, terms)
+        _require_room(held, request)
         after = ledgers.graft(ledger, request.writer, request.staged, registers)
         await swap(held, revision, after)
         return Appended(ledger.head, after.head, registers)
+
+
+def _require_room(held: Holdings, request: Graft) -> None:
+    closed = held.ledger.closed
+    waiting = [each.staged for each in closed if each.staged]
+    is_full = len(waiting) >= WAITING_MAX or len(closed) >= ledgers.CLOSED_MAX
+    if is_full and request.staged not in waiting:
+        raise StoreBehindError(
+            f"earlier appends to {held.name} still wait for its store: "
+            f"{held.throttle.cause or 'it is slow'}. Try again once it has caught up."
+        )
 
 
 async def place(held: Holdings, closed: Closed) -> None:

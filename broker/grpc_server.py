@@ -16,6 +16,7 @@ from ..runtime.settings import Settings
 from .catalog import Catalog
 from .gate import Gate
 from .grpc_append import AppendCalls
+from .grpc_limits import AnonymousLimit
 from .grpc_read import ReadCalls
 from .grpc_replies import Headers
 from .grpc_specs import SpecCalls
@@ -50,7 +51,10 @@ async def start_grpc(
     metrics: Metrics,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
-    server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX)
+    limits = [AnonymousLimit(gate)] if gate.needs_token else None
+    server = grpc.aio.server(
+        interceptors=limits, options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX
+    )
     endpoint = f"{settings.host}:{settings.grpc_port}"
     try:
         if tls := settings.security.tls:

@@ -1,9 +1,10 @@
 """FragmentStoreHealth over gRPC."""
 
 import asyncio
+import re
 from typing import Final
 
-from ..protocol.errors import InvalidError, NotFoundError, StoreError, UnavailableError
+from ..protocol.errors import InvalidError, NotFoundError, RightsError, StoreError, UnavailableError
 from ..protocol.proto import journal_pb2 as pb
 from ..runtime.tokens import Right
 from ..storage.stores import probe_delete, probe_store
@@ -11,6 +12,7 @@ from .gate import Gate
 from .grpc_replies import Context, Headers, aborting, authorization
 
 CHECKS_AT_ONCE_MAX: Final = 2  # A store that hangs must not take every thread.
+_OURS: Final = re.compile(r"^_tidings/|(^|/)[0-9a-f]{16}-[0-9a-f]{16}-", re.IGNORECASE)
 
 
 class StoreCalls:
@@ -23,11 +25,17 @@ class StoreCalls:
         self, request: pb.FragmentStoreHealthRequest, context: Context
     ) -> pb.FragmentStoreHealthResponse:
         async with aborting(context):
-            self._gate.admit(authorization(context), Right.READ)
+            grant = self._gate.admit(authorization(context), Right.READ)
             self._gate.check_store(request.fragment_store)
             prefix = request.check_delete_prefix
             if prefix and not (request.check_delete and prefix.endswith("/")):
                 raise InvalidError("check_delete_prefix must end in /, and needs check_delete")
+            if prefix:
+                # In a folder, the probe's own could take a name that a journal needs for a file.
+                if grant.is_scoped:
+                    raise RightsError("check_delete_prefix needs a token that has no selector")
+                if _OURS.search(prefix):
+                    raise InvalidError("check_delete_prefix is among Tidings' own names: change it")
             if len(self._running) >= CHECKS_AT_ONCE_MAX:
                 raise UnavailableError("this broker is checking other stores: try again")
             check = asyncio.get_running_loop().run_in_executor(None, _check, request)

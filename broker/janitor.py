@@ -114,7 +114,7 @@ class Janitor:
             await self._catalog.swap_ledger(name, revision, replace(ledger, suspended=True))
 
     async def _clear_staging(self, threads: ThreadPoolExecutor, spec: JournalSpec) -> None:
-        """Delete large appends whose broker died before it could commit them."""
+        """Set aside large appends whose broker died before it could commit them."""
         run, store = asyncio.get_running_loop().run_in_executor, spec.fragment.stores[0]
         if old := await run(
             threads, staging.abandoned, store, spec.name, time.time() - ABANDONED_S
@@ -122,7 +122,9 @@ class Janitor:
             await self._catalog.mirror.sync()
             ledger, _ = self._catalog.ledger(spec.name)
             committed = {closed.staged.key for closed in ledger.closed if closed.staged}
-            await run(threads, staging.delete_keys, store, set(old) - committed)
+            for key in sorted(set(old) - committed):
+                kept = await run(threads, staging.set_aside, store, key)
+                log.warning("a large append that etcd has no record of is kept as %s", kept)
 
     def _on_catalog(self, touched: Iterable[str], _members_changed: bool) -> None:
         for name in touched:

@@ -9,7 +9,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from ..protocol.errors import DamagedError, TidingsError
-from ..protocol.fragments import Fragment, Inventory
+from ..protocol.fragments import ORPHANS, Fragment, Inventory
 from ..storage.bucket import find_fragment, list_markers, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
@@ -20,7 +20,6 @@ from .ledger import Closed
 
 log = logging.getLogger(__name__)
 
-ORPHANS: Final = "_tidings/orphans/"
 TURN_S: Final = 15.0  # How long each earlier member is given to upload a file.
 TURN_S_HURRIED: Final = 2.0
 LOOK_S_MIN: Final = 0.1
@@ -172,10 +171,15 @@ class Keeper:
         held.drop(spool)
 
     async def _place_graft(self) -> bool:
-        closed = next((each for each in self._held.ledger.closed if each.staged), None)
-        if closed:
-            await grafts.place(self._held, closed)
-        return closed is not None
+        waiting, failure = [each for each in self._held.ledger.closed if each.staged], None
+        for closed in waiting:
+            try:
+                await grafts.place(self._held, closed)
+            except DamagedError as error:  # Those after it can still be placed.
+                failure = failure or error
+        if failure:
+            raise failure
+        return bool(waiting)
 
     async def _sweep(self) -> bool:
         """Settle closed epochs whose members stored their files and died before saying so."""

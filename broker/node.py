@@ -15,6 +15,7 @@ from ..runtime.settings import Settings
 from ..runtime.tokens import Right
 from ..storage.spool import Spool
 from . import grafts, reads, requests
+from .admission import check_readable
 from .catalog import Catalog
 from .context import Context, Machine
 from .follower import fenced_failure
@@ -254,6 +255,8 @@ class Node:
             case f.Head():
                 return f.Offset(await requests.head(held, leader)), ()
             case f.Survey():
+                if request.sign_s and not link.grant.rights & Right.APPLY:  # That could undo it.
+                    check_readable(leader.require_lead())
                 return await requests.survey(held, leader, request.sign_s), ()
             case f.Flush():
                 return await requests.flush(held, leader, request.through), ()

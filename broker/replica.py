@@ -3,10 +3,11 @@
 import contextlib
 from typing import Final
 
-from ..protocol.errors import NotAllowedError, NotPrimaryError
+from ..protocol.errors import NotPrimaryError
 from ..protocol.frames import Read, Seed
 from ..runtime.link import Body, Link
 from . import reads
+from .admission import check_readable
 from .context import Context
 from .follower import Follower
 from .holdings import Holdings
@@ -75,10 +76,7 @@ class Replica:
         spec, members = context.catalog.spec(name), context.catalog.route(name).members
         if spec is None or all(peer.process != context.process for peer in members):
             raise NotPrimaryError(f"replica {context.seat} does not serve {name}")
-        if not spec.readable:
-            raise NotAllowedError(
-                f"journal {name} is write-only. Apply its spec without O_WRONLY to read it."
-            )
+        check_readable(spec)
         if request.relist:
             await self.held.refresh()
         return await reads.read(self.held, request.offset, request.wait, self._nudge)

@@ -26,7 +26,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for s
 
 
 def _file(help: str) -> Any:
-    return typer.Option(metavar="FILE", help=help, show_default=False)
+    def not_empty(path: str | None) -> str | None:
+        if path == "":  # As from an unset shell variable.
+            raise typer.BadParameter("it is empty")
+        return path
+
+    return typer.Option(metavar="FILE", help=help, show_default=False, callback=not_empty)
 
 
 def up(
@@ -52,10 +57,16 @@ def up(
     auth_keys_file: Annotated[
         str | None, _file("Demand a token signed with one of these keys.")
     ] = None,
-    cert_file: Annotated[str, _file("Speak TLS on every port, with this certificate.")] = "",
-    cert_key_file: Annotated[str, _file("Its key.")] = "",
-    trusted_ca_file: Annotated[str, _file("Who signed it, unless the system trusts them.")] = "",
-    client_ca_file: Annotated[str, _file("Demand a certificate that this authority signed.")] = "",
+    cert_file: Annotated[
+        str | None, _file("Speak TLS on every port, with this certificate.")
+    ] = None,
+    cert_key_file: Annotated[str | None, _file("Its key.")] = None,
+    trusted_ca_file: Annotated[
+        str | None, _file("Who signed it, unless the system trusts them.")
+    ] = None,
+    client_ca_file: Annotated[
+        str | None, _file("Demand a certificate that this authority signed.")
+    ] = None,
     allow_store: Annotated[
         list[str] | None,
         typer.Option(metavar="URL", help="Another store that specs may name; may be repeated."),
@@ -79,14 +90,12 @@ def up(
     from ..runtime.security import Security, is_loopback
 
     folder = _folder(dir)
-    if auth_keys_file == "":  # As from an unset shell variable.
-        raise typer.BadParameter("it is empty", param_hint="--auth-keys-file")
     security = Security(
         auth_keys_file=auth_keys_file or "",
-        cert_file=cert_file,
-        cert_key_file=cert_key_file,
-        trusted_ca_file=trusted_ca_file,
-        client_ca_file=client_ca_file,
+        cert_file=cert_file or "",
+        cert_key_file=cert_key_file or "",
+        trusted_ca_file=trusted_ca_file or "",
+        client_ca_file=client_ca_file or "",
         allowed_stores=tuple(allow_store or ()),
         insecure=insecure,
     )
@@ -102,8 +111,11 @@ def up(
     started = launch.start(folder, request)
     found = _status(started.run.address, folder)
     _show(found, as_json)
-    if (layout := folder.layout()) and not (is_loopback(layout.host) or layout.security.tls):
-        _warn("without --cert-file, tokens and journals cross the network in the clear.")
+    if (layout := folder.layout()) and not is_loopback(layout.host):
+        if not layout.security.tls:
+            _warn("without --cert-file, tokens and journals cross the network in the clear.")
+        if layout.security.keys().admit_anyone and not layout.security.client_ca_file:
+            _warn(f"anyone who can reach {layout.host} can read and delete every journal.")
     if len(found.brokers) == 1:
         _warn("with one broker, a journal takes appends only if its spec says `replication: 1`.")
     if dir is not None and not as_json:

@@ -82,6 +82,10 @@ async def verify(client: AsyncClient, selector: str, as_json: bool) -> None:
     else:
         rows = [tuple(map(str, finding)) for finding in findings]
         print(table([("JOURNAL", "BEGIN", "END", "STATE", "DETAIL"), *rows]), end="")
+    if any(finding.state == "unaccounted" for finding in findings):
+        warn(
+            "the start of a journal has no file and no marker: check that it was pruned on purpose"
+        )
     if faults := sum(finding.state in FAULTS for finding in findings):
         raise DamagedError(
             f"{faults} range(s) are damaged or missing: restore their files from a copy. "
@@ -116,10 +120,14 @@ async def _examine(client: AsyncClient, name: str) -> list[Finding]:
 
 def _without_files(name: str, extent: Extent) -> Iterator[Finding]:
     inventory = Inventory(extent.stored, extent.markers)
-    # Gazette prunes without a marker, so nothing is claimed of what precedes the first sign.
+    # Gazette prunes without a marker, so what precedes the first sign may not be a fault.
     offset = min(
         [f.begin for f in extent.stored[:1]] + [m.begin for m in extent.markers], default=0
     )
+    if offset:
+        ours = any(marker.kind == "start" for marker in extent.markers)
+        cause = "before Tidings took it over" if ours else "pruned by another, or in another store"
+        yield Finding(name, 0, offset, "unaccounted", cause)
     for begin, end in [*((f.begin, f.end) for f in extent.stored), (extent.head, extent.head)]:
         while offset < begin:
             marker = inventory.marker_at(offset)

@@ -37,7 +37,7 @@ class BucketDirectory:
         self._copies: dict[Entry, JournalSpec] = {}
 
     async def list(self, selector: Selector) -> Listing:
-        specs = sorted(await asyncio.to_thread(self._specs), key=lambda spec: spec.name)
+        specs = sorted(await asyncio.to_thread(self._specs, selector), key=lambda spec: spec.name)
         # The store may have another URL here than for its brokers, or be a copy of theirs.
         here = (replace(s, fragment=replace(s.fragment, stores=(self._store,))) for s in specs)
         chosen = (spec for spec in here if selector.matches(spec.all_labels))
@@ -61,10 +61,24 @@ class BucketDirectory:
     async def close(self) -> None:
         """A store's connections belong to the process."""
 
-    def _specs(self) -> Sequence[JournalSpec]:
+    def _specs(self, selector: Selector) -> Sequence[JournalSpec]:
+        """A journal with no copy has no labels, so only a selector of names can want it."""
+        copied = self._copied()
+        if any(term.name != "name" for term in selector.include):
+            return copied
+        names = {spec.name for spec in copied}
+        prefixes = {
+            term.value for term in selector.include if term.prefix or term.value not in names
+        }
+        found = (
+            name
+            for prefix in (prefixes if selector.include else {""})
+            for name in scan_names(self._store, prefix)
+        )
+        return [*copied, *map(JournalSpec, set(found) - names)]
+
+    def _copied(self) -> Sequence[JournalSpec]:
         entries, known = list_copies(self._store), self._copies
-        if not entries:
-            return [JournalSpec(name) for name in set(scan_names(self._store))]
         with ThreadPoolExecutor(READS_AT_ONCE_MAX) as threads:
             specs = [*threads.map(lambda e: known.get(e) or read_copy(self._store, e.key), entries)]
         pairs = zip(entries, specs, strict=True)

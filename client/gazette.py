@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
 from typing import Final
 
@@ -72,7 +72,10 @@ class Gazette:
 
                 _require_reachable(spec)
                 stores, cut, dry_run = spec.fragment.stores, request.cut, request.dry_run
-                files = await asyncio.to_thread(prune, stores, spec.name, cut, dry_run=dry_run)
+                # With no marker, since Gazette may use those offsets again.
+                files = await asyncio.to_thread(
+                    prune, stores, spec.name, cut, dry_run=dry_run, mark=False
+                )
                 return Stored(tuple(files))
         raise NotAllowedError(
             f"Gazette cannot be asked to flush {spec.name}: wait for its flush_interval"
@@ -96,7 +99,7 @@ class Gazette:
                 failure = UnavailableError(self._connection.pass_over(endpoint, error))
             except UnavailableError as error:
                 failure = error
-            if block and time.monotonic() - began >= WAITING_S:
+            if block and time.monotonic() - began >= min(WAITING_S, self._router.timeout_s):
                 backoff.reset()
             if offset < stop:
                 await backoff.after(failure)
@@ -112,8 +115,10 @@ class Gazette:
         gathered = bytearray()
         file: Fragment | None = None
         try:
-            async for reply in call:
+            while isinstance(reply := await self._next(call.read(), endpoint), pb.ReadResponse):
                 if reply.status in (pb.SUSPENDED, pb.OFFSET_NOT_YET_AVAILABLE):
+                    if not reply.write_head and (end := await self._suspended_at(name)) > offset:
+                        raise GapError.at(name, offset, end, "are missing from its store")
                     await asyncio.sleep(SUSPENDED_POLL_S if block else 0)
                     return
                 if reply.status != pb.OK:
@@ -137,6 +142,14 @@ class Gazette:
         finally:
             call.cancel()
 
+    async def _next(self, reply: Awaitable[object], endpoint: str) -> object:
+        """Gazette allows few pings, so a paused broker looks like an idle journal."""
+        try:
+            return await asyncio.wait_for(reply, self._router.timeout_s)
+        except TimeoutError:
+            self._connection.leave(endpoint)
+            raise UnavailableError(f"the broker at {endpoint} does not answer") from None
+
     async def _head(self, name: str) -> int:
         request = pb.ReadRequest(journal=name, offset=-1, metadata_only=True)
 
@@ -148,12 +161,14 @@ class Gazette:
         # A read does not wait until a new replica has listed its store, but this does.
         await self._page(pb.FragmentsRequest(journal=name, page_limit=1))
         for reply in await self._connection.retry(attempt):
-            if reply.status == pb.SUSPENDED:
-                return (await self._router.resolve(name, 0))[0].suspended_at or 0
-            if reply.status not in (pb.OK, pb.OFFSET_NOT_YET_AVAILABLE):
+            if reply.status not in (pb.OK, pb.OFFSET_NOT_YET_AVAILABLE, pb.SUSPENDED):
                 raise error_of(name, reply.status)
-            return reply.write_head
+            return reply.write_head or await self._suspended_at(name)
         raise UnavailableError(f"the replicas of {name} are changing")
+
+    async def _suspended_at(self, name: str) -> int:
+        """Of a suspended journal with no files, only its spec knows the head."""
+        return (await self._router.resolve(name, 0))[0].suspended_at or 0
 
     async def _survey(self, spec: JournalSpec, sign_s: float) -> Stored:
         request = pb.FragmentsRequest(journal=spec.name)

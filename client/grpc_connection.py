@@ -145,7 +145,7 @@ class Connection:
             raise kind(details) from None
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             raise InvalidError(f"{endpoint} is not a broker: check the address") from None
-        if error.code() not in _RETRIED:
+        if error.code() not in _RETRIED and "Concurrent RPC limit" not in details:
             raise TidingsError(f"the broker at {endpoint} failed: {details}") from None
         self.leave(endpoint)
         why = next((why for sign, why in _STRANGERS.items() if sign in details), details)

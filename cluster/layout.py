@@ -91,6 +91,8 @@ def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layo
         layout.security = request.security.absolute()
         if before and not layout.security.insecure:
             _check_no_weaker(before.security, layout.security)
+    elif before and layout.host != before.host:  # Going without keys there is a new decision.
+        layout.security = msgspec.structs.replace(layout.security, insecure=False)
     layout.security.check(layout.host)
     count = request.brokers or len(layout.brokers) or BROKERS_DEFAULT
     if count < len(layout.brokers) and not layout.uploaded:

@@ -67,6 +67,8 @@ _RECIPES: Final = {
     "java": _Recipe(f"Java {JAVA_VERSION_MIN} or later", "openjdk 21.*", _usable_java),
     "jq": _Recipe("jq", "jq >=1.6", _usable_if_it_runs),
     "minio": _Recipe("the MinIO server", "minio-server >=2024", _usable_if_it_runs),
+    "postgres": _Recipe("the PostgreSQL server", "postgresql >=14", _usable_if_it_runs),
+    "valkey-server": _Recipe("the Valkey server", "valkey-server >=7", _usable_if_it_runs),
 }
 
 
@@ -77,7 +79,7 @@ def cache_directory() -> Path:
 
 
 def program(name: str) -> Path:
-    """The path of "etcd", "java", "jq" or "minio": from PATH if fit for use, else from the cache.
+    """The path of a program such as "etcd": from PATH if fit for use, else from the cache.
 
     The first call on a machine may download it. Java's home is the path's `parents[1]`.
     """

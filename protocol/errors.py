@@ -92,6 +92,10 @@ class RegisterMismatchError(RefusedError):
         self.registers = registers
 
 
+class RegistersFullError(RefusedError, InvalidError):
+    """The append would take the journal's registers past their limit."""
+
+
 class GapError(TidingsError):
     """The bytes at the offset read were pruned or lost. The journal goes on at `resume`."""
 

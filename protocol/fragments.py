@@ -18,6 +18,7 @@ from .specs import Codec
 
 OFFSET_MAX: Final = (1 << 63) - 1
 MARKER_VERSION: Final = 1
+ORPHANS: Final = "_tidings/orphans/"  # For bytes that etcd has no record of.
 
 EXTENSIONS: Final = {
     Codec.NONE: ".raw",

@@ -50,7 +50,8 @@ class Tls(msgspec.Struct, frozen=True):
         if bool(self.cert_file) != bool(self.key_file):
             raise InvalidError("a certificate and its key go together: give both files")
         if self.cert_file:
-            with _using(f"the certificate {self.cert_file} with the key {self.key_file}"):
+            # The key's path is left out, since it may be the key itself.
+            with _using(f"the certificate {self.cert_file} with its key"):
                 context.load_cert_chain(self.cert_file, self.key_file, password=b"")
         if self.ca_file:
             with _using(f"the authorities in {self.ca_file}"):

@@ -1,11 +1,14 @@
 """Copies of specs in a store, so that it describes itself to a reader with no cluster."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Final
 
+from msgspec.structs import replace
+
 from ..protocol.errors import InvalidError, NotFoundError
-from ..protocol.fragments import object_name, parse_key
+from ..protocol.fragments import Fragment, object_name, parse_key
 from ..protocol.names import RESERVED_FOLDER
 from ..protocol.specs import SPEC_BYTES_MAX, JournalSpec, decode_spec, encode_spec, within
 from .interface import Entry
@@ -35,11 +38,39 @@ def read_copy(store: str, key: str) -> JournalSpec:
     return spec
 
 
-def scan_names(store: str) -> Iterator[str]:
-    """The journal of each fragment, for a store with no copies, such as one that Gazette wrote."""
-    for entry in open_store(store).list(""):
+def scan_names(store: str, prefix: str = "") -> Iterator[str]:
+    """The journals that have files, among which are those that Gazette wrote."""
+    found: dict[str, list[Fragment]] = {}
+    # From above any `key=value` folder, since only its siblings tell whether that is a journal.
+    for entry in open_store(store).list(prefix.partition("=")[0]):
         levels = entry.key.split("/")[:-1]
         depth = next((at for at, level in enumerate(levels) if at and "=" in level), len(levels))
         name = "/".join(levels[:depth])
-        if name and levels[0] != RESERVED_FOLDER and parse_key(name, entry.key):
-            yield name
+        if name and levels[0] != RESERVED_FOLDER and (file := parse_key(name, entry.key)):
+            found.setdefault(name, []).append(file)
+    for name, files in found.items():
+        yield from _journals_among(name, files)
+
+
+def _journals_among(name: str, files: Sequence[Fragment]) -> Iterator[str]:
+    """Folders such as `pivot=00` are journals, and no postfix, if their files cannot be one's."""
+    if not all(file.postfix for file in files) or not _conflict(files):
+        yield name
+        return
+    folders: dict[str, list[Fragment]] = {}
+    for file in files:
+        level, _, rest = file.postfix.partition("/")
+        folders.setdefault(level, []).append(replace(file, postfix=rest))
+    for level, inner in folders.items():
+        yield from _journals_among(f"{name}/{level}", inner)
+
+
+def _conflict(files: Sequence[Fragment]) -> bool:
+    """Replicas of one journal may upload overlapping files, but from the same first offset."""
+    ordered = sorted(files, key=lambda file: (file.begin, file.end))
+    for one, other in pairwise(ordered):
+        same_range = (one.begin, one.end) == (other.begin, other.end)
+        contradict = one.sha1 != other.sha1 and (same_range or other.begin == 0)
+        if one.postfix != other.postfix and (contradict or one.begin < other.begin < one.end):
+            return True
+    return False

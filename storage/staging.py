@@ -6,11 +6,11 @@ Every call blocks.
 import hashlib
 import io
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, cast
 
 from ..protocol.epochs import Staged, Target
-from ..protocol.fragments import Fragment, object_name
+from ..protocol.fragments import ORPHANS, Fragment, object_name
 from .codecs import Bytes, compress, content_encoding, in_blocks
 from .stores import copy_object, open_store
 
@@ -59,9 +59,12 @@ def abandoned(store: str, journal: str, before: float) -> list[str]:
     return [entry.key for entry in entries if entry.mod_time < before]
 
 
-def delete_keys(store: str, keys: Collection[str]) -> None:
-    for key in keys:
-        open_store(store).delete(key)
+def set_aside(store: str, key: str) -> str:
+    """Move a file that no ledger names. If etcd was lost, it may be an append's only copy."""
+    kept = ORPHANS + key.removeprefix("_tidings/")
+    copy_object(store, key, kept)
+    open_store(store).delete(key)
+    return kept
 
 
 class _Pieces(io.RawIOBase):

@@ -8,31 +8,11 @@ import msgspec
 import pytest
 
 from tests.etcd_server import EtcdServer
-from tidings.broker.replica_service import ReplicaService
 from tidings.broker.service import BrokerService
 from tidings.client.core import AsyncClient
 from tidings.runtime.loop import LoopThread
 from tidings.runtime.settings import Settings
-
-
-class InProcessSpawner:
-    def __init__(self, settings):
-        self.settings = settings
-        self.running = {}
-
-    async def start(self, slot, journal=""):
-        service = ReplicaService(self.settings, slot, journal)
-        process = await service.start()
-        self.running[process.id] = service, asyncio.create_task(service.run())
-        return process
-
-    async def kill(self, process):
-        await self.end(process.id)
-
-    async def end(self, process_id):
-        if found := self.running.pop(process_id, None):
-            found[1].cancel()
-            await asyncio.wait([found[1]])
+from tidings.testing.servers import InProcessSpawner
 
 
 class Brokers:

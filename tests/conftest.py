@@ -8,10 +8,15 @@ import tempfile
 
 import pytest
 
-import tidings
 from tests.environment import isolate
 
-pytest_plugins = ["tests.etcd_server", "tests.s3_server", "tests.brokers", "tests.installations"]
+pytest_plugins = [
+    "tests.etcd_server",
+    "tests.s3_server",
+    "tests.brokers",
+    "tidings.testing.fixtures",
+    "tests.installations",
+]
 
 TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
 
@@ -62,10 +67,9 @@ def run_tidings(*args, input=None, env=None, cwd=None, timeout=120):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(tidings_cluster):
     """One local cluster for all tests. Use unique names, and leave its brokers running."""
-    with tidings.local() as started:
-        yield started
+    return tidings_cluster
 
 
 @pytest.fixture

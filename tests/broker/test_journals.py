@@ -250,3 +250,12 @@ def test_the_blocking_client(brokers):
         assert client.append("test/blocking", b"abc").end == client.flush("test/blocking") == 3
         assert next(client.read("test/blocking", 1, block=True)).content == b"bc"
         assert [chunk.content for chunk in client.read("test/blocking")] == [b"abc"]
+
+
+async def test_registers_past_their_limit_fail_only_their_own_append(client):
+    name = await create(client)
+    large = tuple((f"name-{number}", "v" * 1000) for number in range(5))
+    refused = client.start_append(name, b"no", Terms(union=large))
+    assert (await client.start_append(name, b"yes")).begin == 0
+    with pytest.raises(InvalidError, match="clear some"):
+        await refused

@@ -17,6 +17,7 @@ from tidings.broker import intake
 from tidings.client import core
 from tidings.protocol.epochs import Target
 from tidings.protocol.errors import (
+    DamagedError,
     GapError,
     InvalidError,
     NotAllowedError,
@@ -144,12 +145,19 @@ async def test_a_file_that_cannot_be_read_again_is_refused(client):
                 await client.append_file("any/journal", file)
 
 
-async def test_one_that_is_lost_before_it_is_placed_is_named_and_can_be_given_up(client, brokers):
+async def test_one_that_is_lost_before_it_is_placed_is_named_and_can_be_given_up(
+    client, brokers, monkeypatch
+):
     name = await create(client)
     staged = staging.stage(name, Target(brokers.store, Codec.NONE, ""), [b"lost"])
     staging.discard(staged)
-    await client.graft(name, staged, Terms())
-    await client.append(name, b"kept")
+    with pytest.raises(DamagedError, match="nothing was written"):
+        await client.graft(name, staged, Terms())
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "is_staged", lambda _: True)
+        await client.graft(name, staged, Terms())
+    await client.graft(name, staging.stage(name, staged.target, [b"kept"]), Terms())
+    assert await read_all(client, name, 4) == b"kept"
     client._router.timeout_s = 0.5
     with pytest.raises(StoreError, match=r"is gone from the store.*reset-head"):
         await client.flush(name)
@@ -160,9 +168,10 @@ async def test_one_that_is_lost_before_it_is_placed_is_named_and_can_be_given_up
     assert await read_all(client, name, 4) == b"kept"
 
 
-async def test_what_was_never_committed_is_deleted_after_a_day(client, tmp_path):
+async def test_what_was_never_committed_is_set_aside_after_a_day(client, tmp_path):
     store, name = tmp_path.as_uri() + "/", f"test/{tmp_path.name}"
     old, new = (staging.stage(name, Target(store, Codec.NONE, ""), [b"x"]) for _ in range(2))
     os.utime(tmp_path / old.key, (0, 0))
     await client.apply(JournalSpec(name, fragment=FragmentSpec(stores=(store,))))
     await until(lambda: staged_keys(store, name) == [new.key])
+    assert (tmp_path / old.key.replace("/staged/", "/orphans/staged/")).read_bytes() == b"x"

@@ -14,10 +14,13 @@ import aiohttp
 import grpc
 import jwt
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.broker.support import read_all, route_of
+from tests.broker.support import read_all, route_of, until
 from tests.broker.test_grpc_door import END
 from tests.brokers import run_brokers
+from tidings.broker import grpc_limits
 from tidings.client.core import AsyncClient
 from tidings.cluster.certificates import issue
 from tidings.protocol import frames
@@ -411,7 +414,43 @@ def test_bad_files_are_named_and_never_repeated(tmp_path, guarded):
         with pytest.raises(InvalidError, match="new-key") as refusal:
             Security(auth_keys_file=str(bad)).check("127.0.0.1")
         assert "hunter2" not in str(refusal.value)
-    for files in ((str(bad), other.key_file), (guarded.tls.cert_file, other.key_file)):
-        with pytest.raises(InvalidError, match="Give PEM files"):
+    for files in (
+        (str(bad), other.key_file),
+        (guarded.tls.cert_file, other.key_file),
+        (other.cert_file, "hunter2"),
+    ):
+        with pytest.raises(InvalidError, match="Give PEM files") as refusal:
             Security(cert_file=files[0], cert_key_file=files[1]).check("127.0.0.1")
+        assert "hunter2" not in str(refusal.value)
     assert "hunter2" not in repr(Credentials(auth_token="hunter2"))
+
+
+async def test_callers_with_no_token_cannot_take_every_call(guarded, operator, monkeypatch):
+    monkeypatch.setattr(grpc_limits, "ANONYMOUS_CALLS_MAX", 5)
+    endpoint = guarded.brokers.address.split(",")[0]
+    async with grpc.aio.secure_channel(endpoint, guarded.tls.grpc_client()) as channel:
+
+        async def watch():
+            call = HealthStub(channel).Watch(HealthCheckRequest())
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                return await call.read() and call
+
+        watches = [await watch() for _ in range(6)]
+        assert [bool(each) for each in watches] == [*5 * [True], False]
+        await operator.list()
+        watches[0].cancel()
+        await until(watch)
+
+
+async def test_reading_gives_no_url_of_a_write_only_journal_and_writes_no_folder(
+    guarded, operator, pair
+):
+    mine, _, scope = pair
+    await operator.apply(make_spec(mine, labels={"owner": mine}, flags="O_WRONLY"))
+    async with guarded.connect(Right.READ, scope) as reader:
+        with pytest.raises(NotAllowedError, match="write-only"):
+            await reader.extent(mine, sign_s=60)
+        with pytest.raises(TokenError, match="no selector"):
+            await reader.directory.check_store(guarded.brokers.store, "any/folder/")
+    with pytest.raises(InvalidError, match="own names"):
+        await operator.directory.check_store(guarded.brokers.store, "_tidings/markers/x/")

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from msgspec.structs import force_setattr
 from typer.testing import CliRunner
 
 from tidings.cli.main import app
@@ -75,3 +76,8 @@ def test_keys_are_remembered_and_not_dropped_by_accident(keys, tmp_path):
         check_running(folder, before, wider)
     opened = plan_layout(folder, before, Request(security=Security(insecure=True)))
     assert not opened.security.auth_keys_file
+    elsewhere = Request()
+    force_setattr(elsewhere, "host", "192.0.2.1")  # This machine could not listen there.
+    with pytest.raises(InvalidError, match="--insecure"):
+        plan_layout(folder, opened, elsewhere)
+    assert tidings("up", "--dir", tmp_path, "--client-ca-file", "").exit_code == 2

@@ -103,3 +103,19 @@ async def test_a_store_without_specs_is_searched_for_journals(bucket, store_url)
     with pytest.raises(GapError, match="before its first file") as gap:
         await read_all(bucket, "old/a")
     assert await read_all(bucket, "old/a", gap.value.resume) == b"overlapping"
+
+
+async def test_gazettes_journals_that_look_like_postfixes_are_told_apart(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    for name, begin, content, postfix in (
+        ("topic/pivot=00", 0, b"AAAAAAAA", "date=1"),
+        ("topic/pivot=00", 8, b"aa", "date=2"),
+        ("topic/pivot=01", 0, b"BBBB", "date=1"),
+        ("whole", 0, b"CC", "date=1"),
+        ("whole", 2, b"DD", "date=1"),
+        ("whole", 2, b"DDEE", "date=2"),
+    ):
+        write_fragment(store, name, begin, begin + len(content), [content], Codec.NONE, postfix)
+    async with AsyncClient.connect(store) as client:
+        found = {each.name: await read_all(client, each.name) for each in await client.list()}
+    assert found == {"topic/pivot=00": b"AAAAAAAAaa", "topic/pivot=01": b"BBBB", "whole": b"CCDDEE"}

@@ -37,7 +37,9 @@ def test_only_whole_files_go_and_their_markers_join(stores):
     assert len(list_files(stores, f"{NAME}/other")) == 1
 
 
-def test_an_interrupted_prune_hides_its_files_and_the_next_deletes_them(stores, monkeypatch):
+def test_an_interrupted_prune_hides_its_files_and_only_its_own_cut_deletes_them(
+    stores, monkeypatch
+):
     def refuse(key):
         raise StoreError("denied")
 
@@ -47,6 +49,9 @@ def test_an_interrupted_prune_hides_its_files_and_the_next_deletes_them(stores, 
             prune(stores, NAME, Cut(0, 20), dry_run=False)
     assert begins(take_inventory(stores, NAME).fragments) == [20, 30, 40]
     assert prune(stores, NAME, Cut(stored_before=0), dry_run=False) == []
+    assert len(list_files(stores, NAME)) == 5
+    for dry_run in (True, False):
+        assert begins(prune(stores, NAME, Cut(0, 20), dry_run=dry_run)) == [0, 10]
     assert begins(list_files(stores, NAME)) == [20, 30, 40]
 
 

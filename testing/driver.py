@@ -1,0 +1,123 @@
+"""Runs a consumer on lists of messages, as a shard would, but with no cluster."""
+
+import hashlib
+import secrets
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from ..client.committed import Batch, Position
+from ..consumer.api import Consumer
+from ..consumer.queries import Query
+from ..consumer.runner import ConsumerError, Runner
+from ..consumer.shape import check_params, shape_of
+from ..consumer.store import LoggedSession
+from ..consumer.txn import Outputs
+from ..protocol.errors import NotFoundError
+from ..protocol.framing import framing_for
+from ..protocol.labels import Selector
+from ..protocol.spec_fields import make_spec
+from ..protocol.specs import JournalSpec
+from ..protocol.uuids import Flag, Producer
+
+
+class Driver:
+    """Messages, state and outputs pass through the same encodings as in a cluster.
+
+    `journals` gives spec fields, such as a `schema`, by a source's name or an output's selector.
+    """
+
+    def __init__(
+        self,
+        consumer: type[Consumer[Any]],
+        params: Mapping[str, Any] | None = None,
+        *,
+        journals: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        self.published: dict[str, list[Any]] = defaultdict(list)  # Committed ones, by selector.
+        self._shape, self._journals = shape_of(consumer), journals or {}
+        self._producer = Producer.new()
+        self._selectors: dict[str, str] = {}  # By the name of its one journal.
+        check_params(self._shape, params or {})
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tidings-test-")))
+            # As in a shard, and so that async methods work beneath an async test.
+            self._thread = stack.enter_context(ThreadPoolExecutor(1, "consume"))
+            arguments = ("test/input", self._shape, params or {}, Outputs(self._find))
+            self._runner = self._call(Runner, *arguments)
+            stack.callback(self._call, self._runner.close)
+            session = self._call(self._runner.open_store, f"test/{secrets.token_hex(8)}", folder)
+            self._snapshot = self._call(session.snapshot)
+            self._call(self._transact, self._runner.run_open)
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def consume(self, messages: Iterable[object], source: str = "input") -> None:
+        """One transaction. If the consumer raises, it is rolled back and that is raised here."""
+        spec = make_spec(source, **self._journals.get(source, {}))
+        framing, listed = framing_for(spec), list(messages)
+        if not listed:
+            return
+        uuids = self._producer.stamp(len(listed), Flag.OUTSIDE_TXN, time.time_ns())
+        records = framing.split(framing.stamp(framing.encode(listed), uuids), 0)
+        batch = Batch(source, records.content, records.offsets, records.end, Position)
+        self._run(lambda: self._runner.consume(spec, batch, (), ""))
+
+    def tick(self) -> None:
+        """Run `on_tick` now. No clock does."""
+        self._run(self._runner.run_tick)
+
+    def query(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method not in self._shape.queries:
+            raise NotFoundError(f"there is no query {method!r}: mark it with @tidings.query")
+        query = Query(self._runner.consumer, self._snapshot, self._shape.values)
+        return query.call(method, args, kwargs)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        if not self._runner.is_open:
+            self._call(self._transact, self._runner.run_open)
+        self._call(self._transact, work)
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self._thread.submit(function, *arguments).result()
+        except ConsumerError as error:
+            cause = error.__cause__
+        assert cause is not None
+        raise cause
+
+    def _transact(self, work: Callable[[], None]) -> None:
+        runner = self._runner
+        try:
+            work()
+            effects = runner.finish()
+        except Exception:
+            runner.roll_back()
+            raise
+        runner.session.commit(effects.changes, b"test")
+        if isinstance(runner.session, LoggedSession):
+            runner.session.take_writes()
+        self._snapshot = runner.session.snapshot()
+        for write in effects.outputs:
+            uuids = self._producer.stamp(len(write.draft.slots), Flag.OUTSIDE_TXN, time.time_ns())
+            content = write.framing.stamp(write.draft, uuids)
+            self.published[self._selectors[write.journal]] += write.framing.decode(content)
+
+    def _find(self, selector: str) -> list[JournalSpec]:
+        Selector.parse(selector)
+        name = f"output/{hashlib.sha256(selector.encode()).hexdigest()}"
+        self._selectors[name] = selector
+        return [make_spec(name, **self._journals.get(selector, {}))]

@@ -1,0 +1,185 @@
+"""What a shard does with bad input, ticks, several sources and the times of its transactions."""
+
+import asyncio
+import base64
+
+import pytest
+from msgspec.structs import replace
+
+import tidings
+from tests.broker.support import until
+from tests.consumer.apps import Line, WordCount
+from tests.consumer.test_runtime import WAIT_S, ask, shard  # noqa: F401
+from tidings.client.committed import decode_batch, read_committed
+from tidings.consumer.specs import Options, Skip
+from tidings.protocol.fragments import Cut
+from tidings.protocol.specs import JournalSpec
+
+
+@pytest.fixture
+def one(shard):  # noqa: F811
+    return shard
+
+
+async def append(one, content, journal=None):
+    name = journal or one.source.name
+    appended = await one.client.append(name, content)
+    one.written = {**one.written, name: appended.end}
+    return appended.begin
+
+
+async def stop_of(replica):
+    assert await replica.until(lambda: replica.health.stop, WAIT_S), replica.health
+    return replica.health.stop
+
+
+async def restart(one, replica, consumer=WordCount, **fields):
+    await one.kill(replica)
+    one.spec = replace(one.spec, **fields)
+    return one.start(consumer)
+
+
+async def outputs(one):
+    batches = [batch async for batch in read_committed(one.client, one.output)]
+    return [each for batch in batches for each in decode_batch(one.output, batch)]
+
+
+async def test_each_bad_record_stops_the_shard_until_it_is_named(one):
+    lines = [
+        b'{"text":"a"}\n',
+        b"not json\n",
+        b'{"text":"b"}\n',
+        b'{"text":7}\n',
+        b'{"text":"c"}\n',
+    ]
+    offsets = [await append(one, line) for line in lines]
+    replica = one.start()
+    first = await stop_of(replica)
+    assert first == Skip(one.source.name, offsets[1])
+    assert f"tidings shards skip {one.spec.id} {offsets[1]}" in replica.health.error
+
+    replica = await restart(one, replica, skips=(first,))
+    second = await stop_of(replica)
+    assert (second.offset, await ask(replica, "counts")) == (offsets[3], {"a": 1, "b": 1})
+    replica = await restart(one, replica, skips=(first, second))
+    assert await one.counts(replica) == {"a": 1, "b": 1, "c": 1}
+
+
+async def test_a_record_on_which_consume_raises_can_be_skipped(one):
+    poison = await append(one, b'{"text":"no","unless":"/absent"}\n{"text":"yes"}\n')
+    one.spec = replace(one.spec, skips=(Skip(one.source.name, poison),))
+    assert await one.counts(one.start()) == {"yes": 1}
+
+
+async def test_a_gap_is_passed_only_once_it_is_named(one):
+    await one.publish([Line("pruned")])
+    end = await one.client.flush(one.source.name)
+    await one.client.prune(one.source.name, Cut())
+    await one.publish([Line("kept")])
+    await until(lambda: is_a_gap(one))
+
+    one.spec = replace(one.spec, skips=(Skip(one.source.name, 0),))  # A record is not the gap.
+    replica = one.start()
+    gap = await stop_of(replica)
+    assert gap == Skip(one.source.name, 0, end)
+    replica = await restart(one, replica, skips=(gap,))
+    assert await one.counts(replica) == {"kept": 1}
+    assert await one.counts(await restart(one, replica, skips=())) == {"kept": 1}
+
+
+async def is_a_gap(one):
+    try:
+        return not [chunk async for chunk in one.client.read(one.source.name)]
+    except tidings.errors.GapError:
+        return True
+
+
+async def test_a_dead_letter_is_sent_once_though_its_batch_is_retried(one, tmp_path):
+    gate = tmp_path / "gate"
+    bad = await append(one, b'\xff junk\n{"text":"good","unless":"%s"}\n' % bytes(gate))
+    one.spec = replace(one.spec, options=Options(dead_letters=f"name={one.output.name}"))
+    replica = one.start()
+    assert await replica.until(lambda: replica.health.error, WAIT_S)
+    gate.touch()
+    await until(lambda: not replica.health.error)
+    assert await one.counts(replica) == {"good": 1}
+    assert await one.counts(await restart(one, replica)) == {"good": 1}
+    (letter,) = await outputs(one)
+    assert (letter["journal"], letter["offset"]) == (one.source.name, bad)
+    assert (base64.b64decode(letter["record"]), letter["size"]) == (b"\xff junk\n", 7)
+    assert letter["error"]
+
+
+class Expiring(WordCount):
+    tick_s = 0.01
+    ticks = 0
+
+    def on_tick(self, txn):
+        Expiring.ticks += 1
+        for word in list(txn.state):
+            del txn.state[word]
+            txn.publish(f"from={txn.shard.partition('/')[0]}", [{"expired": word}])
+
+
+async def test_ticks_commit_with_no_input_and_an_idle_one_writes_nothing(one):
+    replica = one.start(Expiring)
+    await one.publish([Line("word")])
+    assert await until(lambda: outputs(one)) == [{"expired": "word"}]
+
+    async def is_empty():
+        return not await ask(replica, "counts")
+
+    await until(is_empty)
+    head, ticks = await one.client.head(one.spec.log), Expiring.ticks
+    await until(lambda: Expiring.ticks > ticks + 10)
+    assert await one.client.head(one.spec.log) == head
+
+
+async def test_a_failing_hook_is_reported_and_outlived(one, tmp_path):
+    class Moody(WordCount):
+        tick_s = 0.01
+
+        def on_open(self, txn):
+            txn.state["opened"] = len((tmp_path / "open").read_text())
+
+        def on_tick(self, txn):
+            (tmp_path / "tick").read_text()
+
+    replica = one.start(Moody)
+    for hook in ("open", "tick"):
+        assert await replica.until(lambda h=hook: f"on_{h} raised" in replica.health.error, WAIT_S)
+        assert (hook == "tick") == (replica._queries.consumer is not None)
+        (tmp_path / hook).write_text("x")
+    assert await replica.until(lambda: not replica.health.error, WAIT_S)
+    assert await one.counts(replica) == {"opened": 1}
+
+
+async def test_a_shard_joins_its_sources_from_where_each_is_to_start(one):
+    class Sources(WordCount):
+        def consume(self, txn, lines):
+            for line in lines:
+                txn.state[line.text] = txn.source
+
+    other = f"{one.source.name}-other"
+    await one.client.apply(JournalSpec(other))
+    await append(one, b'{"text":"too early"}\n', other)
+    start = await append(one, b'{"text":"right"}\n', other)
+    await append(one, b'{"text":"left"}\n')
+    one.spec = replace(one.spec, sources=(one.source.name, other), min_offsets={other: start})
+    assert await one.counts(one.start(Sources)) == {"left": one.source.name, "right": other}
+
+
+async def test_a_transaction_waits_its_least_time_for_more_input(one):
+    seen = []
+
+    class Watched(WordCount):
+        def consume(self, txn, lines):
+            seen.append(txn)
+
+    one.spec = replace(one.spec, options=Options(min_txn_s=3600, max_txn_s=3600))
+    replica = one.start(Watched)
+    for count in (1, 2, 3):
+        await one.publish([Line("word")])
+        await until(lambda count=count: len(seen) == count)
+        await asyncio.sleep(0.05)
+    assert (len(set(seen)), replica.progress()) == (1, {one.source.name: 0})

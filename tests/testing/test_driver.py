@@ -1,0 +1,117 @@
+"""The driver, and through it what a shard does with a consumer's methods."""
+
+import asyncio
+
+import msgspec
+import pyarrow as pa
+import pytest
+
+import tidings
+from tests.consumer.apps import Line, Relay, WordCount
+from tidings.consumer.runner import UndecodableError
+from tidings.protocol.errors import InvalidError, NotFoundError, QueryError
+from tidings.testing import Driver
+
+COUNT = {"type": "record", "name": "Count", "fields": [{"name": "n", "type": "long"}]}
+
+
+def test_a_failure_is_raised_and_takes_its_state_and_outputs_along():
+    with Driver(Relay) as driver:
+        driver.consume([Line("to be")])
+        with pytest.raises(LookupError, match="no file"):
+            driver.consume([Line("or not"), Line("to be", unless="/absent")])
+        driver.consume([{"text": "be"}])
+        assert driver.query("counts") == {"be": 2, "to": 1}
+        assert [each["word"] for each in driver.published["from=test"]] == ["to", "be", "be"]
+
+
+def test_it_refuses_what_a_shard_would():
+    with Driver(WordCount) as driver:
+        with pytest.raises(UndecodableError, match="Expected `str`"):
+            driver.consume([{"text": 1}])
+        with pytest.raises(NotFoundError):
+            driver.query("counted")
+        with pytest.raises(QueryError, match="KeyError"):
+            driver.query("tally", "absent")
+    with pytest.raises(InvalidError, match="does not fit the parameters"):
+        Driver(WordCount, {"size": 1})
+
+
+class Gatherer(tidings.Consumer[dict]):
+    """Adds up in memory, and writes once for each transaction."""
+
+    def __init__(self, calls, scale=1):
+        self.calls, self.scale, self.sum = calls, scale, 0
+
+    async def on_open(self, txn):
+        self.loop = asyncio.get_running_loop()
+        self.calls.append("open")
+
+    async def consume(self, txn, messages):
+        assert asyncio.get_running_loop() is self.loop
+        for message in messages:
+            self.sum += message["n"] * self.scale
+        txn.state["source"] = txn.source
+
+    def before_commit(self, txn):
+        txn.state["sum"], self.sum = txn.state.get("sum", 0) + self.sum, 0
+
+    def on_tick(self, txn):
+        txn.publish("name=sums", [{"n": txn.state["sum"]}])
+
+    def on_close(self):
+        self.calls.append("close")
+
+    @tidings.query
+    def all(self, state):
+        return state
+
+
+async def test_hooks_run_in_order_and_a_failure_leaves_nothing_in_the_instance():
+    calls = []
+    with Driver(Gatherer, {"calls": calls, "scale": 10}) as driver:
+        driver.consume([{"n": 1}, {"n": 2}])
+        with pytest.raises(KeyError):
+            driver.consume([{"n": 100}, {}])
+        driver.consume([{"n": 3}], source="other")
+        driver.tick()
+        assert driver.query("all") == {"source": "other", "sum": 60}
+        assert driver.published == {"name=sums": [{"n": 60}]}
+    assert calls == ["open", "close", "open", "close"]
+
+
+class Columns(tidings.Consumer):
+    arrow_schema = pa.schema([("n", pa.int64()), ("tag", pa.string())])
+
+    def consume(self, txn, batch):
+        assert isinstance(batch, pa.RecordBatch)
+        txn.publish("name=copies", batch)
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": COUNT}], ids=["json", "avro"])
+def test_arrow_batches_go_in_and_out(fields):
+    with Driver(Columns, journals={"input": fields}) as driver:
+        driver.consume({"n": n} for n in range(3))
+        assert driver.published["name=copies"] == [{"n": n, "tag": None} for n in range(3)]
+
+
+def test_arrow_names_a_record_of_another_type_and_a_format_that_it_lacks():
+    csv = {"labels": {"content-type": "text/csv"}, "schema": "n"}
+    with Driver(Columns, journals={"rows": csv}) as driver:
+        with pytest.raises(UndecodableError, match=r"offset [1-9]"):
+            driver.consume([{"n": 1}, {"n": "one"}])
+        with pytest.raises(InvalidError, match="only from JSON lines and Avro"):
+            driver.consume([{"n": 1}], source="rows")
+
+
+def test_a_finished_transaction_cannot_be_used():
+    class Hoarder(tidings.Consumer[msgspec.Struct]):
+        def consume(self, txn, messages):
+            kept.append(txn)
+
+    kept = []
+    with Driver(Hoarder) as driver:
+        driver.consume([{}])
+        for use in (lambda txn: txn.db, lambda txn: txn.state.get(1), lambda txn: txn.batch):
+            with pytest.raises(InvalidError, match="has ended"):
+                use(kept[0])
