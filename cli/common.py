@@ -1,5 +1,7 @@
 """What every command shares: finding the cluster, and running a coroutine."""
 
+import os
+import sys
 from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
 
@@ -23,6 +25,11 @@ def find_address(address: str | None) -> str:
     from ..cluster import discovery
 
     return discovery.find_address(address)
+
+
+def discard_output() -> None:
+    """Once a pipe is closed. Python flushes again at exit, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -102,7 +102,7 @@ def append(
     ] = "-",
     framing: Annotated[
         Literal["none", "lines", "fixed"],
-        typer.Option("--framing", "-f", help="none is one atomic append of the bytes as they are."),
+        typer.Option("--framing", "-f", help="none is one atomic append of all the input."),
     ] = "none",
     mapping: Annotated[
         Literal["random", "modulo", "rendezvous", "direct"],
@@ -165,6 +165,9 @@ def read(
     committed: Annotated[
         bool, typer.Option("--committed", help="Only committed messages, each once.")
     ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Committed messages of any format, as JSON lines.")
+    ] = False,
     block: Annotated[
         bool, typer.Option("--block", "-b", help="Wait for more, and for new journals.")
     ] = False,
@@ -190,7 +193,7 @@ def read(
     _require(selector)
     from . import journals_read
 
-    reading = journals_read.Reading(committed, block, tail, from_s)
+    reading = journals_read.Reading(committed or as_json, block, tail, from_s, as_json)
     with journals_read.Output.opened(output, offsets, offsets_out) as out:
         _call(address, lambda client: journals_read.read(client, selector, reading, out))
 

@@ -4,20 +4,31 @@ import io
 import random
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from io import BufferedReader
 from typing import BinaryIO, Final, cast
 
 from ..client.blocking import Client
-from ..protocol.errors import NotAllowedError, TidingsError
+from ..protocol.errors import InvalidError, NotAllowedError, TidingsError
 from ..protocol.frames import LARGE_APPEND_BYTES_MAX
 from ..protocol.labels import label_value
 from ..protocol.routes import Journal
+from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, within
 from .journals_common import for_each, opened_input, tell, warn
-from .journals_input import Batch, Mapping, fixed_records, line_records, map_records, split_lines
+from .journals_input import (
+    Batch,
+    Mapping,
+    fitted,
+    fixed_records,
+    line_records,
+    map_records,
+    split_lines,
+)
 from .progress import progress
 
 BLOCK_BYTES: Final = 4 << 20
+FRAMINGS: Final = {JSON_LINES: "lines", CSV: "lines", PROTOBUF: "fixed", AVRO: "fixed"}
 
 Warn = Callable[[str], None]
 
@@ -34,10 +45,20 @@ def append(
                     f"flags, or leave it out with `name!={journal.name}`"
                 )
         names = [journal.name for journal in journals]
-        if framing == "none":
-            _append_whole(client, random.choice(names), file)
-            return
+        if whole := framing == "none":
+            journals = [random.choice(journals)]
         keyed, content_type = mapping != "random", _declared_type(journals)
+        fitting = FRAMINGS.get(content_type, framing)
+        if fitting == "none":
+            _append_whole(client, journals[0].name, file)
+            return
+        if not whole and framing != fitting:
+            raise InvalidError(
+                f"the journals hold {content_type}: give --framing {fitting}, or use "
+                "`journals load`, which converts files"
+            )
+        unit = "frame" if fitting == "fixed" else "line"
+        typed = {journal.spec.schema: journal.spec for journal in journals if journal.spec.schema}
 
         def read(label: str) -> Generator[bytes, None, None]:
             with progress(label, _size(file)) if file.seekable() else nullcontext() as advance:
@@ -48,14 +69,22 @@ def append(
 
         def batches(label: str, warn: Warn) -> Iterator[Batch]:
             blocks = stack.enter_context(closing(read(label)))
-            if framing == "fixed":
-                return fixed_records(blocks, keyed=keyed)
-            return line_records(
-                split_lines(blocks), content_type, warn, keyed=keyed, encoded=base64
-            )
+            if fitting == "fixed":
+                found = fixed_records(blocks, keyed=keyed)
+            else:
+                lines = split_lines(blocks)
+                found = line_records(lines, content_type, warn, keyed=keyed, encoded=base64)
+            for spec in typed.values() if content_type in FRAMINGS else ():
+                found = fitted(found, spec, unit)
+            return found
 
-        unit = "frame" if framing == "fixed" else "line"
-        _append_records(client, file, batches, names, mapping, unit)
+        if whole:
+            records = (b"".join(batch.records) for batch in batches("checking", warn))
+            with within("nothing was appended"):
+                kept = stack.enter_context(_kept(records))
+            _append_whole(client, journals[0].name, kept)
+        else:
+            _append_records(client, file, batches, names, mapping, unit)
 
 
 def _declared_type(journals: Sequence[Journal]) -> str:
@@ -67,14 +96,19 @@ def _declared_type(journals: Sequence[Journal]) -> str:
 def _append_whole(client: Client, name: str, file: BinaryIO) -> None:
     with ExitStack() as stack:
         if _size(file) is None:  # A pipe may be slow, and a retry has to read it again.
-            kept = stack.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES))
-            while kept.tell() <= LARGE_APPEND_BYTES_MAX and (block := file.read(BLOCK_BYTES)):
-                kept.write(block)
-            kept.seek(0)
-            file = cast(BinaryIO, kept)
+            file = stack.enter_context(_kept(iter(partial(file.read, BLOCK_BYTES), b"")))
         advance = stack.enter_context(progress(name, _size(file)))
         appended = client.append_file(name, cast(BinaryIO, _Watched(file, advance)))
     tell(f"{name}: appended offsets {appended.begin} to {appended.end}")
+
+
+@contextmanager
+def _kept(blocks: Iterator[bytes]) -> Iterator[BinaryIO]:
+    with tempfile.SpooledTemporaryFile(BLOCK_BYTES) as kept:
+        while kept.tell() <= LARGE_APPEND_BYTES_MAX and (block := next(blocks, b"")):
+            kept.write(block)
+        kept.seek(0)
+        yield cast(BinaryIO, kept)
 
 
 def _size(file: BinaryIO) -> int | None:

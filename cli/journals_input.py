@@ -13,12 +13,14 @@ from typing import Final, Literal, NamedTuple
 
 import msgspec
 
+from ..protocol.columns import parse_columns
 from ..protocol.errors import InvalidError
 from ..protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
+from ..protocol.framing import RecordError, framing_for
 from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
 from ..protocol.records import RECORD_BYTES_MAX
-from ..protocol.specs import CSV, JSON_LINES
+from ..protocol.specs import CSV, JSON_LINES, JournalSpec
 from ..protocol.yaml_tree import wide_encoding
 
 Mapping = Literal["random", "modulo", "rendezvous", "direct"]
@@ -32,6 +34,7 @@ class Batch(NamedTuple):
     records: list[bytes]
     keys: list[bytes]  # One for each record, or none.
     through: int  # The last line or frame that is in this batch or an earlier one.
+    ends: Sequence[int] = ()  # The last line or frame of each record.
 
 
 def split_lines(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
@@ -95,7 +98,7 @@ def line_records(
     key: bytes | None = None
     record = bytearray()  # A CSV record goes on over lines while it has an open quote.
     for lines in batches:
-        records, keys = [], []
+        records, keys, ends = [], [], []
         for line in lines:
             number += 1
             if keyed and key is None:
@@ -117,12 +120,13 @@ def line_records(
                 warn(f"line {number} is appended, but consumers will stop at it: {fault}")
                 kind = TEXT
             records.append(bytes(record))
+            ends.append(number)
             if key is not None:
                 keys.append(key)
             record.clear()
             key, through = None, number
         if records:
-            yield Batch(records, keys, through)
+            yield Batch(records, keys, through, ends)
     if record:
         start = number - record.count(b"\n") + 1
         raise InvalidError(f'line {start}: a quote is never closed: close it, or double it as ""')
@@ -157,7 +161,7 @@ def fixed_records(blocks: Iterable[bytes], *, keyed: bool) -> Iterator[Batch]:
     key: bytes | None = None
     for block in blocks:
         rest += block
-        records, keys, at = [], [], 0
+        records, keys, ends, at = [], [], [], 0
         while len(rest) - at >= FIXED_HEADER.size:
             magic, length = FIXED_HEADER.unpack_from(rest, at)
             if magic != FIXED_MAGIC:
@@ -174,14 +178,47 @@ def fixed_records(blocks: Iterable[bytes], *, keyed: bool) -> Iterator[Batch]:
                 key = frame[FIXED_HEADER.size :]
                 continue
             records.append(frame)
+            ends.append(number)
             if key is not None:
                 keys.append(key)
             key, through = None, number
         del rest[:at]
         if records:
-            yield Batch(records, keys, through)
+            yield Batch(records, keys, through, ends)
     if bytes(rest) not in (b"", b"\n") or key is not None:
         raise InvalidError(f"the input ends before frame {number + 1} does: give all of it")
+
+
+def fitted(batches: Iterable[Batch], spec: JournalSpec, unit: str) -> Iterator[Batch]:
+    """Refuse a record that would stop the journal's readers, and drop a CSV's header."""
+    columns = parse_columns(spec.schema) if spec.content_type == CSV else ()
+    first = True
+    for batch in batches:
+        if columns and _is_header(batch, columns, first):
+            batch = Batch(batch.records[1:], batch.keys[1:], batch.through, batch.ends[1:])
+        first = False
+        try:
+            messages = framing_for(spec).decode(b"".join(batch.records))
+            if columns and (header := dict(zip(columns, columns, strict=True))) in messages:
+                raise RecordError("it repeats the header", messages.index(header))
+        except RecordError as error:
+            raise InvalidError(
+                f"{unit} {batch.ends[error.index]}: {error}. Correct it, or use `journals load`, "
+                "which converts files"
+            ) from None
+        if batch.records:
+            yield batch
+
+
+def _is_header(batch: Batch, columns: tuple[str, ...], first: bool) -> bool:
+    cells = batch.records[0].decode(errors="replace").split(",")
+    given = [cell.strip().strip('"').casefold() for cell in cells]
+    wanted = [column.casefold() for column in columns]
+    if first and given != wanted and sorted(given) == sorted(wanted):
+        raise InvalidError(
+            f"line {batch.ends[0]} names the columns in another order: use `journals load`"
+        )
+    return first and given == wanted
 
 
 def _too_long(what: str) -> InvalidError:

@@ -8,16 +8,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Final, NamedTuple, Self
+from typing import Any, BinaryIO, Final, NamedTuple, Self
 
 import msgspec
 
-from ..client.committed import Position, read_committed
+from ..client.committed import Batch, Position, decode_batch, read_committed
 from ..client.core import AsyncClient
 from ..protocol.errors import GapError, InvalidError, NotFoundError
 from ..protocol.fragments import OFFSET_MAX
 from ..protocol.labels import Selector
 from ..protocol.routes import Journal
+from ..protocol.specs import PROTOBUF
 from .journals_common import warn
 
 OFFSETS_BYTES_MAX: Final = 64 << 20
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
     block: bool
     tail: bool
     from_s: int
+    as_json: bool = False
 
 
 class Output:
@@ -198,7 +200,17 @@ class _Reader:
         batches = read_committed(self._client, self._spec, self._position, block=block)
         async with aclosing(batches):
             async for batch in batches:
-                await self._output.write(self._name, batch.content, batch.position)
+                content = self._as_json(batch) if self._reading.as_json else batch.content
+                await self._output.write(self._name, content, batch.position)
+
+    def _as_json(self, batch: Batch) -> bytes:
+        messages = decode_batch(
+            self._spec, batch, dict if self._spec.content_type == PROTOBUF else Any
+        )
+        try:
+            return msgspec.json.Encoder().encode_lines(messages)
+        except TypeError as error:
+            raise InvalidError(f"journal {self._name}: {error}: leave out --json") from None
 
     async def _copy_bytes(self) -> None:
         while True:

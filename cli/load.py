@@ -33,6 +33,7 @@ from ..protocol.loose_values import ABSENT, AvroValues, ProtobufValues
 from ..protocol.names import quote
 from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 from ..storage.stores import open_store
+from .common import discard_output
 from .journals_common import opened_input
 from .load_input import Dialect, read_messages
 from .progress import progress
@@ -79,16 +80,23 @@ class Loader:
             ):
                 for _ in self._batches(file):
                     follow()
+        remedy = "run this again without them" if self._again else "run this again"
         for number, path in enumerate(paths):
-            with _reading(path, f"{number} file(s) before it are loaded: run this again") as file:
-                print(f"{path}: {self._load(Path(path).name, file)}", flush=True)
+            with _reading(path, f"{number} file(s) before it are loaded: {remedy}") as file:
+                outcome = self._load(Path(path).name, file)
+            try:
+                print(f"{path}: {outcome}", flush=True)
+            except BrokenPipeError:  # Nobody reads the report, but the files are still wanted.
+                discard_output()
 
     def _load(self, name: str, file: BufferedReader) -> str:
         name = name.encode(errors="replace").decode()
         identity = (name, hashlib.file_digest(file, "sha256").hexdigest(), self._selector)
         key = RECEIPTS + hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
         run, publisher = self._client.run, Publisher(self._client.core)
-        if receipt := self._receipt(key):
+        receipt = self._receipt(key)
+        # The selector may have come to mean other journals altogether.
+        if receipt and (not receipt.intents or any(s.name in receipt.intents for s in self._specs)):
             run(publisher.acknowledge(run(publisher.owed(receipt.intents))))
             if not self._again:
                 return f"already loaded, with {receipt.messages:,} messages"
@@ -104,7 +112,12 @@ class Loader:
             return "loaded meanwhile by another run"
         receipt = Receipt(RECEIPT_VERSION, name, count, publisher.ack_intents())
         self._store.put(key, msgspec.json.encode(receipt))
-        run(publisher.acknowledge(receipt.intents))
+        try:
+            run(publisher.acknowledge(receipt.intents))
+        except TidingsError as error:
+            if self._again:
+                raise type(error)(f"{error}. It is committed: finish it without --again") from error
+            raise
         return f"loaded {count:,} messages"
 
     def _receipt(self, key: str) -> Receipt | None:
@@ -151,7 +164,7 @@ class Loader:
         return message
 
     def _key_of(self, message: dict[str, Any]) -> object:
-        return _value(message.get(self._key or "", ""))
+        return _decoded("", message[self._key or ""])
 
 
 @contextmanager
@@ -182,7 +195,7 @@ def _reading(path: str, outcome: str) -> Iterator[BufferedReader]:
 def _value(value: Any) -> Any:
     if not isinstance(value, msgspec.Raw):
         return value
-    # A number keeps its digits, as a CSV field and as a key.
+    # A number keeps its digits, as a CSV field.
     text = bytes(value)
     return text.decode() if text[:1] in b"-0123456789" else msgspec.json.decode(text)
 

@@ -10,6 +10,7 @@ import typer
 
 from ..protocol.errors import TidingsError
 from . import attach_uuids, auth, cluster, demo, journals, shards, sql, submit
+from .common import discard_output
 
 app = typer.Typer(
     name="tidings",
@@ -43,11 +44,14 @@ def main() -> None:
     try:
         try:
             app()
+        except SystemExit as stop:  # Typer makes exit code 1 of a closed pipe.
+            raise (
+                stop.__context__ if isinstance(stop.__context__, BrokenPipeError) else stop
+            ) from None
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has all that it wants. Python flushes again at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()  # The reader has all that it wants.
     except (TidingsError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

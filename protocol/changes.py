@@ -7,6 +7,7 @@ import msgspec
 
 from .errors import ConflictError, InvalidError
 from .routes import CHANGES_MAX, Change
+from .schema_changes import carry_schema
 from .specs import JournalSpec, validate_name, validate_spec, with_defaults, within
 
 REVISION_MAX: Final = (1 << 63) - 1
@@ -70,6 +71,8 @@ def plan_step(change: Change, before: JournalSpec | None, mod_revision: int, sto
     if after:
         # A journal that names no store stays where its files are, if the cluster's has changed.
         after = with_defaults(after, *(before.fragment.stores if before else [store]))
+    if before and after:
+        after = carry_schema(before, after)
     step = Step(change.name, mod_revision, before, after)
     expected = change.expect_mod_revision
     if not step.writes or expected in (-1, mod_revision):

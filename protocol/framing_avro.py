@@ -9,9 +9,9 @@ from typing import Any, Final
 
 import fastavro
 import msgspec
-from fastavro.read import SchemaResolutionError
 from fastavro.validation import ValidationError
 
+from .avro_rules import check_kept
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .framing_json import plain_value
 from .records import Draft, Offsets, convert_each, map_records
@@ -32,6 +32,7 @@ class Avro(FixedFrames):
     def __init__(self, schema: str) -> None:
         versions = parse_versions(schema)
         self._newest = versions[0]
+        self._lossy = any(word in schema for word in ('"logicalType"', '"float"', '"double"'))
         super().__init__(self._newest.stamped_lead, lead_of(ACKNOWLEDGEMENT))
         self._stamped = [self._acknowledgement_lead, *(each.stamped_lead for each in versions)]
         self.identity = f"avro {b''.join(sorted(self._stamped)).hex()}"
@@ -59,8 +60,10 @@ class Avro(FixedFrames):
         fastavro.schemaless_writer(
             body, schema, fields, strict_allow_default=True, **_TUPLES_ARE_ARRAYS
         )
-        if self._newest.meaning:  # A time out of range, say, is written but would stop each reader.
-            fastavro.schemaless_reader(io.BytesIO(body.getvalue()), schema, None)
+        if self._lossy:  # A time out of range, too, is written but would stop each reader.
+            check_kept(
+                fields, fastavro.schemaless_reader(io.BytesIO(body.getvalue()), schema, None)
+            )
         return body.getvalue()
 
     def _find_uuids(self, content: bytes, begins: Offsets, ends: Offsets) -> Bytes:
@@ -87,13 +90,7 @@ class Avro(FixedFrames):
         body = io.BytesIO(payload)
         body.seek(begin)
         newest = None if version is self._newest else self._newest.parsed
-        try:
-            message = fastavro.schemaless_reader(body, version.parsed, newest)
-        except SchemaResolutionError as error:
-            raise ValueError(
-                f"its version does not resolve to the newest ({str(error)[:300]}). "
-                "Make the newest compatible with it"
-            ) from None
+        message = fastavro.schemaless_reader(body, version.parsed, newest)
         if body.tell() != len(payload):
             raise ValueError("it does not end where its frame does")
         return message

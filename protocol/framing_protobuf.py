@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-import msgspec
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError, Error, Message
 
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
-from .framing_json import plain_value
+from .protobuf_fields import json_form
 from .records import Draft, Offsets, RecordError, convert_each, map_records
 from .schema_protobuf import check_uuid_field, is_message_class, message_class, uuid_number
 from .uuids import Bytes, unpack
@@ -124,9 +123,7 @@ def _check_same(kind: type[Message], own: type[Message]) -> None:
 
 
 def _from_fields(kind: type[Message], message: object) -> bytes:
-    fields = msgspec.to_builtins(message, enc_hook=plain_value, str_keys=True)
-    if not isinstance(fields, dict):
-        raise TypeError("give a Protobuf message, its bytes, a dict or a struct")
+    fields = json_form(message, kind.DESCRIPTOR)
     pool: Any = kind.DESCRIPTOR.file.pool
     return json_format.ParseDict(fields, kind(), descriptor_pool=pool).SerializeToString()
 

@@ -7,6 +7,7 @@ framing to refuse.
 import contextlib
 import datetime
 import decimal
+import math
 import uuid
 from typing import Annotated, Any, Final
 
@@ -15,6 +16,7 @@ import msgspec
 from google.protobuf.descriptor import FieldDescriptor
 
 from .names import quote
+from .protobuf_fields import INTEGERS, integer, unwrapped
 from .schema_avro import parse_versions
 from .schema_protobuf import message_class
 
@@ -45,13 +47,15 @@ class ProtobufValues:
         """Protobuf's JSON mapping itself takes numbers, enums, times and base64 as text."""
         if isinstance(value, msgspec.Raw):
             return msgspec.json.decode(value)
-        field = self._fields[name]
-        if field.type == FieldDescriptor.TYPE_STRING and not field.is_repeated:
+        repeated, field = self._fields[name].is_repeated, unwrapped(self._fields[name])
+        if field.type == FieldDescriptor.TYPE_STRING and not repeated:
             return value or ABSENT
         if not (value := value.strip()):
             return ABSENT
-        if field.is_repeated or (field.message_type and value.startswith(("{", "["))):
+        if repeated or (field.message_type and value.startswith(("{", "["))):
             return msgspec.json.decode(value)
+        if field.cpp_type in INTEGERS:  # So that as a key, 007 is 7.
+            return integer(value)
         return _boolean(value) if field.type == FieldDescriptor.TYPE_BOOL else value
 
 
@@ -84,9 +88,11 @@ def _from_text(text: str, kind: Any) -> object:
         return _from_json(_JSON.decode(text), kind)
     if name == "boolean":
         return _boolean(text.strip())
-    if name in ("int", "long", "float", "double"):
-        with contextlib.suppress(ValueError):
-            return int(text) if name in ("int", "long") else float(text)
+    # Nobody writes a date or a time of day as Avro's count, but some write 20300102.
+    counted = _LOGICAL.get(kind.get("logicalType")) in (datetime.date, datetime.time)
+    if name in ("int", "long", "float", "double") and not counted:
+        with contextlib.suppress(ValueError, ArithmeticError):
+            return int(text) if name in ("int", "long") else _real(decimal.Decimal(text))
         if "logicalType" not in kind:
             raise ValueError(f"{quote(text)} is not of type {name}")
     return _from_json(text, kind)
@@ -99,7 +105,7 @@ def _from_json(value: Any, kind: Any) -> object:
     if logical == "decimal" and type(value) in (str, int, decimal.Decimal):
         return msgspec.convert(value, decimal.Decimal)
     if isinstance(value, decimal.Decimal):
-        return float(value)
+        return _real(value)
     if isinstance(value, str) and (logical in _LOGICAL or name in ("bytes", "fixed")):
         return msgspec.convert(value, _LOGICAL.get(logical, bytes))
     if name == "array" and isinstance(value, list):
@@ -110,6 +116,13 @@ def _from_json(value: Any, kind: Any) -> object:
         fields = {field["name"]: field["type"] for field in kind["fields"]}
         return {k: _from_json(v, fields[k]) if k in fields else v for k, v in value.items()}
     return value
+
+
+def _real(number: decimal.Decimal) -> float:
+    real, whole = float(number), number.as_tuple().exponent == 0
+    if number.is_finite() and (math.isinf(real) or (whole and real != number)):
+        raise ValueError(f"{quote(str(number))} does not fit in a double")
+    return real
 
 
 def _first_fit(read: Any, value: object, branches: list[Any]) -> object:

@@ -1,6 +1,9 @@
 """Which partition a message goes to. The hashes are Gazette's, so both agree on every key."""
 
+import datetime
+import decimal
 import functools
+import math
 import operator
 from collections import abc
 from collections.abc import Callable, Sequence
@@ -77,9 +80,14 @@ def _field(name: str, message: object) -> object:
 
 
 def _key_bytes(key: object) -> bytes:
-    """Text as UTF-8 and anything else as JSON, so that 42 and "42" are one key."""
+    """Text as UTF-8 and anything else as JSON, so that 42, 42.0 and "42" are one key."""
     if isinstance(key, bytes):
         return key
+    if isinstance(key, datetime.datetime) and key.tzinfo:
+        key = key.astimezone(datetime.UTC)
+    elif isinstance(key, float | np.floating | decimal.Decimal):
+        real = float(key)
+        key = (int(key) if key == int(key) else real) if math.isfinite(real) else None
     if not isinstance(key, str):
         key = msgspec.to_builtins(key, enc_hook=plain_value, order="deterministic")
     return key.encode() if isinstance(key, str) else msgspec.json.encode(key)

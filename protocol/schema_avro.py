@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
+from .avro_rules import native_default, unresolved
 from .errors import InvalidError
 from .names import quote
 
@@ -63,7 +64,11 @@ def parse_versions(schema: str) -> tuple[Version, ...]:
         raise InvalidError(f"list from 1 to {VERSIONS_MAX} versions, the newest first")
     versions = tuple(map(_version, given))
     for earlier in versions[1:]:
-        _check_defaults(versions[0], earlier)
+        if fault := unresolved(earlier.tree, versions[0].tree):
+            raise InvalidError(
+                f"an earlier version {fault}, so it cannot be read as the newest: "
+                "make that compatible, and list it first"
+            )
     return versions
 
 
@@ -123,10 +128,8 @@ class _Expansion:
             names = [field["name"] for field in kind["fields"]]
             if len(set(names)) < len(names) or not all(map(str.isidentifier, names)):
                 raise InvalidError(f"name each field of {quote(kind['name'])} once, as in `a_b1`")
-            kind["fields"] = [
-                {**field, "type": self.expand(field["type"], (*within, kind["name"]))}
-                for field in kind["fields"]
-            ]
+            inside = (*within, kind["name"])
+            kind["fields"] = [self._field(field, inside) for field in kind["fields"]]
         elif kind["type"] == "fixed" and (type(kind["size"]) is not int or kind["size"] < 0):
             raise InvalidError(f"the size of {quote(kind['name'])} is not a count: give one")
         elif inner := {"array": "items", "map": "values"}.get(kind["type"]):
@@ -135,6 +138,12 @@ class _Expansion:
                 raise InvalidError("an array's items take no bytes: use a count instead")
         return kind
 
+    def _field(self, field: dict[str, Any], within: tuple[str, ...]) -> dict[str, Any]:
+        kind = self.expand(field["type"], within)
+        if "default" in field:  # In place, since fastavro uses a default as it finds it.
+            field["default"] = native_default(field["default"], kind)
+        return {**field, "type": kind}
+
 
 def _is_empty(kind: Any) -> bool:
     if isinstance(kind, list):
@@ -142,14 +151,3 @@ def _is_empty(kind: Any) -> bool:
     if kind["type"] in ("record", "error"):
         return all(_is_empty(field["type"]) for field in kind["fields"])
     return bool(kind["type"] == "null" or (kind["type"] == "fixed" and kind["size"] == 0))
-
-
-def _check_defaults(newest: Version, earlier: Version) -> None:
-    had = [field["name"] for field in earlier.tree["fields"]]
-    for field in newest.tree["fields"]:
-        names = [field["name"], *field.get("aliases", ())]
-        if "default" not in field and not any(name in had for name in names):
-            raise InvalidError(
-                f"an earlier version lacks the field {quote(field['name'])}: "
-                "give that a default, and list the newest version first"
-            )

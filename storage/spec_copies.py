@@ -1,6 +1,7 @@
 """Copies of specs in a store, so that it describes itself to a reader with no cluster."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Final
@@ -15,14 +16,20 @@ from .interface import Entry
 from .stores import open_store
 
 SPECS: Final = f"{RESERVED_FOLDER}/specs/"
+SCHEMAS: Final = f"{RESERVED_FOLDER}/schemas/"
 
 
 def write_copy(spec: JournalSpec) -> None:
     store, content = open_store(spec.fragment.stores[0]), encode_spec(spec)
     key = SPECS + object_name(spec.name)
     with contextlib.suppress(NotFoundError), store.get(key) as file:
-        if file.read(len(content) + 1) == content:
+        if (replaced := file.read(SPEC_BYTES_MAX)) == content:
             return
+        with contextlib.suppress(InvalidError):
+            # A journal that was deleted and made again may still have files in the old schema.
+            if decode_spec(replaced).schema not in ("", spec.schema):
+                digest = hashlib.sha256(replaced).hexdigest()[:16]
+                store.put(f"{SCHEMAS}{object_name(spec.name)}/{digest}", replaced)
     store.put(key, content)
 
 

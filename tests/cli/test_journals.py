@@ -182,6 +182,28 @@ def test_without_framing_bytes_are_untouched(journals, create, tmp_path, monkeyp
     assert (tmp_path / "out").read_bytes() == content
 
 
+@pytest.mark.parametrize("framing", ["none", "lines"])
+def test_a_labelled_journal_gets_only_whole_records_that_fit(journals, create, framing):
+    selector = create("a", shared="labels: {content-type: text/csv}\nschema: id, name")
+
+    def append(text, framing=framing):
+        journals("append", "-l", selector, "-f", framing, input=text.encode("utf-8-sig"))
+
+    append("ID,name\r\n1,a")
+    append("2,b")
+    for text, said in [
+        ("3,c\n\n4;d", "line 3: it has 1 fields"),
+        ("name,id\nc,3", "line 1 names the columns in another order"),
+        ("3,c\nid,name", "line 2: it repeats the header"),
+        ('3,"c', "never closed"),
+    ]:
+        with pytest.raises(TidingsError, match=said):
+            append(text)
+    with pytest.raises(TidingsError, match="give --framing lines"):
+        append("", "fixed")
+    assert journals("read", "-l", selector).stdout == "1,a\n2,b\n"
+
+
 def test_keyed_lines_keep_their_order(journals, create, top):
     selector = create("a", "b", "c")
     text = "".join(f"key-{n % 7}\r\n{n % 7} {n}\r\n" for n in range(100))
@@ -231,7 +253,7 @@ def test_a_closed_pipe_is_quiet(journals, create, spawn):
     reader = spawn("read", "-l", selector)
     assert reader.stdout.readline() == b"line\n"
     reader.stdout.close()
-    assert reader.stderr.read() == b""
+    assert (reader.stderr.read(), reader.wait()) == (b"", 0)
 
 
 def test_reads_resume_from_saved_offsets(journals, create, top, tmp_path):

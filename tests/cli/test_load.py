@@ -147,6 +147,15 @@ def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
     assert by_id(target.read(selector)) == by_id(rows)
 
 
+def test_a_receipt_for_other_journals_does_not_count(target):
+    label = f"batch={uuid.uuid4().hex}"
+    for _ in range(2):
+        selector = target.new(labels=dict([label.split("=")]))
+        assert "one.csv: loaded 2" in target.run("load", "one.csv", "-l", label).stdout
+        name = target.client.select(selector)[0].name
+        target.run("apply", input=f"{{name: {name}, revision: -1, delete: true}}")
+
+
 def test_one_bad_file_keeps_all_out(target, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"id": 1}\n{"name": "no id"}\n')
     selector = target.new()
@@ -175,6 +184,9 @@ def test_either_format_loads_into_journals_with_typed_schemas(target, tmp_path, 
         Row(4, "", unset, []),
         Row(5, "x", unset, ["b"]),
     ]
+    printed = target.run("read", "-l", selector, "--json").stdout_bytes
+    ids = [int(row["id"]) for row in msgspec.json.Decoder().decode_lines(printed)]
+    assert sorted(ids) == [1, 2, 3, 4, 5]
     for content, said in [
         ("id,name\n1,a\n\nx,b\n", "line 4: .*id"),
         ("id,name,paid\n1,a,maybe\n", "line 2: field 'paid'"),

@@ -6,7 +6,15 @@ from itertools import pairwise
 from uuid import UUID
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import (
+    descriptor_pb2,
+    descriptor_pool,
+    duration_pb2,
+    message_factory,
+    text_format,
+    timestamp_pb2,
+    wrappers_pb2,
+)
 
 from tidings.protocol.records import Splitter
 from tidings.protocol.uuids import Flag, pack
@@ -29,6 +37,21 @@ message_type {
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(text_format.Parse(_FILE, descriptor_pb2.FileDescriptorProto()))
 Order = message_factory.GetMessageClass(_pool.FindMessageTypeByName("shop.Order"))
+
+
+def protobuf_class(**kinds):
+    """Each kind is a scalar's name, or that of a well-known type."""
+    pool, file = descriptor_pool.DescriptorPool(), descriptor_pb2.FileDescriptorProto(name="a")
+    for known in (duration_pb2, timestamp_pb2, wrappers_pb2):
+        file.dependency.append(pool.AddSerializedFile(known.DESCRIPTOR.serialized_pb).name)
+    message = file.message_type.add(name="Message")
+    for number, (name, kind) in enumerate(kinds.items(), 1):
+        if kind.islower():
+            message.field.add(name=name, number=number, type=f"TYPE_{kind.upper()}")
+        else:
+            message.field.add(name=name, number=number, type_name=f".google.protobuf.{kind}")
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Message"))
 
 
 def avro_record(*fields, **kinds):

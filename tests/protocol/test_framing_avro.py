@@ -1,5 +1,6 @@
 import datetime
 import io
+import json
 
 import fastavro
 import msgspec
@@ -11,6 +12,7 @@ from tests.protocol.formats import CLOCK, ORDER_V1, ORDER_V2, avro_record, split
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from tidings.protocol.framing import framing_for
+from tidings.protocol.loose_values import AvroValues
 from tidings.protocol.records import RecordError
 from tidings.protocol.schema_avro import lead_of, writer_schemas
 from tidings.protocol.spec_fields import make_spec
@@ -81,13 +83,12 @@ def test_a_change_of_logical_type_is_a_version_too():
     ("record", "cause"),
     [
         (foreign(avro_record(name="string", id="long"), ADA), "Add the schema that wrote it"),
-        (foreign(avro_record(id="string", name="string"), ADA | {"id": "x"}), "does not resolve"),
         (foreign(ORDER_V1, ADA, b"more"), "does not end where"),
         (FIXED_HEADER.pack(FIXED_MAGIC, 0), "no single-object encoding"),
     ],
 )
 def test_a_record_that_would_be_misread_is_refused(record, cause):
-    avro = framing([ORDER_V1, avro_record(id="string", name="string")])
+    avro = framing(ORDER_V1)
     with pytest.raises(RecordError, match=cause) as error:
         avro.decode(foreign(ORDER_V1, ADA) + record)
     assert error.value.index == 1
@@ -132,9 +133,54 @@ def doubling(levels):
         (avro_record(many={"type": "array", "items": "null"}), "take no bytes"),
         (doubling(30), "20,000 types"),
         ([avro_record(id="long", more="long"), ORDER_V1], "lacks the field 'more'"),
+        ([ORDER_V1, avro_record(id=["null", "long"], name="string")], "field 'id' as null"),
         ([], "from 1 to 64 versions"),
     ],
 )
 def test_a_wrong_schema_is_refused(schema, cause):
     with pytest.raises(InvalidError, match=f"schema: .*{cause}"):
         make_spec("some/journal", schema=schema)
+
+
+DAY = {"type": "int", "logicalType": "date"}
+INSTANT = MILLIS["fields"][0]["type"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [([DAY, INSTANT], NOON), (DAY, NOON), ("double", (1 << 53) + 1), (["null", "float"], 1e300)],
+)
+def test_a_value_that_would_be_stored_as_another_is_refused(kind, value):
+    with pytest.raises(RecordError, match="does not fit"):
+        framing(avro_record(a={"type": "array", "items": kind})).encode([{"a": [value]}])
+
+
+def test_defaults_are_read_as_written_values_are():
+    newer = avro_record(
+        {"name": "at", "type": INSTANT, "default": int(NOON.timestamp()) * 1000},
+        {"name": "raw", "type": "bytes", "default": "\u00ff"},
+        id="long",
+        name="string",
+    )
+    avro = framing([newer, ORDER_V1])
+    content = written(framing(ORDER_V1), [ADA]) + written(avro, [ADA])
+    assert avro.decode(content) == [ADA | {"at": NOON, "raw": b"\xff"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (["double", "long"], "9007199254740993", (1 << 53) + 1),
+        ("double", " 1.5e3 ", 1500.0),
+        (DAY, "2030-01-02", NOON.date()),
+        (DAY, "2030", None),
+        ("double", "1e400", None),
+    ],
+)
+def test_text_is_read_exactly_or_refused(kind, text, value):
+    values = AvroValues(json.dumps(avro_record(a=kind)))
+    if value is None:
+        with pytest.raises((ValueError, msgspec.ValidationError)):
+            values.value("a", text)
+    else:
+        assert values.value("a", text) == value

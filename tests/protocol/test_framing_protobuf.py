@@ -1,12 +1,14 @@
 """Fixed frames, and Protobuf in them."""
 
+from datetime import timedelta
+
 import msgspec
 import pytest
 from google.protobuf import timestamp_pb2, type_pb2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.protocol.formats import CLOCK, Order, split, uuids, written
+from tests.protocol.formats import CLOCK, Order, protobuf_class, split, uuids, written
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from tidings.protocol.framing import framing_for
@@ -167,3 +169,29 @@ def test_writers_and_readers_agree_on_the_longest_frame():
     assert [len(record) for _, record, _ in split(framing(), content)[0]] == [RECORD_BYTES_MAX, 30]
     with pytest.raises(RecordError, match="limit is 16 MiB"):
         framing().encode([Order(uuid=bytes(RECORD_BYTES_MAX - 34))])
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "read"),
+    [
+        ("bytes", b"\xff\xfe", "//4="),
+        ("bytes", "__4", "//4="),
+        ("int64", "9007199254740993.0", "9007199254740993"),
+        ("double", float("nan"), "NaN"),
+        ("Duration", timedelta(seconds=-1.5), "-1.500s"),
+        ("Timestamp", "2030-01-02 13:00:00+01:00", "2030-01-02T12:00:00Z"),
+        ("BytesValue", b"\xff", "/w=="),
+        ("bytes", "not base64!", None),
+        ("string", b"bytes", None),
+        ("int64", 1e18, None),
+        ("double", "1e400", None),
+        ("Timestamp", "2030-01-02T12:00:00", None),
+    ],
+)
+def test_a_plain_value_is_kept_exactly_or_refused(kind, value, read):
+    typed = framing(protobuf_class(a=kind))
+    if read is None:
+        with pytest.raises(RecordError, match="field a: "):
+            typed.encode([{"a": value}])
+    else:
+        assert typed.decode(written(typed, [{"a": value}]), dict) == [{"a": read}]

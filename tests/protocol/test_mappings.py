@@ -1,5 +1,7 @@
 import types
 import uuid
+from datetime import datetime
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -38,7 +40,13 @@ def test_a_batch_maps_as_each_of_its_keys_does(keys, repeats):
 def test_a_key_maps_alike_however_it_is_typed():
     many = [str(index) for index in range(997)]
     one = uuid.UUID(int=7)
-    for spellings in ([42, "42", b"42", np.int64(42)], [one, str(one)], [(1, "a"), '[1,"a"]']):
+    for spellings in (
+        [42, "42", b"42", np.int64(42), 42.0, Decimal("42.00")],
+        [1.5, Decimal("1.50")],
+        [one, str(one)],
+        [(1, "a"), '[1,"a"]'],
+        [datetime.fromisoformat("2030-01-02T13:00+01:00"), "2030-01-02T12:00:00Z"],
+    ):
         assert len({partition_of(key, many) for key in spellings}) == 1
 
 

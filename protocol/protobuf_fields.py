@@ -1,0 +1,123 @@
+"""Python values in Protobuf's JSON mapping, whose own parser changes what it should refuse."""
+
+import base64
+import datetime
+import decimal
+import math
+from typing import Annotated, Any, Final
+
+import msgspec
+from google.protobuf.descriptor import FieldDescriptor as Field
+
+from .framing_json import plain_value
+from .names import quote
+
+EXACT_FLOAT_MAX: Final = 1 << 53
+INTEGERS: Final = (
+    *(Field.CPPTYPE_INT32, Field.CPPTYPE_INT64),
+    *(Field.CPPTYPE_UINT32, Field.CPPTYPE_UINT64),
+)
+
+_NATIVE: Final = (bytes, bytearray, datetime.timedelta)
+_INSTANT: Final = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
+
+
+def json_form(message: object, descriptor: Any) -> dict[str, Any]:
+    fields = msgspec.to_builtins(
+        message, builtin_types=_NATIVE, enc_hook=plain_value, str_keys=True
+    )
+    if not isinstance(fields, dict):
+        raise TypeError("give a Protobuf message, its bytes, a dict or a struct")
+    return _message(fields, descriptor)
+
+
+def unwrapped(field: Any) -> Any:
+    """The field within, if its type is a wrapper such as BoolValue."""
+    kind = field.message_type
+    wraps = kind and kind.file.name == "google/protobuf/wrappers.proto"
+    return kind.fields_by_name["value"] if wraps else field
+
+
+def integer(value: object) -> int:
+    """Text is read exactly, and never by way of a float."""
+    try:
+        number = decimal.Decimal(value) if isinstance(value, str | int | float) else None
+    except ArithmeticError:
+        number = None
+    if number is None or isinstance(value, bool) or not number.is_finite():
+        raise ValueError(f"{quote(value)} is not an integer")
+    if number.adjusted() > 20 or number != number.to_integral_value():
+        raise ValueError(f"{quote(value)} is not an integer of 64 bits")
+    if isinstance(value, float) and abs(value) > EXACT_FLOAT_MAX:
+        raise ValueError(f"{quote(value)} is a float, and may have been rounded")
+    return int(number)
+
+
+def _message(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
+    prepared = dict(fields)
+    for name, value in fields.items():
+        field = descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
+        try:
+            prepared[name] = _field(value, field) if field else value
+        except ValueError as error:
+            raise ValueError(f"field {name}: {error}") from None
+    return prepared
+
+
+def _field(value: Any, field: Any) -> object:
+    if not field.is_repeated:
+        return _single(value, field)
+    if isinstance(value, dict) and field.message_type and field.message_type.GetOptions().map_entry:
+        inner = field.message_type.fields_by_name["value"]
+        return {key: _single(item, inner) for key, item in value.items()}
+    return [_single(item, field) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _single(value: Any, field: Any) -> object:
+    field = unwrapped(field)
+    if value is None:
+        return None
+    if field.type == Field.TYPE_BYTES:
+        return base64.b64encode(_bytes(value)).decode()
+    if field.message_type:
+        return _nested(value, field.message_type)
+    if isinstance(value, _NATIVE) or (field.enum_type and type(value) not in (int, str)):
+        raise ValueError(f"{quote(value)} is of the wrong type")
+    if field.cpp_type in INTEGERS:
+        return integer(value)
+    if field.type in (Field.TYPE_FLOAT, Field.TYPE_DOUBLE):
+        return _real(value)
+    return value
+
+
+def _bytes(value: object) -> bytes | bytearray:
+    if isinstance(value, bytes | bytearray):
+        return value
+    try:
+        if isinstance(value, str):
+            return base64.b64decode(value + "=" * (-len(value) % 4), b"-_", validate=True)
+    except ValueError:
+        pass
+    raise ValueError(f"{quote(value)} is neither bytes nor base64")
+
+
+def _real(value: Any) -> object:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"{quote(value)} is not a number")
+    if math.isfinite(number := float(value)):
+        return number
+    if isinstance(value, str) and any(map(str.isdigit, value)):
+        raise ValueError(f"{quote(value)} is out of range")
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _nested(value: Any, kind: Any) -> object:
+    if kind.full_name == "google.protobuf.Timestamp":
+        msgspec.convert(value, _INSTANT)
+        return value.upper().replace(" ", "T")
+    if kind.full_name == "google.protobuf.Duration" and isinstance(value, datetime.timedelta):
+        return f"{decimal.Decimal(value // datetime.timedelta(microseconds=1)).scaleb(-6):f}s"
+    special = kind.file.name in ("google/protobuf/struct.proto", "google/protobuf/any.proto")
+    if isinstance(value, dict) and not special:
+        return _message(value, kind)
+    return msgspec.to_builtins(value)
