@@ -75,8 +75,8 @@ class Committer:
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
             raise InvalidError(
-                "the shard's state is in another kind of store: go back to that one, or reset "
-                "the application"
+                "the shard's state is in another kind of store: go back to that one, or submit "
+                "under a new name"
             )
         if stored := await self.call(self._session.checkpoint):
             self.checkpoint = decode_versioned(stored, Checkpoint, "the checkpoint")

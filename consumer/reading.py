@@ -117,7 +117,7 @@ class Input:
         if (head := await self._client.head(name)) < position.read_through:
             raise InvalidError(
                 f"journal {name} ends at offset {head}, but the shard has read through "
-                f"{position.read_through}: restore the journal, or reset the application"
+                f"{position.read_through}: restore the journal, or submit under a new name"
             )
         while end is None or end > position.read_through:
             last = None

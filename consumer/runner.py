@@ -158,7 +158,7 @@ class Runner:
         except BaseException as error:
             raise InvalidError(f"{name}() raised:\n{describe_error(error)}") from error
         if not isinstance(consumer.store, StateStore | None):
-            raise InvalidError(f"{name}.store is not a store: give one such as tidings.SQLite()")
+            raise InvalidError(f"{name}.store is not a store: leave it unset, for RocksDB")
         if not (isinstance(consumer.tick_s, int | float) and consumer.tick_s > 0):
             raise InvalidError(f"{name}.tick_s is not a time: give seconds above 0")
         return consumer

@@ -83,8 +83,7 @@ class Transactions:
     async def _stop(self, cause: str, stop: Skip) -> NoReturn:
         """Queries go on, over the last commit. New code, or a skip, comes in a new process."""
         await self._committer.settle()
-        remedy = f", or go past it with `tidings shards skip {self._spec.id} {stop.offset}`"
-        self._tell(Health("primary", bounded(cause + remedy), stuck=True, stop=stop))
+        self._tell(Health("primary", bounded(cause), stuck=True, stop=stop))
         await asyncio.Event().wait()
         raise AssertionError("unreachable")
 

@@ -56,7 +56,7 @@ async def test_each_bad_record_stops_the_shard_until_it_is_named(one):
     replica = one.start()
     first = await stop_of(replica)
     assert first == Skip(one.source.name, offsets[1])
-    assert f"tidings shards skip {one.spec.id} {offsets[1]}" in replica.health.error
+    assert f"offset {offsets[1]} of journal {one.source.name}" in replica.health.error
 
     replica = await restart(one, replica, skips=(first,))
     second = await stop_of(replica)
