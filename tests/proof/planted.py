@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from tidings.broker.admission import Group
+from tidings.broker import admission
 from tidings.broker.leader import Leader
 from tidings.broker.primary import Primary
 from tidings.broker.syncer import Syncer
@@ -49,7 +49,7 @@ def endless_patience():
 
 
 def ignored_condition():
-    return mock.patch.object(Group, "_refusal", return_value=None)
+    return mock.patch.object(admission, "refusal_of", return_value=None)
 
 
 BUGS = {

@@ -61,8 +61,9 @@ def test_seeds_keep_every_promise(first):
 def test_a_planted_bug_is_caught(bug):
     faults = ["--faults", *FAULTS[bug]] if bug in FAULTS else []
     with simulator(f"--bug={bug}", *faults) as search:
-        caught = re.match(r"seed (\d+): Violation", search.stdout.readline())
-    assert caught
+        first = search.stdout.readline()
+    caught = re.match(r"seed (\d+): Violation", first)
+    assert caught, first
     without = simulate(f"--first={caught[1]}", "--seeds=1", *faults)
     assert without.returncode == 0, without.stdout
 
