@@ -12,6 +12,7 @@ from ..protocol.errors import InvalidError, NotFoundError
 from ..protocol.fragments import Fragment, object_name, parse_key
 from ..protocol.names import RESERVED_FOLDER
 from ..protocol.specs import SPEC_BYTES_MAX, JournalSpec, decode_spec, encode_spec, within
+from .bucket import read_fragment
 from .interface import Entry
 from .stores import open_store
 
@@ -53,7 +54,7 @@ def scan_names(store: str, prefix: str = "") -> Iterator[str]:
         levels = entry.key.split("/")[:-1]
         depth = next((at for at, level in enumerate(levels) if at and "=" in level), len(levels))
         name = "/".join(levels[:depth])
-        if name and levels[0] != RESERVED_FOLDER and (file := parse_key(name, entry.key)):
+        if name and levels[0] != RESERVED_FOLDER and (file := parse_key(name, entry.key, store)):
             found.setdefault(name, []).append(file)
     for name, files in found.items():
         yield from _journals_among(name, files)
@@ -67,17 +68,28 @@ def _journals_among(name: str, files: Sequence[Fragment]) -> Iterator[str]:
     folders: dict[str, list[Fragment]] = {}
     for file in files:
         level, _, rest = file.postfix.partition("/")
-        folders.setdefault(level, []).append(replace(file, postfix=rest))
+        folders.setdefault(level, []).append(replace(file, journal=f"{name}/{level}", postfix=rest))
     for level, inner in folders.items():
         yield from _journals_among(f"{name}/{level}", inner)
 
 
 def _conflict(files: Sequence[Fragment]) -> bool:
-    """Replicas of one journal may upload overlapping files, but from the same first offset."""
+    """Whether files of two folders hold different bytes at one offset. Reads two at most."""
     ordered = sorted(files, key=lambda file: (file.begin, file.end))
     for one, other in pairwise(ordered):
-        same_range = (one.begin, one.end) == (other.begin, other.end)
-        contradict = one.sha1 != other.sha1 and (same_range or other.begin == 0)
-        if one.postfix != other.postfix and (contradict or one.begin < other.begin < one.end):
+        if one.postfix == other.postfix or other.begin >= one.end:
+            continue
+        if (one.begin, one.end) != (other.begin, other.end):
+            shared = other.begin, min(one.end, other.end)
+            return _sum_of(one, *shared) != _sum_of(other, *shared)
+        if one.sha1 != other.sha1:
             return True
     return False
+
+
+def _sum_of(file: Fragment, begin: int, end: int) -> bytes:
+    digest, offset = hashlib.sha256(), file.begin
+    for block in read_fragment(file):
+        digest.update(block[max(begin - offset, 0) : max(end - offset, 0)])
+        offset += len(block)
+    return digest.digest()

@@ -70,7 +70,7 @@ async def test_appends_that_arrive_during_a_sync_share_the_next(client, monkeypa
     assert 2 <= len(syncs) <= 10
 
 
-async def test_a_bad_append_does_not_fail_the_one_before_it(client, monkeypatch):
+async def test_a_bad_append_fails_alone(client, monkeypatch):
     name = await create(client, fsync=True)
     await client.append(name, b"open ")
     huge = Terms(union=tuple((f"name{number}", "v" * 1000) for number in range(10)))
@@ -80,10 +80,10 @@ async def test_a_bad_append_does_not_fail_the_one_before_it(client, monkeypatch)
         later = client.start_append(name, b"later")
         await asyncio.sleep(0.2)
     assert (await good).begin == 5
-    for append in (bad, later):
-        with pytest.raises(InvalidError, match="registers"):
-            await append
-    assert await read_all(client, name) == b"open good"
+    with pytest.raises(InvalidError, match="registers"):
+        await bad
+    assert (await later).begin == 9
+    assert await read_all(client, name) == b"open goodlater"
 
 
 async def test_a_rate_limit_delays_appends_and_a_cancelled_one_harms_nothing(client):

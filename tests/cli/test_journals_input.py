@@ -126,7 +126,7 @@ def test_an_endless_record_is_refused():
 
 def test_keys_precede_records():
     found = batches([b"azE=\nr1\nazI=\n", b"r2\n"], "", keyed=True, encoded=True)
-    assert found == [Batch([b"r1\n"], [b"k1"], 2), Batch([b"r2\n"], [b"k2"], 4)]
+    assert found == [Batch([b"r1\n"], [b"k1"], 2, [2]), Batch([b"r2\n"], [b"k2"], 4, [4])]
 
 
 @settings(deadline=None)

@@ -111,11 +111,16 @@ async def test_gazettes_journals_that_look_like_postfixes_are_told_apart(tmp_pat
         ("topic/pivot=00", 0, b"AAAAAAAA", "date=1"),
         ("topic/pivot=00", 8, b"aa", "date=2"),
         ("topic/pivot=01", 0, b"BBBB", "date=1"),
+        ("pruned/pivot=00", 5, b"EEEE", ""),
+        ("pruned/pivot=01", 5, b"FFFFFF", ""),
+        ("whole", 0, b"C", "date=0"),
         ("whole", 0, b"CC", "date=1"),
         ("whole", 2, b"DD", "date=1"),
         ("whole", 2, b"DDEE", "date=2"),
     ):
         write_fragment(store, name, begin, begin + len(content), [content], Codec.NONE, postfix)
     async with AsyncClient.connect(store) as client:
-        found = {each.name: await read_all(client, each.name) for each in await client.list()}
+        names = [each.name for each in await client.list()]
+        assert names[:2] == ["pruned/pivot=00", "pruned/pivot=01"]
+        found = {name: await read_all(client, name) for name in names[2:]}
     assert found == {"topic/pivot=00": b"AAAAAAAAaa", "topic/pivot=01": b"BBBB", "whole": b"CCDDEE"}
