@@ -21,6 +21,7 @@ from tidings.protocol.errors import StoreError, UnavailableError
 from tidings.protocol.proto import journal_pb2 as pb
 from tidings.protocol.proto.journal_pb2_grpc import JournalStub
 from tidings.protocol.specs import Codec, FragmentSpec, JournalSpec
+from tidings.runtime.security import Security
 from tidings.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -89,6 +90,7 @@ class Soak:
                 host=network.add_host(),
                 grpc_port=int(port),
                 lease_s=self.lease_s,
+                security=Security(insecure=True),  # Only the soak's own namespaces reach the host.
             )
             self.hosts.append(Host(settings, network.enter(settings.host), self._bug))
             stack.callback(self.hosts[-1].close)
