@@ -3,7 +3,7 @@
 import asyncio
 from typing import Final
 
-from ..protocol.epochs import Epoch, Target
+from ..protocol.epochs import Epoch, Grade, Target
 from ..protocol.errors import NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.tally import Tally
@@ -51,7 +51,10 @@ class Holdings:
         """Below this offset, whatever no closed epoch claims has been in the store."""
         ledger = self.ledger
         spool = self.spools.get(ledger.open.id) if ledger.open else None
-        return 0 if ledger.lost else spool.oldest if spool else ledger.head
+        if ledger.lost:
+            return 0
+        # A power cut may have taken a spool's first files, which then only look as if stored.
+        return spool.oldest if spool and spool.grade > Grade.UNUSABLE else ledger.head
 
     def seed(self, epoch: Epoch, tally: Tally, window: Body, target: Target | None) -> Spool:
         context = self.context
