@@ -17,6 +17,7 @@ from ..protocol.errors import (
 )
 from ..protocol.frames import Appended, Graft
 from ..protocol.tally import Tally
+from ..runtime.link import Link
 from ..storage import staging
 from . import ledger as ledgers
 from .admission import change_registers, check_doubt, check_writable, earlier_refusal, refusal_of
@@ -29,7 +30,7 @@ from .requests import head
 WAITING_MAX: Final = 8  # So that offsets stay well within RESET_DISTANCE of the bucket's end.
 
 
-async def graft(held: Holdings, leader: Leader, request: Graft) -> Appended:
+async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> Appended:
     _require_room(held, request)  # Before other writers are disturbed.
     is_there = await held.context.ask_store(staging.is_staged, request.staged)
     await leader.serving()  # The journal has begun, and is neither lost nor suspended.
@@ -61,6 +62,8 @@ async def graft(held: Holdings, leader: Leader, request: Graft) -> Appended:
                 "was written: send the append again"
             )
         _require_room(held, request)
+        if link.closed:  # Its sender may since have read the journal's end, and not found it.
+            raise UnavailableError("the sender has gone")
         after = ledgers.graft(ledger, request.writer, request.staged, registers)
         await swap(held, revision, after)
         return Appended(ledger.head, after.head, registers)

@@ -265,7 +265,7 @@ class Node:
             case f.Suspend():
                 return await requests.suspend(held, leader, request.force), ()
             case f.Graft():
-                return await grafts.graft(held, leader, request), ()
+                return await grafts.graft(held, leader, link, request), ()
             case f.Reset():
                 return f.Offset(await requests.reset_head(held, leader)), ()
             case _:
