@@ -14,6 +14,7 @@ from ..protocol.frames import Discard, Fence, Fenced, Seed
 from ..protocol.routes import Peer
 from ..protocol.specs import JournalSpec
 from ..runtime.link import Body, SilenceError, expect
+from ..storage import staging
 from ..storage.bucket import write_marker
 from ..storage.spool import Spool
 from . import ledger as ledgers
@@ -225,7 +226,7 @@ async def _open(
             return error
         return None
 
-    spool = None
+    spool = staged = None
     sowing = [context.tasks.spawn(sow(peer), f"seed {held.name}") for peer in peers]
     try:
         try:
@@ -236,6 +237,11 @@ async def _open(
         errors = [await task for task in sowing]
         if not optional and (failed := next(filter(None, errors), None)):
             raise UnavailableError(f"journal {held.name} cannot start its replicas: {failed}")
+        if target and not plan.members and all(errors) and ledger.open and ledger.open.seats[1:]:
+            # The old spools stop counting at the swap, and ours must not be the only copy.
+            staged = await context.loop.run_in_executor(
+                context.machine.uploads, staging.stage, held.name, target, [window], f"{epoch.id:x}"
+            )
     except BaseException:
         # Nothing has been proposed to etcd yet, so the seeds can safely go.
         for task in sowing:
@@ -250,8 +256,9 @@ async def _open(
     seats = (context.seat, *(seat_of(p) for p, e in zip(peers, errors, strict=True) if not e))
     unwritten = tuple(m for m in ledger.markers if m not in held.inventory.markers)
     ledger = replace(ledger, markers=unwritten)
+    after = ledgers.succeed(ledger, report, replace(epoch, seats=seats))
     try:
-        await swap(held, revision, ledgers.succeed(ledger, report, replace(epoch, seats=seats)))
+        await swap(held, revision, ledgers.close_staged(after, report, staged) if staged else after)
     except OvertakenError:
         for member in members:
             member.link.send(Discard(epoch.id))

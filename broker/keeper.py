@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..protocol.errors import DamagedError, TidingsError
 from ..protocol.fragments import ORPHANS, Fragment, Inventory
+from ..storage import staging
 from ..storage.bucket import find_fragment, list_markers, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
@@ -168,6 +169,8 @@ class Keeper:
             settled = ledgers.settle(ledger, [closed.epoch])
             if not await catalog.swap_ledger(held.name, revision, settled):
                 return
+            if closed.staged:
+                await self._context.ask_store(staging.discard, closed.staged)
         held.drop(spool)
 
     async def _place_graft(self) -> bool:

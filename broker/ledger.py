@@ -31,7 +31,7 @@ class Closed(msgspec.Struct, frozen=True):
     begin: int
     end: int
     seats: tuple[str, ...]
-    staged: Staged | None = None  # A large append has no members, and is in the store already.
+    staged: Staged | None = None  # Its bytes, in the store. A large append has only these.
 
 
 class Ledger(msgspec.Struct, frozen=True):
@@ -120,6 +120,14 @@ def succeed(ledger: Ledger, report: Report, epoch: Epoch) -> Ledger:
     return replace(
         cut, number=epoch.number, open=epoch, tally=None, markers=markers, suspended=False
     )
+
+
+def close_staged(ledger: Ledger, report: Report, staged: Staged) -> Ledger:
+    """End an epoch that holds only the report's window, of which the store has a copy."""
+    assert ledger.open is not None
+    closed = Closed(ledger.open.id, report.mark, report.end, ledger.open.seats, staged)
+    tally = report.tally.trimmed(APPENDS_REMEMBERED_MAX)
+    return replace(ledger, head=report.end, open=None, closed=(*ledger.closed, closed), tally=tally)
 
 
 def graft(ledger: Ledger, writer: int, staged: Staged, registers: Labels) -> Ledger:

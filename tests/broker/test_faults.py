@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from tests.broker.support import create, read_all, route_of, until
 from tests.brokers import run_brokers
+from tidings.broker import keeper
 from tidings.broker.ledger import RESET_DISTANCE
+from tidings.broker.primary import Primary
 from tidings.client.core import AsyncClient
 from tidings.protocol.errors import (
     GapError,
@@ -21,8 +23,10 @@ from tidings.protocol.errors import (
 )
 from tidings.protocol.frames import Terms
 from tidings.protocol.specs import Codec
+from tidings.storage import staging
 from tidings.storage.bucket import read_fragment, take_inventory, write_fragment
 from tidings.storage.spool_disk import LocalFile
+from tidings.storage.stores import open_store
 
 ALL = ("broker-a", "broker-b", "broker-c")
 
@@ -328,3 +332,33 @@ async def test_an_idle_journal_is_stored_and_then_holds_nothing(brokers, client,
     assert in_bucket(brokers, name) == b"rest"
     appended = await client.append(name, b"ed")
     assert (appended.begin, appended.registers) == (4, (("kept", "yes"),))
+
+
+@pytest.mark.parametrize("disk_lost", [True, False])
+async def test_the_last_append_does_not_rest_on_a_lone_survivor(tmp_path, monkeypatch, disk_lost):
+    def refuse(*_, **__):
+        raise StoreError("not yet")
+
+    with run_brokers(tmp_path, lease_s=2.0) as brokers:
+        async with AsyncClient.connect(brokers.address) as client:
+            name = await create(client, replication=3)
+            with monkeypatch.context() as patch:
+                patch.setattr(Primary, "_spread_mark", lambda *_, **__: None)
+                patch.setattr(keeper, "write_fragment", refuse)
+                patch.setattr(staging, "place", refuse)
+                await client.append(name, b"last")
+                primary = (await primary_of(client, name)).broker
+                survivor = next(each for each in ALL if each != primary)
+                await aside(brokers.crash, *set(ALL) - {survivor})
+                assert await client.head(name) == 4
+                await aside(brokers.crash, survivor)
+            if disk_lost:
+                shutil.rmtree(brokers.folder / survivor)
+            await aside(brokers.start, *ALL)
+            await client.append(name, b" and next")
+            assert await read_all(client, name) == b"last and next"
+            await client.flush(name)
+        assert in_bucket(brokers, name) == b"last and next"
+        await until(
+            lambda: not any(open_store(brokers.store).list(staging.staging_directory(name)))
+        )
