@@ -8,7 +8,6 @@ from ..protocol.errors import (
     HeadLostError,
     InvalidError,
     NotAllowedError,
-    OffsetMismatchError,
     RegisterMismatchError,
     TidingsError,
 )
@@ -19,6 +18,7 @@ from ..protocol.proto import journal_pb2 as pb
 from ..protocol.proto.statuses import status_of
 from ..protocol.specs import Codec, JournalSpec
 from ..runtime.tokens import Right
+from .admission import refusal_of
 from .catalog import Catalog
 from .gate import Gate
 from .grpc_replies import Context, Headers, aborting, authorization, journal_name
@@ -121,8 +121,8 @@ class AppendCalls:
                 await self._client.reset_head(name)
                 return await self._client.append(name, b"")
         head = await self._client.reset_head(name)
-        if terms.offset not in (None, head):
-            raise OffsetMismatchError(f"journal {name} ends at offset {head}, not {terms.offset}")
+        if refusal := refusal_of(name, Terms(offset=terms.offset), head, ()):
+            raise refusal
         tally = self._catalog.ledger(name)[0].tally
         return Appended(head, head, tally.registers if tally else ())
 

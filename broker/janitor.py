@@ -32,9 +32,7 @@ ABANDONED_S: Final = 86_400  # A large append is committed within minutes of bei
 class Janitor:
     def __init__(self, catalog: Catalog, broker: str, suspend_after_s: float = 0) -> None:
         self._suspend_after_s = suspend_after_s
-        self._resting: dict[
-            str, tuple[int, float]
-        ] = {}  # A ledger's revision, and when first seen.
+        self._resting: dict[str, tuple[int, float]] = {}  # A ledger's revision, and since when.
         self._catalog = catalog
         self._broker = broker
         self._led: dict[str, JournalSpec] = {}

@@ -45,9 +45,8 @@ _PINGS: Final = (
     ("grpc.keepalive_timeout_ms", 2000),
     ("grpc.http2.ping_timeout_ms", 2000),
 )
-_GAZETTE_PINGS: Final = (
-    ("grpc.keepalive_time_ms", 330_000),
-)  # It hangs up on any that are closer.
+# Gazette hangs up on any that are closer.
+_GAZETTE_PINGS: Final = (("grpc.keepalive_time_ms", 330_000),)
 _RETRIED: Final = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -91,7 +90,7 @@ class Input:
         while not (self._ahead or self._fault or not self._reading):
             if (left_s := until - time.monotonic()) <= 0:
                 return False
-            await self._changed.wait(left_s if left_s < math.inf else WAIT_S_MAX)
+            await self._changed.wait(min(left_s, WAIT_S_MAX))
         return True
 
     async def is_caught_up(self) -> bool:

@@ -98,9 +98,7 @@ class Runner:
 
     def finish(self) -> Effects:
         """End the user's part. The caller then commits in the session, or calls `abandon`."""
-        if self._txn is None:
-            self._transaction()
-        elif self._defines("before_commit"):
+        if self._txn is not None and self._defines("before_commit"):
             self._call("before_commit raised", self.consumer.before_commit, self._txn)
         txn = self._transaction()
         try:

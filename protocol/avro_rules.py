@@ -15,7 +15,7 @@ _PROMOTIONS: Final = {
     "string": ("bytes",),
     "bytes": ("string",),
 }
-_INNER: Final = {"array": "items", "map": "values"}
+INNER: Final = {"array": "items", "map": "values"}
 
 
 def unresolved(writer: Any, reader: Any, where: str = "the record") -> str:
@@ -32,7 +32,7 @@ def unresolved(writer: Any, reader: Any, where: str = "the record") -> str:
         names = [reader["name"], *reader.get("aliases", ())]
         if _short(writer["name"]) not in map(_short, names):
             return f"names {where} {quote(writer['name'])}"
-    if inner := _INNER.get(kind):
+    if inner := INNER.get(kind):
         return unresolved(writer[inner], reader[inner], where)
     if kind == "fixed" and writer["size"] != reader["size"]:
         return f"has {where} of {writer['size']} bytes"

@@ -16,21 +16,20 @@ import msgspec
 from google.protobuf.descriptor import FieldDescriptor
 
 from .names import quote
-from .protobuf_fields import INTEGERS, integer, unwrapped
+from .protobuf_fields import INSTANT, INTEGERS, integer, unwrapped
 from .schema_avro import parse_versions
 from .schema_protobuf import message_class
 
 ABSENT: Final = object()  # The field is left out, and so takes its default.
 
 _JSON: Final = msgspec.json.Decoder(float_hook=decimal.Decimal)
-_INSTANT: Final = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
 _LOCAL: Final = Annotated[datetime.datetime, msgspec.Meta(tz=False)]
 _LOGICAL: Final[dict[str, Any]] = {
     "date": datetime.date,
     "time-millis": datetime.time,
     "time-micros": datetime.time,
-    "timestamp-millis": _INSTANT,
-    "timestamp-micros": _INSTANT,
+    "timestamp-millis": INSTANT,
+    "timestamp-micros": INSTANT,
     "local-timestamp-millis": _LOCAL,
     "local-timestamp-micros": _LOCAL,
     "uuid": uuid.UUID,

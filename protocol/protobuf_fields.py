@@ -19,7 +19,7 @@ INTEGERS: Final = (
 )
 
 _NATIVE: Final = (bytes, bytearray, datetime.timedelta)
-_INSTANT: Final = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
+INSTANT: Final = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
 
 
 def json_form(message: object, descriptor: Any) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _real(value: Any) -> object:
 
 def _nested(value: Any, kind: Any) -> object:
     if kind.full_name == "google.protobuf.Timestamp":
-        msgspec.convert(value, _INSTANT)
+        msgspec.convert(value, INSTANT)
         return value.upper().replace(" ", "T")
     if kind.full_name == "google.protobuf.Duration" and isinstance(value, datetime.timedelta):
         return f"{decimal.Decimal(value // datetime.timedelta(microseconds=1)).scaleb(-6):f}s"

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
-from .avro_rules import native_default, unresolved
+from .avro_rules import INNER, native_default, unresolved
 from .errors import InvalidError
 from .names import quote
 
@@ -132,7 +132,7 @@ class _Expansion:
             kind["fields"] = [self._field(field, inside) for field in kind["fields"]]
         elif kind["type"] == "fixed" and (type(kind["size"]) is not int or kind["size"] < 0):
             raise InvalidError(f"the size of {quote(kind['name'])} is not a count: give one")
-        elif inner := {"array": "items", "map": "values"}.get(kind["type"]):
+        elif inner := INNER.get(kind["type"]):
             kind[inner] = self.expand(kind[inner], (*within, ""))
             if inner == "items" and _is_empty(kind[inner]):
                 raise InvalidError("an array's items take no bytes: use a count instead")

@@ -21,7 +21,7 @@ from ..protocol.fragments import (
     parse_marker_key,
 )
 from ..protocol.specs import Codec
-from .codecs import BLOCK_BYTES, Bytes, compress, decompress, in_blocks
+from .codecs import BLOCK_BYTES, Bytes, compress, content_encoding, decompress, in_blocks
 from .interface import TransientStoreError
 from .signed import open_signed
 from .stores import open_store
@@ -53,7 +53,7 @@ def write_fragment(
             f"no listing would find a fragment [{begin}, {end}) of {journal} with postfix "
             f"{postfix!r}: it needs content, and an `=` in the first level of any postfix"
         )
-    tally = _Tally()
+    tally = Checksum()
     with tempfile.SpooledTemporaryFile(WRITE_HELD_BYTES_MAX) as packed:
         for piece in compress(codec, map(tally.add, in_blocks(chunks))):
             with _temporary_space():
@@ -66,7 +66,7 @@ def write_fragment(
         with _temporary_space():
             packed.seek(0)
         fragment = msgspec.structs.replace(fragment, sha1=tally.sha1.digest())
-        encoding = "gzip" if codec == Codec.GZIP_OFFLOAD_DECOMPRESSION else ""
+        encoding = content_encoding(codec)
         open_store(store).put(prefix + fragment.key, cast(BinaryIO, packed), encoding=encoding)
     return msgspec.structs.replace(fragment, mod_time=int(time.time()))
 
@@ -129,7 +129,9 @@ def _list_fragments(store: str, journal: str, prefix: str) -> Iterator[Fragment]
             yield fragment
 
 
-class _Tally:
+class Checksum:
+    """The size and sum of the blocks that pass through `add`."""
+
     def __init__(self) -> None:
         self.size = 0
         self.sha1 = hashlib.sha1(usedforsecurity=False)
@@ -176,7 +178,7 @@ class _Held:
 
 
 def _download(fragment: Fragment, url: str, held: _Held) -> None:
-    size, tally = fragment.end - fragment.begin, _Tally()
+    size, tally = fragment.end - fragment.begin, Checksum()
     try:
         with open_signed(url) if url else open_store(fragment.store).get(fragment.key) as source:
             for block in decompress(fragment.codec, source):

@@ -3,7 +3,6 @@
 Every call blocks.
 """
 
-import hashlib
 import io
 import secrets
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO, cast
 
 from ..protocol.epochs import Staged, Target
 from ..protocol.fragments import ORPHANS, Fragment, object_name
+from .bucket import Checksum
 from .codecs import Bytes, compress, content_encoding, in_blocks
 from .stores import copy_object, open_store
 
@@ -22,19 +22,11 @@ def staging_directory(journal: str) -> str:
 def stage(journal: str, target: Target, chunks: Iterable[Bytes], name: str = "") -> Staged:
     """Stream `chunks` into the store. If they raise, nothing is left there."""
     key = staging_directory(journal) + (name or secrets.token_hex(16))
-    size, sha1 = 0, hashlib.sha1(usedforsecurity=False)
-
-    def counted() -> Iterator[Bytes]:
-        nonlocal size
-        for block in in_blocks(chunks):
-            size += len(block)
-            sha1.update(block)
-            yield block
-
-    packed = io.BufferedReader(_Pieces(compress(target.codec, counted())))
+    seen = Checksum()
+    packed = io.BufferedReader(_Pieces(compress(target.codec, map(seen.add, in_blocks(chunks)))))
     encoding = content_encoding(target.codec)
     open_store(target.store).put(key, cast(BinaryIO, packed), encoding=encoding)
-    return Staged(key, size, sha1.digest(), target)
+    return Staged(key, seen.size, seen.sha1.digest(), target)
 
 
 def place(journal: str, staged: Staged, begin: int) -> Fragment:
