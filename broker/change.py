@@ -13,7 +13,7 @@ from ..protocol.errors import HeadLostError, TidingsError, UnavailableError
 from ..protocol.frames import Discard, Fence, Fenced, Seed
 from ..protocol.routes import Peer
 from ..protocol.specs import JournalSpec
-from ..runtime.link import Body, SilenceError, expect
+from ..runtime.link import Body, Link, SilenceError, expect
 from ..storage import staging
 from ..storage.bucket import write_marker
 from ..storage.spool import Spool
@@ -92,6 +92,13 @@ async def change_epoch(
 async def swap(held: Holdings, revision: int, ledger: Ledger) -> None:
     if not await held.context.catalog.swap_ledger(held.name, revision, ledger):
         raise OvertakenError(f"the replicas of {held.name} are changing")
+
+
+async def swap_for(caller: Link, held: Holdings, revision: int, ledger: Ledger) -> None:
+    """Not once the caller has gone: it may since have looked, and found that nothing changed."""
+    if caller.closed:
+        raise UnavailableError("the caller has gone")
+    await swap(held, revision, ledger)
 
 
 async def check_past(held: Holdings, ledger: Ledger, revision: int, report: Report) -> None:

@@ -21,7 +21,7 @@ from ..runtime.link import Link
 from ..storage import staging
 from . import ledger as ledgers
 from .admission import change_registers, check_doubt, check_writable, earlier_refusal, refusal_of
-from .change import swap
+from .change import swap, swap_for
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed
@@ -62,10 +62,8 @@ async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> A
                 "was written: send the append again"
             )
         _require_room(held, request)
-        if link.closed:  # Its sender may since have read the journal's end, and not found it.
-            raise UnavailableError("the sender has gone")
         after = ledgers.graft(ledger, request.writer, request.staged, registers)
-        await swap(held, revision, after)
+        await swap_for(link, held, revision, after)
         return Appended(ledger.head, after.head, registers)
 
 

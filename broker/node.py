@@ -263,7 +263,7 @@ class Node:
             case f.Prune():
                 return await requests.prune(held, leader, request.cut, request.dry_run), ()
             case f.Suspend():
-                return await requests.suspend(held, leader, request.force), ()
+                return await requests.suspend(held, leader, link, request.force), ()
             case f.Graft():
                 return await grafts.graft(held, leader, link, request), ()
             case f.Reset():

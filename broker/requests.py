@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Cut, Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Done, Frame, Stored
+from ..runtime.link import Link
 from ..storage import pruning, staging
 from ..storage.bucket import sign
 from . import ledger as ledgers
-from .change import StrandedError, ask, check_past, fence, swap, write_markers
+from .change import StrandedError, ask, check_past, fence, swap, swap_for, write_markers
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed, Ledger
@@ -100,7 +101,7 @@ async def prune(held: Holdings, leader: Leader, cut: Cut, dry_run: bool) -> Stor
     return Stored(tuple(files))
 
 
-async def suspend(held: Holdings, leader: Leader, force: bool) -> Frame:
+async def suspend(held: Holdings, leader: Leader, link: Link, force: bool) -> Frame:
     """Let all replicas but one go. Those that hold spools still upload them."""
     idle_s = leader.require_lead().fragment.flush_interval or IDLE_S
     if not force and not held.ledger.suspended:
@@ -111,7 +112,7 @@ async def suspend(held: Holdings, leader: Leader, force: bool) -> Frame:
             return Again()
     async with leader.at_rest():
         ledger, revision = held.context.catalog.ledger(held.name)
-        await swap(held, revision, replace(ledger, suspended=True))
+        await swap_for(link, held, revision, replace(ledger, suspended=True))
     return Done()
 
 

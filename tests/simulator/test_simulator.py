@@ -62,6 +62,7 @@ def test_seeds_keep_every_promise(first):
     [
         pytest.param(4234, id="a power cut takes the first file of a spool"),
         pytest.param(6405, id="the sender of a large append leaves"),
+        pytest.param(10119, id="the sender of a suspension leaves"),
     ],
 )
 def test_a_rare_run_keeps_every_promise(seed):
