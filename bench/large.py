@@ -1,11 +1,11 @@
 """One append of 2 GB and a read of it: the most memory that any process takes meanwhile."""
 
 import hashlib
-import os
 import random
 import re
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -18,12 +18,17 @@ from tests.s3_server import S3Server
 SIZE = 2 * 10**9
 BLOCK = 10**6
 MB_MAX = 300
+# A child's `ru_maxrss` starts at its parent's size, so the command reports its own peak.
+COMMAND = """
+import atexit, shutil, sys
+from tidings.cli.main import main
+atexit.register(shutil.copyfile, "/proc/self/status", sys.argv.pop(1))
+main()
+"""
 
 
-def peak_mb(pid):
-    return (
-        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
-    )
+def peak_mb(status):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(status).read_text())[1]) * 1024 / 1e6
 
 
 def write_input(path):
@@ -39,15 +44,15 @@ def write_input(path):
 
 def run(cluster, *words):
     """The command's seconds, its peak memory and the sum of what it printed."""
-    command = [sys.executable, "-m", "tidings.cli.main", "journals", *words]
-    began = time.perf_counter()
-    child = subprocess.Popen([*command, "--address", cluster.address], stdout=subprocess.PIPE)
-    with child.stdout:
-        digest = hashlib.file_digest(child.stdout, "sha1").hexdigest()
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = status
-    assert status == 0
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6, digest
+    with tempfile.NamedTemporaryFile() as status:
+        command = [sys.executable, "-c", COMMAND, status.name, "journals", *words]
+        began = time.perf_counter()
+        with subprocess.Popen(
+            [*command, "--address", cluster.address], stdout=subprocess.PIPE
+        ) as child:
+            digest = hashlib.file_digest(child.stdout, "sha1").hexdigest()
+        assert child.returncode == 0
+        return time.perf_counter() - began, peak_mb(status.name), digest
 
 
 def served_bytes(cluster):
@@ -80,6 +85,6 @@ def measure(cluster, folder):
         server.stop()
     rows = cluster.processes()
     for role in sorted({row["role"] for row in rows}):
-        peak = max(peak_mb(row["pid"]) for row in rows if row["role"] == role)
+        peak = max(peak_mb(f"/proc/{row['pid']}/status") for row in rows if row["role"] == role)
         report.alone(f"Peak MB of any {role} process", [peak], 0, most=MB_MAX)
     return report
