@@ -124,6 +124,9 @@ def _spark_home(scratch: Path) -> Path:
 
 
 def _end_java(process: "subprocess.Popen[bytes]") -> None:
+    # A thread of Py4J's goes on freeing Java objects, and would log that Java has gone.
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
+    logging.getLogger().addFilter(lambda record: "py4j" not in Path(record.pathname).parts)
     assert process.stdin is not None
     process.stdin.close()  # Spark's sign to exit.
     try:
