@@ -8,10 +8,12 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from ..protocol.epochs import Target
 from ..protocol.errors import DamagedError, TidingsError
 from ..protocol.fragments import ORPHANS, Fragment, Inventory
+from ..runtime.tasks import Signal
 from ..storage import staging
-from ..storage.bucket import find_fragment, list_markers, write_fragment
+from ..storage.bucket import find_fragment, find_fragments, list_markers, write_fragment
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from . import grafts
@@ -37,12 +39,16 @@ class Keeper:
         self._context = held.context
         self._review = review
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, _SWEEP or _GRAFTS.
+        self._pressed = Signal()
+        self._seen: set[tuple[Target, int, int]] = set()  # Stored files, of those that wait here.
 
     @property
     def busy(self) -> bool:
         return bool(self._tasks)
 
     def steer(self, leading: bool) -> None:
+        if self._pressed and self._held.throttle.pressed():
+            self._pressed.fire()
         for id, spool in self._held.spools.items():
             if id not in self._tasks and (spool.sealed() or self._is_stray(spool)):
                 self._start(id, partial(self._step, spool))
@@ -112,6 +118,9 @@ class Keeper:
                 held.throttle.cause = damage(held.name, segment)
                 await asyncio.sleep(LOOK_S_MAX)
                 continue
+            if (target, segment.begin, end) in self._seen:
+                self._seen.remove((target, segment.begin, end))
+                return True
             if context.loop.time() - began >= self._turn_s(spool):
                 # Another member may have stored it, and that file been pruned since.
                 if spool.fenced or spool.epoch.primary != context.process:
@@ -125,15 +134,27 @@ class Keeper:
                     segment.damaged = True
                     continue
                 return True
-            await asyncio.sleep(look_s)
+            await (self._pressed.wait(look_s) if look_s else asyncio.sleep(0))
             longest_s = LOOK_S_MAX / 8 if context.hurry or len(spool.segments) > 2 else LOOK_S_MAX
             look_s = min(max(2 * look_s, LOOK_S_MIN), longest_s)
-            if found := await context.ask_store(
+            if held.throttle.pressed():
+                await self._look_ahead(spool, segment, target)
+            elif found := await context.ask_store(
                 find_fragment, target.store, held.name, segment.begin, end, target.postfix
             ):
                 held.note_stored(found)
                 return True
         return False
+
+    async def _look_ahead(self, spool: Spool, segment: Segment, target: Target) -> None:
+        """Seek all waiting files at once: one by one, we might never catch the uploader up."""
+        held, last = self._held, max(each.begin for each in (segment, *spool.segments))
+        found = await self._context.ask_store(
+            find_fragments, target.store, held.name, segment.begin, last, target.postfix
+        )
+        for file in found:
+            held.note_stored(file)
+        self._seen = {(target, file.begin, file.end) for file in found}
 
     def _turn_s(self, spool: Spool) -> float:
         """Members upload in turn, so that a file is usually compressed only once."""

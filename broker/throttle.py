@@ -37,6 +37,9 @@ class Throttle:
         bound = self._context.settings.backlog_bytes
         return max(held / bound, self.fragments / FRAGMENTS_WAITING_MAX)
 
+    def pressed(self) -> bool:
+        return self.fill() > SLOW_FROM
+
     def refusal(self) -> StoreBehindError | None:
         return self.behind() if self.fill() >= 1 else None
 

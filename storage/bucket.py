@@ -5,6 +5,7 @@ import hashlib
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
 from typing import BinaryIO, Final, cast
 
 import msgspec
@@ -94,6 +95,13 @@ def find_fragment(store: str, journal: str, begin: int, end: int, postfix: str) 
     """The file of exactly that range, if the store has it."""
     start = f"{fragment_directory(journal, postfix)}{begin:016x}-{end:016x}-"
     return next(_list_fragments(store, journal, start), None)
+
+
+def find_fragments(store: str, journal: str, first: int, last: int, postfix: str) -> list[Fragment]:
+    """In one listing, the files that begin from offset `first` to `last`."""
+    digits = commonprefix([f"{first:016x}", f"{last:016x}"])  # noqa: RUF071  They are no paths.
+    start = fragment_directory(journal, postfix) + digits
+    return [file for file in _list_fragments(store, journal, start) if first <= file.begin <= last]
 
 
 def write_marker(store: str, journal: str, marker: Marker) -> None:

@@ -172,15 +172,21 @@ async def test_many_journals_that_flush_together_upload_a_few_at_a_time(own, use
     assert all(in_bucket(own, name) == name.encode() for name in names)
 
 
-async def test_followers_free_small_fragments_as_fast_as_they_are_stored(own, user):
+async def test_pressed_followers_free_stored_fragments_at_once_and_many_at_a_look(
+    own, user, monkeypatch
+):
+    for pause in ("LOOK_S_MIN", "LOOK_S_MAX", "TURN_S"):
+        monkeypatch.setattr(keeper, pause, 3600.0)
+    looks, look = [], keeper.find_fragments
+    monkeypatch.setattr(keeper, "find_fragments", lambda *args: looks.append(args) or look(*args))
     name = await create(user, fragment={"length": 1024})
     await user.append(name, b"")
-    before, most = await route_of(user, name), 0
-    for _ in range(600):
+    before = await route_of(user, name)
+    for _ in range(400):  # Twice what a follower may hold.
         await user.append(name, b"x" * 2000)
-        most = max(most, *(each.held.throttle.backlog_bytes for each in replicas(own, name)))
-    assert most <= 400_000 + 4000
-    assert await user.flush(name) == 600 * 2000
+        await user.flush(name)
+        await until(lambda: not any(each.held.throttle.pressed() for each in replicas(own, name)))
+    assert 0 < len(looks) < 40
     assert await route_of(user, name) == before
 
 
