@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from ..actors.router import Offsets, Router
 from ..allocator.etcd import Check, Put
 from ..client.backwards import last_offset_of
 from ..client.blocking import Client
@@ -12,6 +13,7 @@ from ..consumer.bundles import upload
 from ..consumer.packing import pack
 from ..consumer.sources import find_sources, match_shards
 from ..consumer.specs import APPS_PREFIX, AppSpec, Code, decode_app, validate_app
+from ..consumer.status import ShardStatus, list_processes, read_app, read_apps
 from ..consumer.versioned import encode_versioned
 from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.framing import framing_for
@@ -19,8 +21,6 @@ from ..protocol.labels import Selector, as_selector
 from ..protocol.records import RECORD_BYTES_MAX
 from ..protocol.routes import ClusterInfo
 from .apps_app import TIMEOUT_S, App, AsyncApp, check_query
-from .apps_router import Offsets, Router
-from .apps_status import ShardStatus, list_processes, read_app, read_apps
 from .apps_trial import try_bundle
 from .etcd_access import open_etcd
 

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Final, TypeVar
 
+from ..actors.router import POLL_S, Offsets, Router
 from ..allocator.etcd import Check, Delete
 from ..consumer.specs import LOG_LABEL, AppSpec
+from ..consumer.status import ShardStatus, read_app, read_placement, shard_statuses
 from ..protocol.errors import ConflictError, NotFoundError, ShardFailedError
 from ..protocol.mappings import partition_of
 from ..protocol.names import quote
 from ..runtime.loop import shared_loop
-from .apps_router import POLL_S, Offsets, Router
-from .apps_status import ShardStatus, read_app, read_placement, shard_statuses
 
 T = TypeVar("T")
 

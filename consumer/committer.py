@@ -42,6 +42,7 @@ class Durable(NamedTuple):
 
     snapshot: Snapshot
     read_through: dict[str, int]
+    published: dict[str, int]
 
 
 class Committer:
@@ -131,7 +132,7 @@ class Committer:
 
     def _durable(self, snapshot: Snapshot) -> Durable:
         offsets = {name: at.read_through for name, at in self.checkpoint.sources.items()}
-        return Durable(snapshot, offsets)
+        return Durable(snapshot, offsets, {})
 
     async def _take_base(self, logged: LoggedSession) -> None:
         """Called only while the store and the log are at the same commit."""

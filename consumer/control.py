@@ -41,6 +41,7 @@ class Order(msgspec.Struct, frozen=True):
 
     primary: bool
     valid_until: float  # The lease's end, by the monotonic clock that a host's processes share.
+    paused: bool = False
 
 
 def send(writer: asyncio.StreamWriter, message: msgspec.Struct) -> None:

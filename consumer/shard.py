@@ -86,6 +86,10 @@ class ShardRuntime:
         offsets = self._spec.min_offsets | self._serving()[1].read_through
         return {name: offsets.get(name, 0) for name in self._spec.sources}
 
+    def published(self) -> dict[str, int]:
+        """Offsets through which a reader has every output of the commits that queries see."""
+        return self._serving()[1].published
+
     async def query(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """May be awaited on any loop."""
         queries, durable = self._serving()

@@ -47,6 +47,14 @@ class Skip(msgspec.Struct, frozen=True):
     end: int = 0  # Where a gap ends. 0 is the one record at `offset`.
 
 
+class Edits(msgspec.Struct, frozen=True):
+    """What an operator has set on one shard. It overrides the application's, through upgrades."""
+
+    hot_standbys: int | None = None
+    min_txn_s: float | None = None
+    max_txn_s: float | None = None
+
+
 class AppSpec(msgspec.Struct, frozen=True):
     name: str
     id: str  # The name and a random suffix, so that a name used again gets new logs.
@@ -78,7 +86,10 @@ class ShardSpec(msgspec.Struct, frozen=True):
     code: Code
     options: Options = Options()
     min_offsets: dict[str, int] = {}  # Where to start in a source of which nothing has been read.
+    since_ns: int = 0  # Messages published before this Unix time are not consumed.
     skips: tuple[Skip, ...] = ()
+    edits: Edits = Edits()
+    paused: bool = False  # It takes no input and no tick, and still answers queries.
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -88,6 +99,8 @@ class Health(msgspec.Struct, frozen=True):
     error: str = ""
     stuck: bool = False  # The error has lasted, so those who wait on the shard are told of it.
     stop: Skip | None = None  # The record or gap at which it has stopped for good.
+    log_bytes_left: int = 0  # In backfill, how much of the recovery log it has yet to read.
+    paused: bool = False  # A primary that has obeyed a pause: its last commit is settled.
 
 
 class Report(msgspec.Struct, frozen=True):

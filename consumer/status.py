@@ -7,7 +7,8 @@ import msgspec
 from ..allocator.etcd import Etcd
 from ..allocator.mirror import Mirror
 from ..allocator.placement import Assignment, Placement
-from ..consumer.specs import (
+from ..protocol.errors import NotFoundError
+from .specs import (
     APPS_PREFIX,
     AppSpec,
     Report,
@@ -18,7 +19,6 @@ from ..consumer.specs import (
     decode_shard,
     validate_app,
 )
-from ..protocol.errors import NotFoundError
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True):

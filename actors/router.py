@@ -11,6 +11,7 @@ from ..allocator.records import Keys, decode_assignment
 from ..client.core import AsyncClient
 from ..consumer.sources import find_sources
 from ..consumer.specs import AppSpec
+from ..consumer.status import current_report, read_app, read_placement, shard_statuses
 from ..protocol.errors import (
     InvalidError,
     NotFoundError,
@@ -21,7 +22,6 @@ from ..protocol.errors import (
 )
 from ..protocol.names import quote
 from ..runtime.settings import RAY_NAMESPACE
-from .apps_status import current_report, read_app, read_placement, shard_statuses
 
 POLL_S: Final = 0.05
 RECHECK_S: Final = 0.5  # How often a slow call asks whether its process still leads.
