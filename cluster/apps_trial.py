@@ -4,8 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Final, NoReturn
+from typing import Any, Final, NoReturn
 
 import msgspec
 
@@ -23,13 +24,13 @@ class _Verdict(msgspec.Struct):
     error: str = ""
 
 
-def try_bundle(bundle: Bundle) -> tuple[str, ...]:
-    """The names of the consumer's queries. Raises InvalidError if it cannot be loaded."""
+def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> tuple[str, ...]:
+    """The names of the consumer's queries. InvalidError unless it loads and takes `params`."""
     with tempfile.TemporaryDirectory(prefix="tidings-trial-") as folder:
         try:
             ended = subprocess.run(
                 [sys.executable, "-P", "-m", __name__],
-                input=msgspec.json.encode(bundle),
+                input=msgspec.json.encode((bundle, list(params or ()))),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd=folder,
@@ -64,9 +65,9 @@ def _main() -> None:
     # A script without a guard must not do its work a second time here.
     vars(sys.modules["tidings"]).update(local=_refuse, connect=_refuse)
     try:
-        bundle = msgspec.json.decode(sys.stdin.buffer.read(), type=Bundle)
+        bundle, names = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Bundle, list[str]])
         shape = load(bundle, folder / "code")
-        check_params(shape, {})
+        check_params(shape, dict.fromkeys(names))
         verdict = _Verdict(queries=shape.queries)
     except TidingsError as error:
         verdict = _Verdict(error=str(error))

@@ -3,10 +3,11 @@
 import ast
 import codecs
 import inspect
+import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Final
@@ -23,8 +24,13 @@ RENAMED_SCRIPT: Final = "consumer_script"
 _PROVIDED: Final = sys.stdlib_module_names | {"tidings", "ray", "msgspec", "__main__"}
 
 
-def pack(consumer: object) -> Bundle:
-    """Bundle a class, or the text `FILE:Class`. None of the user's code is run."""
+def pack(consumer: object, requirements: Sequence[str] | str | os.PathLike[str] = ()) -> Bundle:
+    """Bundle a class, or the text `FILE:Class`. None of the user's code is run.
+
+    `requirements` lists pip requirements, or is the path of a file that does.
+    """
+    if requirements:
+        raise InvalidError("requirements are not shipped yet: install them on every node")
     return _pack_file(consumer) if isinstance(consumer, str) else _pack_class(consumer)
 
 
