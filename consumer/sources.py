@@ -4,20 +4,25 @@ A shard whose journal stops matching keeps its log, and goes on from there if it
 """
 
 import hashlib
+from collections.abc import Callable
 from typing import Final
 
-from ..allocator.etcd import Check, Delete, Etcd, Put
+from msgspec.structs import asdict, replace
+
+from ..allocator.etcd import Check, Delete, Etcd, KeyValue, Put
+from ..allocator.records import Keys
 from ..client.core import AsyncClient
-from ..protocol.errors import ConflictError
+from ..protocol.errors import ConflictError, NotFoundError, UnavailableError
 from ..protocol.labels import label_value, make_labels
-from ..protocol.names import PATH_BYTES_MAX
+from ..protocol.names import PATH_BYTES_MAX, quote
 from ..protocol.routes import Change
 from ..protocol.specs import RECOVERY_LOG, Codec, FragmentSpec, JournalSpec
-from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app
+from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app, decode_shard, validate_app
 from .versioned import encode_versioned
 
 LOG_FRAGMENT_BYTES: Final = 16 << 20
 CHANGES_PER_TXN_MAX: Final = 64
+ATTEMPTS_MAX: Final = 16
 
 
 async def find_sources(client: AsyncClient, selector: str) -> list[JournalSpec]:
@@ -31,10 +36,72 @@ def shard_spec(app: AppSpec, source: str) -> ShardSpec:
     # A store reads a level with `=` as a journal's date folder, so such names must not nest.
     if len(log.encode()) > PATH_BYTES_MAX or "=" in log:
         log = f"recovery/{app.id}/{hashlib.sha256(source.encode()).hexdigest()[:32]}"
-    hints = app.hints_prefix + source
     return ShardSpec(
-        f"{app.name}/{source}", (source,), log, hints, app.hot_standbys, app.code, app.options
+        f"{app.name}/{source}",
+        (source,),
+        log,
+        app.hints_prefix + source,
+        app.hot_standbys,
+        app.code,
+        app.options,
+        min_offsets={name: app.min_offsets[name] for name in (source,) if name in app.min_offsets},
+        since_ns=app.since_ns if source in app.min_offsets else 0,
+        paused=app.paused,
+        release=app.release,
     )
+
+
+def with_edits(app: AppSpec, spec: ShardSpec) -> ShardSpec:
+    """The application's values, under those that an operator has set on this shard."""
+    edits = {name: value for name, value in asdict(spec.edits).items() if value is not None}
+    hot_standbys = edits.pop("hot_standbys", app.hot_standbys)
+    options = replace(app.options if spec.release == app.release else spec.options, **edits)
+    return replace(spec, hot_standbys=hot_standbys, options=options, paused=app.paused)
+
+
+def carried_over(app: AppSpec, fresh: ShardSpec, before: ShardSpec) -> ShardSpec:
+    """`fresh`, with all that an operator had set on the shard."""
+    offsets = fresh.min_offsets | {
+        name: max(offset, fresh.min_offsets.get(name, 0))
+        for name, offset in before.min_offsets.items()
+    }
+    kept = replace(fresh, edits=before.edits, skips=before.skips, min_offsets=offsets)
+    return with_edits(app, kept)
+
+
+async def edit_shard(
+    etcd: Etcd,
+    app: AppSpec,
+    shard_id: str,
+    change: Callable[[ShardSpec], ShardSpec],
+    expect_revision: int | None = None,
+) -> int:
+    """Store what `change` makes of the spec's edits, skips and min_offsets, and give its revision.
+
+    `change` is called again if another writer comes between. With `expect_revision`, the item's
+    mod revision, that raises ConflictError instead.
+    """
+    key = Keys(app.prefix).item(shard_id)
+    for _ in range(ATTEMPTS_MAX):
+        owner, stored = await etcd.get(app.key), await etcd.get(key)
+        if owner is None or stored is None:
+            raise NotFoundError(f"there is no shard {quote(shard_id)}: see `tidings shards list`")
+        if expect_revision not in (None, stored.mod_revision):
+            raise ConflictError(
+                f"shard {shard_id} is at revision {stored.mod_revision}, not {expect_revision}: "
+                "list it again, and repeat the change"
+            )
+        before = decode_shard(stored.value)[0]
+        asked = change(before)
+        after = replace(before, edits=asked.edits, skips=asked.skips, min_offsets=asked.min_offsets)
+        after = with_edits(decode_app(owner.value), after)
+        validate_app(app.name, after.hot_standbys)
+        if after == before:
+            return stored.mod_revision
+        checks = [Check(entry.key, mod_revision=entry.mod_revision) for entry in (owner, stored)]
+        if (outcome := await etcd.txn(checks, [Put(key, encode_versioned(after))])).succeeded:
+            return outcome.revision
+    raise ConflictError(f"shard {shard_id} keeps changing: try again")
 
 
 def log_spec(app: AppSpec, source: JournalSpec) -> JournalSpec:
@@ -51,32 +118,43 @@ def log_spec(app: AppSpec, source: JournalSpec) -> JournalSpec:
 
 async def match_shards(etcd: Etcd, client: AsyncClient, app_key: str) -> None:
     """Make the shards agree with the stored spec and the journals. Anyone may, at any time."""
-    stored = await etcd.get(app_key)
-    if stored is None:
-        return
+    for _ in range(ATTEMPTS_MAX):
+        if (stored := await etcd.get(app_key)) is None or await _match(etcd, client, stored):
+            return
+    raise UnavailableError(f"the shards under {app_key} keep changing: try again")
+
+
+async def _match(etcd: Etcd, client: AsyncClient, stored: KeyValue) -> bool:
+    """False if another writer came between."""
     app = decode_app(stored.value)
     items = app.prefix + "items/"
     # Shards are read before journals, so that one made for a newer journal is never deleted.
-    present = {found.key: found.value for found in (await etcd.range(items))[0]}
+    present = {found.key: found for found in (await etcd.range(items))[0]}
+    revisions = {key: found.mod_revision for key, found in present.items()}
     sources = await find_sources(client, app.sources)
 
     changes: list[Put | Delete] = []
     logs: list[JournalSpec] = []
     for source in sources:
-        spec = shard_spec(app, source.name)
-        value, before = encode_versioned(spec), present.pop(items + spec.id, None)
-        if before is None:
+        spec, before = shard_spec(app, source.name), None
+        if found := present.pop(items + spec.id, None):
+            before = decode_shard(found.value)[0]
+            spec = carried_over(app, spec, before)
+        else:
             logs.append(log_spec(app, source))
-        if before != value:
-            changes.append(Put(items + spec.id, value))
+        if spec != before:
+            changes.append(Put(items + spec.id, encode_versioned(spec)))
     changes.extend(map(Delete, present))
 
     if logs:
         await _create_logs(client, app, logs)
-    unchanged = [Check(app_key, mod_revision=stored.mod_revision)]
+    unchanged = Check(stored.key, mod_revision=stored.mod_revision)
     for at in range(0, len(changes), CHANGES_PER_TXN_MAX):
-        if not (await etcd.txn(unchanged, changes[at : at + CHANGES_PER_TXN_MAX])).succeeded:
-            return  # Whoever changed the spec calls this again.
+        some = changes[at : at + CHANGES_PER_TXN_MAX]
+        checks = [Check(change.key, mod_revision=revisions.get(change.key, 0)) for change in some]
+        if not (await etcd.txn([unchanged, *checks], some)).succeeded:
+            return False
+    return True
 
 
 async def _create_logs(client: AsyncClient, app: AppSpec, logs: list[JournalSpec]) -> None:

@@ -1,5 +1,6 @@
 """What etcd holds of applications and shards, and under which keys."""
 
+import hashlib
 import re
 from typing import Any, Final, Literal
 
@@ -62,6 +63,16 @@ class AppSpec(msgspec.Struct, frozen=True):
     hot_standbys: int
     code: Code
     options: Options = Options()
+    join: tuple[str, ...] = ()  # Selectors of the further journals that each shard reads.
+    min_offsets: dict[str, int] = {}  # Where it started, in each journal that it had at first.
+    since_ns: int = 0
+    paused: bool = False
+
+    @property
+    def release(self) -> str:
+        """Names all that an upgrade changes one shard at a time."""
+        parts = (self.sources, self.join, self.code, self.options)
+        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
 
     @property
     def key(self) -> str:
@@ -90,6 +101,11 @@ class ShardSpec(msgspec.Struct, frozen=True):
     skips: tuple[Skip, ...] = ()
     edits: Edits = Edits()
     paused: bool = False  # It takes no input and no tick, and still answers queries.
+    release: str = ""  # Of the application, from which it has its code, options and sources.
+
+    def as_launched(self) -> "ShardSpec":
+        """What its processes read. A change to anything else does not restart them."""
+        return msgspec.structs.replace(self, hot_standbys=0, edits=Edits(), paused=False)
 
 
 class Health(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ from .specs import (
     AppSpec,
     Report,
     ShardSpec,
+    Skip,
     WorkerInfo,
     decode_app,
     decode_report,
@@ -28,6 +29,10 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     state: str  # starting, backfill, standby, primary, retrying or failed.
     error: str
     pid: int  # 0 until its process has started.
+    digest: str = ""  # Of the code that its process runs.
+    log_bytes_left: int = 0  # In backfill, how much of the recovery log it has yet to read.
+    paused: bool = False  # A primary that has obeyed a pause.
+    stop: Skip | None = None  # The record or gap at which it has stopped for good.
 
 
 class ShardStatus(msgspec.Struct, frozen=True):
@@ -35,6 +40,8 @@ class ShardStatus(msgspec.Struct, frozen=True):
     sources: tuple[str, ...]
     hot_standbys: int
     replicas: tuple[ReplicaStatus, ...]  # The primary first.
+    digest: str = ""  # Of the code that it is to run.
+    paused: bool = False  # It is to take no input.
 
     @property
     def primary(self) -> ReplicaStatus | None:
@@ -86,10 +93,18 @@ def shard_statuses(app: AppSpec, placement: Placement[ShardSpec]) -> list[ShardS
                         state,
                         health.error,
                         report.pid,
+                        report.digest,
+                        health.log_bytes_left,
+                        health.paused,
+                        health.stop,
                     )
                 )
         spec = item.value
-        statuses.append(ShardStatus(id, spec.sources, spec.hot_standbys, tuple(replicas)))
+        statuses.append(
+            ShardStatus(
+                id, spec.sources, spec.hot_standbys, tuple(replicas), spec.code.digest, spec.paused
+            )
+        )
     return statuses
 
 

@@ -72,7 +72,9 @@ class Tender:
             assignment, writer = self._writers[shard]
             now = self._placement.held_by(assignment.member).get(shard)
             leads = bool(now and now.primary and now.create_revision == assignment.create_revision)
-            send(writer, Order(leads, self._membership.valid_until))
+            item = self._placement.items.get(shard)
+            paused = bool(item and item.value.paused)
+            send(writer, Order(leads, self._membership.valid_until, paused))
 
     async def tend(self, spec: ShardSpec, assignment: Assignment) -> None:
         """Run one process for the assignment. If it dies or falls silent, give that up."""

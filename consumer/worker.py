@@ -21,7 +21,7 @@ from ..protocol.errors import TidingsError
 from ..protocol.labels import as_selector
 from ..runtime.settings import Settings
 from .sources import match_shards
-from .specs import AppSpec, Code, WorkerInfo, decode_app, decode_shard
+from .specs import AppSpec, ShardSpec, WorkerInfo, decode_app, decode_shard
 from .tending import Launcher, Tender
 from .worker_folder import WorkerFolder
 
@@ -124,10 +124,10 @@ class WorkerService:
             await asyncio.wait([matching])
 
     async def _keep_shards(self) -> None:
-        """Keep one process for each assignment, and replace it if the code changes."""
+        """Keep one process for each assignment, and replace it if what it reads changes."""
         changed = asyncio.Event()
         touched = set(self._placement.held_by(self._settings.name))
-        running: dict[str, tuple[tuple[int, Code], asyncio.Task[None]]] = {}
+        running: dict[str, tuple[tuple[int, ShardSpec], asyncio.Task[None]]] = {}
 
         def observe(items: AbstractSet[str], _members_changed: bool) -> None:
             touched.update(items)
@@ -141,7 +141,9 @@ class WorkerService:
                     shard = touched.pop()
                     item = self._placement.items.get(shard)
                     ours = self._placement.held_by(self._settings.name).get(shard)
-                    wanted = (ours.create_revision, item.value.code) if item and ours else None
+                    wanted = (
+                        (ours.create_revision, item.value.as_launched()) if item and ours else None
+                    )
                     if shard in running and running[shard][0] != wanted:
                         running.pop(shard)[1].cancel()
                     if item and ours and wanted and shard not in running:

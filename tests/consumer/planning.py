@@ -1,0 +1,47 @@
+"""An application's keys in a real etcd, with its journals' specs in memory."""
+
+from types import SimpleNamespace
+
+from msgspec.structs import replace
+
+from tidings.allocator.etcd import Put
+from tidings.consumer.sources import match_shards
+from tidings.consumer.specs import AppSpec, Code
+from tidings.consumer.status import read_placement
+from tidings.consumer.versioned import encode_versioned
+from tidings.protocol.labels import as_selector
+from tidings.protocol.specs import JournalSpec
+
+
+class Plan:
+    """Also stands in for the client, of which matching needs only listings and new specs."""
+
+    def __init__(self, etcd, name):
+        self.etcd, self.directory, self.journals = etcd, self, {}
+        self.app = AppSpec(name, name, "name:prefix=in/", 0, Code("", "old", "", ()))
+
+    def id(self, source):
+        return f"{self.app.name}/{source}"
+
+    async def create(self, *names):
+        self.journals |= {name: JournalSpec(name=name) for name in names}
+        await match_shards(self.etcd, self, self.app.key)
+
+    async def store(self, **fields):
+        self.app = replace(self.app, **fields)
+        await self.etcd.txn([], [Put(self.app.key, encode_versioned(self.app))])
+        await match_shards(self.etcd, self, self.app.key)
+
+    async def shards(self):
+        items = (await read_placement(self.etcd, self.app)).items
+        return {item.value.sources[0]: item.value for item in items.values()}
+
+    async def list(self, selector):
+        return [
+            SimpleNamespace(name=name, spec=spec)
+            for name, spec in sorted(self.journals.items())
+            if as_selector(selector).matches(tuple(sorted({*spec.labels, ("name", name)})))
+        ]
+
+    async def apply(self, changes):
+        self.journals |= {change.upsert.name: change.upsert for change in changes}
