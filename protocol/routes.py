@@ -71,6 +71,7 @@ class Change(msgspec.Struct, frozen=True):
     expect_mod_revision: int = -1  # -1 is unconditional, and 0 means that it must not exist.
     upsert: JournalSpec | None = None
     delete: str = ""
+    force: bool = False  # Even if it adds or removes a partition under an application's state.
 
     @property
     def name(self) -> str:

@@ -50,7 +50,7 @@ def to_text(value: object) -> str:
     return value
 
 
-def _to_seconds(value: object) -> float:
+def to_seconds(value: object) -> float:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -106,9 +106,9 @@ FRAGMENT_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
     "length": to_integer,
     "compression_codec": partial(_to_member, Codec),
     "stores": _to_stores,
-    "refresh_interval": _to_seconds,
-    "retention": _to_seconds,
-    "flush_interval": _to_seconds,
+    "refresh_interval": to_seconds,
+    "retention": to_seconds,
+    "flush_interval": to_seconds,
     "path_postfix_template": to_text,
 }
 

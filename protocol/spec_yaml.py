@@ -1,7 +1,6 @@
 """Journal specs as gazctl's YAML: a tree in which children inherit from their parents."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from itertools import groupby, takewhile
 from typing import Any, Final
@@ -11,7 +10,7 @@ import yaml
 
 from .durations import format_duration
 from .errors import InvalidError
-from .labels import Labels, make_labels
+from .labels import Labels
 from .names import quote
 from .routes import CHANGES_MAX, Change, Journal
 from .spec_fields import (
@@ -21,9 +20,9 @@ from .spec_fields import (
     to_boolean,
     to_integer,
     to_text,
-    unknown_field,
 )
-from .specs import JournalSpec, validate_name, within
+from .specs import JournalSpec, validate_name
+from .yaml_fields import at, fields_of, inherit_labels, read_fields, read_labels
 from .yaml_tree import Node, load_documents
 
 # `suspend` is state that Gazette's brokers write, and gazctl lists. Like `comment`, it is ignored.
@@ -66,29 +65,21 @@ class _Parent(msgspec.Struct, frozen=True):
     delete: bool
 
 
-def _at(node: Node, path: str) -> AbstractContextManager[None]:
-    return within(f"line {node.line}: {path.rstrip('.')}" if path else f"line {node.line}")
-
-
 def _walk(node: Node, path: str, parent: _Parent) -> Iterator[tuple[int, Change]]:
-    fields = _fields(node, path, _NODE_FIELDS)
+    fields = fields_of(node, path, _NODE_FIELDS)
     readers = {**JOURNAL_FIELDS, "name": to_text, "revision": to_integer, "delete": to_boolean}
-    values = _read(fields, path, readers)
+    values = read_fields(fields, path, readers)
     if "fragment" in fields:
         inner = f"{path}fragment."
-        values |= _read(_fields(fields["fragment"], inner, FRAGMENT_FIELDS), inner, FRAGMENT_FIELDS)
-    labels = _labels(fields["labels"], f"{path}labels") if "labels" in fields else ()
-    replaced = {name for name, _ in labels}
+        values |= read_fields(
+            fields_of(fields["fragment"], inner, FRAGMENT_FIELDS), inner, FRAGMENT_FIELDS
+        )
+    labels = read_labels(fields["labels"], f"{path}labels") if "labels" in fields else ()
     name, revision = values.pop("name", ""), values.pop("revision", None)
     delete = values.pop("delete", parent.delete)
-    own = _Parent(
-        name,
-        parent.values | values,
-        tuple(sorted([*labels, *(pair for pair in parent.labels if pair[0] not in replaced)])),
-        delete,
-    )
+    own = _Parent(name, parent.values | values, inherit_labels(labels, parent.labels), delete)
     children = fields.get("children", Node([], node.line)).value
-    with _at(node, path):
+    with at(node, path):
         if not isinstance(children, list):
             raise InvalidError("children: this is not a list: start each child with `- name:`")
         _check_place(name, parent.name, bool(children), revision)
@@ -125,51 +116,6 @@ def _change(node: _Parent, revision: int) -> Change:
     if revision == 0:
         raise InvalidError("revision: a delete needs one: give the one listed, or -1 for any")
     return Change(revision, delete=node.name)
-
-
-def _fields(node: Node, path: str, known: Iterable[str]) -> dict[str, Node]:
-    if not isinstance(node.value, dict):
-        with _at(node, path):
-            raise InvalidError(f"{quote(_plain(node))} is not a mapping: write `field: value`")
-    for key, inner in node.value.items():
-        if key not in known:
-            with _at(inner, path):
-                if key in FRAGMENT_FIELDS and known is _NODE_FIELDS:
-                    raise InvalidError(f"{key!r} is a field of `fragment`: indent it under that")
-                raise unknown_field(key, known)
-    return {key: inner for key, inner in node.value.items() if inner.value is not None}
-
-
-def _read(fields: dict[str, Node], path: str, readers: Any) -> dict[str, Any]:
-    values = {}
-    for key, node in fields.items():
-        if key in readers:
-            with _at(node, path + key):
-                values[key] = readers[key](_plain(node))
-    return values
-
-
-def _labels(node: Node, path: str) -> Labels:
-    """Gazette's list of `{name, value}`, or a plain mapping."""
-    if not isinstance(node.value, list):
-        with _at(node, path):
-            return make_labels(_plain(node))
-    pairs: list[tuple[str, str]] = []
-    for index, entry in enumerate(node.value):
-        fields = _fields(entry, f"{path}[{index}]", ("name", "value"))
-        pair = {key: _plain(inner) for key, inner in fields.items()}
-        with _at(entry, f"{path}[{index}]"):
-            pairs += make_labels([(pair.get("name", ""), pair.get("value", ""))])
-    with _at(node, path):
-        return make_labels(pairs)
-
-
-def _plain(node: Node) -> Any:
-    if isinstance(node.value, dict):
-        return {key: _plain(inner) for key, inner in node.value.items()}
-    if isinstance(node.value, list):
-        return [_plain(inner) for inner in node.value]
-    return node.value or ""
 
 
 def spec_document(spec: JournalSpec) -> dict[str, Any]:

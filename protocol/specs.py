@@ -198,6 +198,13 @@ def _check_fragment(fragment: FragmentSpec) -> None:
         )
 
 
+def check_single_values(labels: Labels) -> None:
+    names = [name for name, _ in labels]
+    for name in _SINGLE_VALUED:
+        if names.count(name) > 1:
+            raise InvalidError(f"{name!r} has several values: keep one")
+
+
 def check_labels(labels: Labels) -> None:
     if make_labels(labels) != labels:
         raise InvalidError("they are not sorted pairs: build them with make_labels()")
@@ -205,9 +212,7 @@ def check_labels(labels: Labels) -> None:
     for name in ("name", "prefix"):
         if name in names:
             raise InvalidError(f"selectors use {name!r} for the journal's name: rename the label")
-    for name in _SINGLE_VALUED:
-        if names.count(name) > 1:
-            raise InvalidError(f"{name!r} has several values: keep one")
+    check_single_values(labels)
     if not _MEDIA_TYPE.fullmatch(content_type := label_value(labels, "content-type", JSON_LINES)):
         raise InvalidError(
             f"content-type {quote(content_type)} is not a media type: use one such as {JSON_LINES}"

@@ -70,9 +70,9 @@ def spec_to_wire(spec: JournalSpec) -> pb.JournalSpec:
             length=fragment.length,
             compression_codec=codec,
             stores=fragment.stores,
-            refresh_interval=_duration(fragment.refresh_interval),
-            retention=_duration(fragment.retention or FOR_EVER_S),
-            flush_interval=_duration(flush_s),
+            refresh_interval=duration_to_wire(fragment.refresh_interval),
+            retention=duration_to_wire(fragment.retention or FOR_EVER_S),
+            flush_interval=duration_to_wire(flush_s),
             path_postfix_template=fragment.path_postfix_template,
         ),
         flags=spec.flags,
@@ -84,7 +84,9 @@ def spec_to_wire(spec: JournalSpec) -> pb.JournalSpec:
             schema=spec.schema,
             exact_codec=exact_codec,
             exact_flush_interval=(
-                None if flush_s == fragment.flush_interval else _duration(fragment.flush_interval)
+                None
+                if flush_s == fragment.flush_interval
+                else duration_to_wire(fragment.flush_interval)
             ),
         ),
     )
@@ -99,10 +101,10 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
     codec = given.compression_codec or usual.compression_codec
     if extras.exact_codec == pb.LZ4 and codec == pb.ZSTANDARD:
         codec = pb.LZ4
-    flush_s = _seconds(given, "flush_interval", usual.flush_interval)
+    flush_s = seconds_from_wire(given, "flush_interval", usual.flush_interval)
     if flush_s == GAZETTE_FLUSH_S_MIN:
-        flush_s = _seconds(extras, "exact_flush_interval", flush_s)
-    retention_s = _seconds(given, "retention")
+        flush_s = seconds_from_wire(extras, "exact_flush_interval", flush_s)
+    retention_s = seconds_from_wire(given, "retention")
     with within(f"journal {message.name[:512]!r}"):
         return JournalSpec(
             name=message.name,
@@ -112,7 +114,8 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
                 length=given.length or usual.length,
                 compression_codec=_member(Codec, codec, "fragment.compression_codec"),
                 stores=tuple(given.stores),
-                refresh_interval=_seconds(given, "refresh_interval") or usual.refresh_interval,
+                refresh_interval=seconds_from_wire(given, "refresh_interval")
+                or usual.refresh_interval,
                 retention=0 if retention_s == FOR_EVER_S else retention_s,
                 flush_interval=flush_s,
                 path_postfix_template=given.path_postfix_template,
@@ -131,12 +134,13 @@ def change_to_wire(change: Change) -> pb.ApplyRequest.Change:
         expect_mod_revision=change.expect_mod_revision,
         upsert=spec_to_wire(change.upsert) if change.upsert else None,
         delete=change.delete,
+        force=change.force,
     )
 
 
 def change_from_wire(message: pb.ApplyRequest.Change, stored: JournalSpec | None) -> Change:
     upsert = spec_from_wire(message.upsert, stored) if message.HasField("upsert") else None
-    return Change(message.expect_mod_revision, upsert, message.delete)
+    return Change(message.expect_mod_revision, upsert, message.delete, message.force)
 
 
 def process_id(zone: str, broker: str, endpoint: str) -> pb.ProcessSpec.ID:
@@ -247,12 +251,12 @@ def _flush_stand_in(seconds: float) -> float:
     return max(seconds, GAZETTE_FLUSH_S_MIN) if seconds else 0
 
 
-def _duration(seconds: float) -> Duration:
+def duration_to_wire(seconds: float) -> Duration:
     whole, nanos = divmod(round(seconds % 1 * 10**9), 10**9)
     return Duration(seconds=int(seconds) + whole, nanos=nanos)
 
 
-def _seconds(message: Any, field: str, default: float = 0) -> float:
+def seconds_from_wire(message: Any, field: str, default: float = 0) -> float:
     if not message.HasField(field):
         return default
     duration: Duration = getattr(message, field)

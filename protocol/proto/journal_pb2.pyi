@@ -685,9 +685,12 @@ class ApplyRequest(_message.Message):
         EXPECT_MOD_REVISION_FIELD_NUMBER: _builtins.int
         UPSERT_FIELD_NUMBER: _builtins.int
         DELETE_FIELD_NUMBER: _builtins.int
+        FORCE_FIELD_NUMBER: _builtins.int
         expect_mod_revision: _builtins.int
         """0: it must not exist. -1: any."""
         delete: _builtins.str
+        force: _builtins.bool
+        """Even if it adds or removes a partition under an application's state."""
         @_builtins.property
         def upsert(self) -> Global___JournalSpec: ...
         def __init__(
@@ -696,10 +699,11 @@ class ApplyRequest(_message.Message):
             expect_mod_revision: _builtins.int = ...,
             upsert: Global___JournalSpec | None = ...,
             delete: _builtins.str = ...,
+            force: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["upsert", b"upsert"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["delete", b"delete", "expect_mod_revision", b"expect_mod_revision", "upsert", b"upsert"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["delete", b"delete", "expect_mod_revision", b"expect_mod_revision", "force", b"force", "upsert", b"upsert"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from tests.protocol.spec_strategies import selectors, specs
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.fragments import Fragment
-from tidings.protocol.proto import cluster_pb2, convert
+from tidings.protocol.proto import cluster_pb2, consumer_pb2, convert
 from tidings.protocol.proto import journal_pb2 as pb
 from tidings.protocol.routes import BrokerInfo, ClusterInfo, Peer, Process, Route
 from tidings.protocol.spec_fields import make_spec
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_stubs_match_the_proto_files(tmp_path):
-    sources = [module.DESCRIPTOR.name for module in (pb, cluster_pb2)]
+    sources = [module.DESCRIPTOR.name for module in (pb, cluster_pb2, consumer_pb2)]
     outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "grpc_python")]
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, *sources]
     subprocess.run(command, cwd=ROOT, check=True)
