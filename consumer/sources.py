@@ -55,8 +55,10 @@ def with_edits(app: AppSpec, spec: ShardSpec) -> ShardSpec:
     """The application's values, under those that an operator has set on this shard."""
     edits = {name: value for name, value in asdict(spec.edits).items() if value is not None}
     hot_standbys = edits.pop("hot_standbys", app.hot_standbys)
+    paused = edits.pop("disable") or app.paused
+    del edits["labels"]
     options = replace(app.options if spec.release == app.release else spec.options, **edits)
-    return replace(spec, hot_standbys=hot_standbys, options=options, paused=app.paused)
+    return replace(spec, hot_standbys=hot_standbys, options=options, paused=paused)
 
 
 def carried_over(app: AppSpec, fresh: ShardSpec, before: ShardSpec) -> ShardSpec:

@@ -8,6 +8,7 @@ import msgspec
 
 from ..allocator.placement import Demand
 from ..protocol.errors import InvalidError
+from ..protocol.labels import Labels
 from ..protocol.names import quote
 from ..runtime.settings import ETCD_ROOT
 from .versioned import decode_versioned
@@ -54,6 +55,8 @@ class Edits(msgspec.Struct, frozen=True):
     hot_standbys: int | None = None
     min_txn_s: float | None = None
     max_txn_s: float | None = None
+    disable: bool = False  # It is paused, whether or not its application is.
+    labels: Labels = ()
 
 
 class AppSpec(msgspec.Struct, frozen=True):

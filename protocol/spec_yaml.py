@@ -71,9 +71,8 @@ def _walk(node: Node, path: str, parent: _Parent) -> Iterator[tuple[int, Change]
     values = read_fields(fields, path, readers)
     if "fragment" in fields:
         inner = f"{path}fragment."
-        values |= read_fields(
-            fields_of(fields["fragment"], inner, FRAGMENT_FIELDS), inner, FRAGMENT_FIELDS
-        )
+        fragment = fields_of(fields["fragment"], inner, FRAGMENT_FIELDS)
+        values |= read_fields(fragment, inner, FRAGMENT_FIELDS)
     labels = read_labels(fields["labels"], f"{path}labels") if "labels" in fields else ()
     name, revision = values.pop("name", ""), values.pop("revision", None)
     delete = values.pop("delete", parent.delete)
