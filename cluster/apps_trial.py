@@ -11,6 +11,7 @@ from typing import Any, Final, NoReturn
 import msgspec
 
 from ..consumer.bundles import Bundle, load
+from ..consumer.packages import install
 from ..consumer.shape import bounded, check_params
 from ..protocol.errors import InvalidError, TidingsError
 
@@ -26,6 +27,8 @@ class _Verdict(msgspec.Struct):
 
 def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> tuple[str, ...]:
     """The names of the consumer's queries. InvalidError unless it loads and takes `params`."""
+    if bundle.packages:
+        install(bundle.packages)  # Here, since it may take longer than an import may.
     with tempfile.TemporaryDirectory(prefix="tidings-trial-") as folder:
         try:
             ended = subprocess.run(

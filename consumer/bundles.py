@@ -1,7 +1,8 @@
-"""Code bundles: a consumer's source files, kept in the store under their hash."""
+"""Code bundles: a consumer's source and pinned packages, kept in the store under their hash."""
 
 import hashlib
 import importlib
+import site
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.names import quote
 from ..storage.stores import open_store
 from .api import Consumer
+from .packages import Packages, install
 from .shape import Shape, describe_error, shape_of
 from .versioned import decode_versioned, encode_versioned
 
@@ -19,6 +21,7 @@ class Bundle(msgspec.Struct, frozen=True):
     module: str
     consumer: str  # The class's qualified name in that module.
     files: dict[str, bytes]  # By path from the folder that goes on sys.path.
+    packages: Packages = Packages()
 
 
 def upload(store: str, bundle: Bundle) -> str:
@@ -45,7 +48,10 @@ def bundle_key(digest: str) -> str:
 
 
 def load(bundle: Bundle, folder: Path) -> Shape:
-    """Unpack into `folder` and import. A process loads one bundle in its life."""
+    """Install, unpack into `folder` and import. A process loads one bundle in its life."""
+    if bundle.packages and (installed := str(install(bundle.packages))) not in sys.path:
+        sys.path.insert(0, installed)  # Before any other version that the node has.
+        site.addsitedir(installed)  # For their .pth files.
     for name, content in bundle.files.items():
         path = folder / name
         if not path.resolve().is_relative_to(folder.resolve()):
@@ -59,6 +65,10 @@ def load(bundle: Bundle, folder: Path) -> Shape:
         module = importlib.import_module(bundle.module)
     except (Exception, SystemExit) as error:
         cause = describe_error(error).replace(f"{folder}/", "")
+        if isinstance(error, ModuleNotFoundError):
+            cause += "\nIf that is a package to install, list it in requirements"
+        elif isinstance(error, FileNotFoundError):
+            cause += "\nData files are not bundled: use params, or a wheel in requirements"
         raise InvalidError(f"the consumer's code cannot be imported:\n{cause}") from None
 
     found: object = module

@@ -1,46 +1,63 @@
-"""Finding the source files that a consumer needs: its own, and the local ones that they import."""
+"""Making a bundle: a consumer's own source, the local files that it imports, its requirements."""
 
 import ast
 import codecs
 import inspect
-import os
-import site
+import io
 import sys
-import sysconfig
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Final
+from typing import Final, NamedTuple
+
+from packaging.requirements import Requirement
 
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
 from .bundles import Bundle
+from .local_modules import PROVIDED, LocalModules, Parts
+from .notebook import notebook_source
+from .packages import Packages
+from .pinning import pin
+from .requirements import Requirements, read_requirements
 from .shape import shape_of
 
 BUNDLE_BYTES_MAX: Final = 32 << 20
 RENAMED_SCRIPT: Final = "consumer_script"
-
-# Shards have these already, and a bundle must not shadow them.
-_PROVIDED: Final = sys.stdlib_module_names | {"tidings", "ray", "msgspec", "__main__"}
+NOTEBOOK: Final = "consumer_notebook"
 
 
-def pack(consumer: object, requirements: Sequence[str] | str | os.PathLike[str] = ()) -> Bundle:
-    """Bundle a class, or the text `FILE:Class`. None of the user's code is run.
+class _Entry(NamedTuple):
+    root: Path  # The first place to look for imports.
+    module: Parts
+    consumer: str
+    script: bytes | None = None  # Its source, unless the module is found by its name.
+
+
+def pack(consumer: object, requirements: Requirements | None = ()) -> Bundle:
+    """Bundle a class, or the text `FILE:Class` or `module:Class`. None of the user's code is run.
 
     `requirements` lists pip requirements, or is the path of a file that does.
     """
-    if requirements:
-        raise InvalidError("requirements are not shipped yet: install them on every node")
-    return _pack_file(consumer) if isinstance(consumer, str) else _pack_class(consumer)
+    entry = _named_entry(consumer) if isinstance(consumer, str) else _class_entry(consumer)
+    packages = pin(read_requirements(requirements))
+    files = _gather(entry, _modules_in(packages))
+    return Bundle(".".join(entry.module), entry.consumer, files, packages)
 
 
-def _pack_file(reference: str) -> Bundle:
-    file, _, name = reference.rpartition(":")
-    if not file or not all(part.isidentifier() for part in name.split(".")):
+def _named_entry(reference: str) -> _Entry:
+    where, _, name = reference.rpartition(":")
+    if not where or not _is_dotted(name):
         raise InvalidError(
-            f"{quote(reference)} does not name a consumer: give FILE:Class, as in app.py:WordCount"
+            f"{quote(reference)} does not name a consumer: give FILE:Class, as in "
+            "app.py:WordCount, or package.module:Class"
         )
-    path = Path(file).expanduser().absolute()
+    path = Path(where).expanduser().absolute()
+    if _is_dotted(where) and path.suffix != ".py" and not path.is_file():
+        return _Entry(Path.cwd(), tuple(where.split(".")), name)
+    if path.suffix == ".ipynb":
+        raise InvalidError(f"{path.name} is a notebook: submit the class from one of its cells")
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
@@ -48,38 +65,47 @@ def _pack_file(reference: str) -> Bundle:
         # It runs as a module of its package if it imports from there, and otherwise as a script.
         parts = path.relative_to(root).with_suffix("").parts
         if any(found[0] == parts[0] for found in _imports(_parse(path)[1], parts[:-1])):
-            return _gather(root, path, parts, name)
-    return _pack_script(path, name)
+            return _Entry(root, parts[:-1] if path.stem == "__init__" else parts, name)
+    return _script_entry(path, name)
 
 
-def _pack_class(consumer: object) -> Bundle:
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _class_entry(consumer: object) -> _Entry:
     kind = shape_of(consumer).consumer
-    module = sys.modules.get(kind.__module__)
-    file = getattr(module, "__file__", None)
-    if module is None or not file or not Path(file).is_file():
-        raise InvalidError(
-            f"{kind.__name__} is not defined in a file, so shards cannot load it: "
-            "save it in a .py file, and import it from there"
-        )
     if "<locals>" in kind.__qualname__:
         raise InvalidError(
             f"{kind.__name__} is defined inside a function, so shards cannot load it: "
             "move it to the top level of its file"
         )
+    if source := notebook_source(kind):
+        return _Entry(Path.cwd(), (NOTEBOOK,), kind.__qualname__, source.encode())
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", None)
+    if module is None or not file or not Path(file).is_file():
+        raise InvalidError(
+            f"{kind.__name__} is not defined in a file or an IPython cell, so shards cannot "
+            "load it: save it in a .py file, and import it from there"
+        )
     path = Path(file).absolute()
     if kind.__module__ == "__main__":
         _require_guard(module, path)
     parts = tuple(module.__spec__.name.split(".")) if module.__spec__ else ()
-    if path.name == "__init__.py":
-        parts += ("__init__",)
-    if len(parts) > 1 and path.with_suffix("").parts[-len(parts) :] == parts:
-        return _gather(path.parents[len(parts) - 1], path, parts, kind.__qualname__)
-    return _pack_script(path.resolve(), kind.__qualname__)
+    depth = len(parts) - (path.name != "__init__.py")
+    if parts and 0 < depth < len(path.parents):
+        # A loader such as pytest's can give a file a name that no import would find.
+        files = LocalModules(path.parents[depth], (), own=parts[0]).locate(parts)
+        if parts[0] == "tidings" or any(file.samefile(path) for file, _ in files):
+            return _Entry(path.parents[depth], parts, kind.__qualname__)
+    return _script_entry(path.resolve(), kind.__qualname__)
 
 
-def _pack_script(path: Path, consumer: str) -> Bundle:
-    usable = path.stem.isidentifier() and path.stem not in _PROVIDED
-    return _gather(path.parent, path, (path.stem if usable else RENAMED_SCRIPT,), consumer)
+def _script_entry(path: Path, consumer: str) -> _Entry:
+    usable = path.stem.isidentifier() and path.stem not in PROVIDED
+    name = path.stem if usable else RENAMED_SCRIPT
+    return _Entry(path.parent, (name,), consumer, _parse(path)[0])
 
 
 def _require_guard(main: ModuleType, path: Path) -> None:
@@ -99,38 +125,49 @@ def _require_guard(main: ModuleType, path: Path) -> None:
             )
 
 
-def _gather(root: Path, entry: Path, parts: tuple[str, ...], consumer: str) -> Bundle:
-    # Beside an installed module lie other people's, which are dependencies and not its own files.
-    installed = {sysconfig.get_path("purelib"), site.getusersitepackages(), *site.getsitepackages()}
-    only = parts[0] if str(root) in installed else None
+def _modules_in(packages: Packages) -> set[str]:
+    """The top-level modules that they supply. Those of a pin are guessed from its name."""
+    names = {Requirement(each).name.replace("-", "_") for each in packages.pins}
+    for wheel in packages.wheels.values():
+        paths = zipfile.ZipFile(io.BytesIO(wheel)).namelist()
+        tops = {path.partition("/")[0].partition(".")[0] for path in paths}
+        # A namespace package may have other parts, which are local.
+        names |= {top for top in tops if {f"{top}/__init__.py", f"{top}.py"} & set(paths)}
+    return names
+
+
+def _gather(entry: _Entry, supplied: set[str]) -> dict[str, bytes]:
+    top, name = entry.module[0], ".".join(entry.module)
+    if entry.script is None and top in {*supplied, "tidings"}:
+        return {}
+    local = LocalModules(entry.root, supplied, own=top)
     files: dict[str, bytes] = {}
-    size = 0
-    waiting = [(entry, parts), *_locate(root, parts[:-1])]
-    while waiting:
+    if entry.script is None:
+        waiting = list(local.locate(entry.module))
+        if not waiting or waiting[-1][1] not in (entry.module, (*entry.module, "__init__")):
+            raise InvalidError(
+                f"there is no module {name} of your own in {entry.root} or on Python's path: "
+                "check the name, or give FILE:Class"
+            )
+    else:
+        files[f"{top}.py"] = entry.script
+        imports = _imports(ast.parse(entry.script), ())
+        waiting = [found for each in imports for found in local.locate(each)]
+    size = len(entry.script or b"")
+    while waiting and size <= BUNDLE_BYTES_MAX:
         path, module = waiting.pop()
-        if (name := "/".join(module) + ".py") in files:
-            continue
-        files[name], tree = _parse(path)
-        size += len(files[name])
-        if size > BUNDLE_BYTES_MAX:
-            raise _too_large(entry)
-        for imported in _imports(tree, module[:-1]):
-            if imported[0] not in _PROVIDED and only in (None, imported[0]):
-                waiting.extend(_locate(root, imported))
-    module_name = ".".join(parts).removesuffix(".__init__")
-    return Bundle(module_name, consumer, dict(sorted(files.items())))
+        if (file := "/".join(module) + ".py") not in files:
+            files[file], tree = _parse(path)
+            size += len(files[file])
+            waiting += [
+                found for each in _imports(tree, module[:-1]) for found in local.locate(each)
+            ]
+    if size > BUNDLE_BYTES_MAX:
+        raise _too_large(name)
+    return dict(sorted(files.items()))
 
 
-def _locate(root: Path, module: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """The files under `root` that importing `module` runs."""
-    for count in range(1, len(module) + 1):
-        for parts in ((*module[:count], "__init__"), module[:count]):
-            if (path := root / ("/".join(parts) + ".py")).is_file():
-                yield path, parts
-                break
-
-
-def _imports(tree: ast.Module, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _imports(tree: ast.Module, package: Parts) -> Iterator[Parts]:
     """Every module that the code may import, inside functions too."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -157,8 +194,8 @@ def _parse(path: Path) -> tuple[bytes, ast.Module]:
         raise InvalidError(f"{path} is not valid Python: {error}. Correct the file") from None
 
 
-def _too_large(path: Path) -> InvalidError:
+def _too_large(what: object) -> InvalidError:
     return InvalidError(
-        f"{path} and its local imports are over {BUNDLE_BYTES_MAX >> 20} MiB: "
-        "install the large parts on the nodes as a package"
+        f"{what} and its local imports are over {BUNDLE_BYTES_MAX >> 20} MiB: "
+        "make the large parts a package, and list it in requirements"
     )

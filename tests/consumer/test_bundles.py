@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import spec_from_file_location
 from typing import Any, Generic, TypeVar
 
 import pytest
 
 import tidings
+from tidings.cli.demo_consumer import WordCount
 from tidings.cluster.apps_trial import try_bundle
 from tidings.consumer import bundles
 from tidings.consumer.packing import pack
@@ -61,6 +64,68 @@ def test_a_file_in_a_package_keeps_its_relative_imports(tmp_path):
     write(tmp_path, {**files, "shop/models.py": ""})
     bundle = pack(f"{tmp_path}/shop/app.py:Count")
     assert (bundle.module, try_bundle(bundle)) == ("shop.app", ("total",))
+
+
+SHOP = {
+    "shop/__init__.py": "",
+    "shop/models.py": "",
+    "shop/jobs/count.py": "from .. import models\n" + COUNT,
+}
+
+
+def test_a_module_is_found_by_name_and_not_run(tmp_path, monkeypatch):
+    write(tmp_path, {**SHOP, "shop/models.py": "import pathlib; pathlib.Path('ran').touch()"})
+    monkeypatch.chdir(tmp_path)
+    bundle = pack("shop.jobs.count:Count")
+    assert (set(bundle.files), try_bundle(bundle)) == (set(SHOP), ("total",))
+    assert not (tmp_path / "ran").exists()
+    for missing in ("shop.jobs.cuont", "shop.jobs", "absent", "json"):
+        with pytest.raises(InvalidError, match=f"there is no module {missing} of your own"):
+            pack(f"{missing}:Count")
+
+
+@pytest.mark.parametrize("style", ["path", "finder"])
+def test_an_editable_install_is_local_and_other_installs_are_not(tmp_path, monkeypatch, style):
+    """Build back-ends make an install editable by adding to the path, or with an import hook."""
+    source = tmp_path / "project/src"
+    write(source, SHOP)
+    write(tmp_path, {"lib/other.py": "", "lib/other-1.dist-info/INSTALLER": "pip"})
+    write(tmp_path, {"work/app.py": "import other, pytest\nfrom shop.jobs.count import Count"})
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    monkeypatch.chdir(tmp_path / "work")
+
+    class Finder:
+        def find_spec(self, name, *_):
+            if name == "shop":
+                return spec_from_file_location(name, source / "renamed/__init__.py")
+            return None
+
+    if style == "path":
+        monkeypatch.syspath_prepend(source)
+    else:
+        (source / "shop").rename(source / "renamed")
+        monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Finder()])
+    assert set(pack("app.py:Count").files) == {"app.py", *SHOP}
+    assert set(pack("shop.jobs.count:Count").files) == set(SHOP)
+
+
+def test_a_compiled_local_module_is_refused(tmp_path):
+    write(tmp_path, {"app.py": "import fast\n" + COUNT, f"fast{EXTENSION_SUFFIXES[0]}": ""})
+    with pytest.raises(InvalidError, match=r"fast is compiled.*as a wheel"):
+        pack(f"{tmp_path}/app.py:Count")
+
+
+def test_a_consumer_of_our_own_needs_no_files():
+    bundle = pack(WordCount)
+    assert (bundle.files, try_bundle(bundle)) == ({}, shape_of(WordCount).queries)
+
+
+def test_the_trial_checks_params(tmp_path):
+    write(tmp_path, {"app.py": COUNT + "    def __init__(self, output, n=2): pass"})
+    bundle = pack(f"{tmp_path}/app.py:Count")
+    assert try_bundle(bundle, {"output": "a"}) == ("total",)
+    with pytest.raises(InvalidError, match=r"does not fit the parameters.*'m'"):
+        try_bundle(bundle, {"output": "a", "m": 1})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

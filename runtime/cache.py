@@ -1,0 +1,37 @@
+"""The folder in which a machine keeps what Tidings installs, and the locks that guard it."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from ..protocol.errors import ProgramError
+
+LOCK_POLL_S: Final = 0.1
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("TIDINGS_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tidings").absolute()
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait_s: float) -> Iterator[int]:
+    """Gives the lock's descriptor. A child that inherits it holds the lock too."""
+    deadline = time.monotonic() + wait_s
+    with path.open("a") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise ProgramError(
+                        f"another process has held {path} for {wait_s:.0f} s. End it and try again."
+                    ) from None
+                time.sleep(LOCK_POLL_S)
+        yield file.fileno()
