@@ -51,8 +51,9 @@ class Broker:
 
     async def _live(self, socket: Path) -> None:
         from ..broker.service import BrokerService
+        from .shard_calls import ShardCalls
 
-        self._service = BrokerService(self._settings, self._spawner)
+        self._service = BrokerService(self._settings, self._spawner, ShardCalls)
         self._running = asyncio.create_task(self._service.run())
         self._workers = asyncio.create_task(self._keep_workers())
         self._stopping = False

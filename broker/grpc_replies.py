@@ -57,7 +57,8 @@ class Headers:
         self.scheme = settings.security.scheme
         self._catalog = catalog
         self._broker = settings.name
-        self._id = convert.process_id(settings.zone, settings.name, f"{settings.host}:{port}")
+        self.endpoint = f"{settings.host}:{port}"
+        self._id = convert.process_id(settings.zone, settings.name, self.endpoint)
 
     def __call__(self, journal: str = "", revision: int = 0) -> pb.Header:
         cluster_id, member_id, raft_term = self._catalog.etcd.identity

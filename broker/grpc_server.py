@@ -14,6 +14,7 @@ from ..protocol.proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from ..protocol.proto.journal_pb2_grpc import add_JournalServicer_to_server
 from ..runtime.settings import Settings
 from .catalog import Catalog
+from .extension import Door, Extend
 from .gate import Gate
 from .grpc_append import AppendCalls
 from .grpc_limits import AnonymousLimit
@@ -49,6 +50,7 @@ async def start_grpc(
     gate: Gate,
     intake: Intake,
     metrics: Metrics,
+    extend: Extend | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
     limits = [AnonymousLimit(gate)] if gate.needs_token else None
@@ -66,7 +68,9 @@ async def start_grpc(
             f"cannot listen for gRPC on {endpoint}: free that port, or choose another"
         ) from None
     headers = Headers(settings, catalog, port)
-    specs = SpecCalls(LocalDirectory(catalog, settings), catalog, gate, headers)
+    extension = extend(Door(catalog, client, gate, headers)) if extend else None
+    directory = LocalDirectory(catalog, settings, extension.check_steps if extension else None)
+    specs = SpecCalls(directory, catalog, gate, headers)
     reads = ReadCalls(client, gate, headers, metrics)
     calls: Any = SimpleNamespace(
         List=specs.list,
@@ -79,11 +83,12 @@ async def start_grpc(
     )
     add_JournalServicer_to_server(calls, server)
     add_ClusterServicer_to_server(calls, server)
+    services = (*SERVICES, extension.serve(server)) if extension else SERVICES
     checks = health.aio.HealthServicer()
-    for service in SERVICES:
+    for service in services:
         await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflected = (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflected = (*services, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(reflected, server)
     await server.start()
     return server, port

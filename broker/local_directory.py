@@ -1,7 +1,7 @@
 """The directory as a broker knows it: read from its mirror of etcd, and written to etcd."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Final
 
@@ -23,10 +23,12 @@ TXN_BYTES_MAX: Final = 1 << 20
 APPLY_ATTEMPTS_MAX: Final = 16
 
 Permit = Callable[[Change, JournalSpec | None], None]  # Raises unless it may replace that spec.
+Guard = Callable[[Sequence[Step]], Awaitable[None]]  # Raises to refuse them all.
 
 
 class LocalDirectory:
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+    def __init__(self, catalog: Catalog, settings: Settings, guard: Guard | None = None) -> None:
+        self._guard = guard
         self._catalog = catalog
         self._settings = settings
 
@@ -64,8 +66,10 @@ class LocalDirectory:
         for _ in range(APPLY_ATTEMPTS_MAX):
             try:
                 await self._catalog.mirror.sync()
-                revision = 0
-                for batch in _batches(self._plan(changes[done:], permit)):
+                revision, steps = 0, self._plan(changes[done:], permit)
+                if self._guard:
+                    await self._guard(steps)
+                for batch in _batches(steps):
                     if (committed := await self._commit(batch)) is None:
                         break
                     done, revision = done + len(batch), max(revision, committed)

@@ -13,6 +13,7 @@ from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
 from .catalog import Catalog
+from .extension import Extend
 from .gate import Gate
 from .grpc_server import start_grpc
 from .http_gateway import Gateway
@@ -33,7 +34,8 @@ GRPC_GRACE_S: Final = 0.5
 
 
 class BrokerService:
-    def __init__(self, settings: Settings, spawner: Spawner) -> None:
+    def __init__(self, settings: Settings, spawner: Spawner, extend: Extend | None = None) -> None:
+        self._extend = extend
         self._settings = settings
         self._spawner = spawner
         self._member: BrokerMember | None = None
@@ -59,7 +61,9 @@ class BrokerService:
                 Metrics(self._pongs),
             )
             stack.callback(intake.close)
-            server, grpc_port = await start_grpc(settings, catalog, client, gate, intake, metrics)
+            server, grpc_port = await start_grpc(
+                settings, catalog, client, gate, intake, metrics, self._extend
+            )
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
             runner, http_port = await start_http(
                 settings,

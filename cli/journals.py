@@ -24,6 +24,10 @@ Selector = Annotated[
     ),
 ]
 MaxTxnSize = Annotated[int, typer.Option(min=0, help="Changes in each request; 0 is all in one.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Add or remove a partition even under an application's state."),
+]
 
 
 def _call(address: str | None, work: Callable[["AsyncClient"], Awaitable[None]]) -> None:
@@ -51,22 +55,25 @@ def apply(
     ] = "-",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change.")] = False,
     max_txn_size: MaxTxnSize = 0,
+    force: Force = False,
     address: Address = None,
 ) -> None:
     """Create, change or delete journals from YAML."""
     from . import journals_specs
 
-    changes = journals_specs.read_changes(specs)
+    changes = journals_specs.read_changes(specs, force)
     _call(address, lambda client: journals_specs.apply(client, changes, dry_run, max_txn_size))
 
 
 @app.command()
-def edit(selector: Selector, max_txn_size: MaxTxnSize = 0, address: Address = None) -> None:
+def edit(
+    selector: Selector, max_txn_size: MaxTxnSize = 0, force: Force = False, address: Address = None
+) -> None:
     """Open specs in $GAZ_EDITOR, $EDITOR or vi, and apply what is saved."""
     _require(selector)
     from . import journals_specs
 
-    journals_specs.edit(find_address(address), selector, max_txn_size)
+    journals_specs.edit(find_address(address), selector, max_txn_size, force)
 
 
 @app.command("list")

@@ -1,13 +1,11 @@
 """`journals apply` and `journals list`."""
 
 import json
-import os
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Final, NamedTuple
+
+from msgspec.structs import replace
 
 from ..client.blocking import Client
 from ..client.core import AsyncClient
@@ -18,10 +16,10 @@ from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.routes import Change, ClusterInfo, Journal, Listing
 from ..protocol.spec_yaml import format_specs, parse_specs, spec_document
-from ..protocol.specs import Codec, within
-from ..protocol.yaml_tree import YAML_BYTES_MAX
+from ..protocol.specs import Codec
 from ..storage.stores import check_store_url
-from .journals_common import opened_input, table, tell, warn
+from .journals_common import table, tell, warn
+from .spec_files import edit_specs, read_specs
 
 _UNREADABLE: Final = {
     Codec.LZ4: "Spark's own readers crash on standard .lz4 frames, and DuckDB does not read them",
@@ -30,11 +28,8 @@ _UNREADABLE: Final = {
 }
 
 
-def read_changes(path: str) -> list[Change]:
-    with opened_input(path) as file:
-        content = file.read(YAML_BYTES_MAX + 1)
-    with within("standard input" if path == "-" else path):
-        return parse_specs(content)
+def read_changes(path: str, force: bool = False) -> list[Change]:
+    return [replace(change, force=force) for change in read_specs(path, parse_specs)]
 
 
 async def apply(client: AsyncClient, changes: Sequence[Change], dry_run: bool, size: int) -> None:
@@ -57,21 +52,12 @@ async def apply(client: AsyncClient, changes: Sequence[Change], dry_run: bool, s
         warn(f"journal {names[0]}{more}: {message}")
 
 
-def edit(address: str, selector: str, size: int) -> None:
-    editor = os.environ.get("GAZ_EDITOR") or os.environ.get("EDITOR") or "vi"
+def edit(address: str, selector: str, size: int, force: bool) -> None:
     with Client(address) as client:
-        listed = format_specs(client.select(selector)).encode()
-        with tempfile.NamedTemporaryFile(prefix="journals-", suffix=".yaml", delete=False) as file:
-            file.write(listed)
-        # As git does: the variable is a shell command, and the path only its argument.
-        status = subprocess.call(["sh", "-c", f'{editor} "$@"', "sh", file.name])
-        try:
-            if status:
-                raise TidingsError(f"the editor {editor!r} failed, so nothing was applied")
-            client.run(apply(client.core, read_changes(file.name), False, size))
-        except TidingsError as error:
-            raise TidingsError(f"{error} (`apply --specs {file.name}` tries again)") from error
-        Path(file.name).unlink()
+        edit_specs(
+            format_specs(client.select(selector)),
+            lambda path: client.run(apply(client.core, read_changes(path, force), False, size)),
+        )
 
 
 async def _send(client: AsyncClient, changes: Sequence[Change], size: int) -> int:

@@ -64,11 +64,11 @@ class Client:
     def journal(self, name: str) -> Journal:
         return self.run(self.core.journal(name))
 
-    def apply(self, *specs: JournalSpec) -> int:
-        return self.run(self.core.apply(*specs))
+    def apply(self, *specs: JournalSpec, force: bool = False) -> int:
+        return self.run(self.core.apply(*specs, force=force))
 
-    def delete(self, *names: str) -> int:
-        return self.run(self.core.delete(*names))
+    def delete(self, *names: str, force: bool = False) -> int:
+        return self.run(self.core.delete(*names, force=force))
 
     def append(self, journal: str, content: bytes, terms: Terms | None = None) -> Appended:
         return self.run(self.core.append(journal, content, terms))

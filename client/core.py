@@ -129,12 +129,13 @@ class AsyncClient:
         """Its spec and route, at most a few seconds old."""
         return (await self._router.resolve(name, ROUTE_FRESH_S))[0]
 
-    async def apply(self, *specs: JournalSpec) -> int:
-        return await self._change([Change(upsert=spec) for spec in specs])
+    async def apply(self, *specs: JournalSpec, force: bool = False) -> int:
+        """`force` lets this add or remove a partition under an application's state."""
+        return await self._change([Change(upsert=spec, force=force) for spec in specs])
 
-    async def delete(self, *names: str) -> int:
+    async def delete(self, *names: str, force: bool = False) -> int:
         """Remove specs. The journals' files stay in their stores."""
-        return await self._change([Change(delete=name) for name in names])
+        return await self._change([Change(delete=name, force=force) for name in names])
 
     async def _change(self, changes: builtins.list[Change]) -> int:
         revision = await self.directory.apply(changes)

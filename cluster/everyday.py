@@ -13,7 +13,8 @@ from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.labels import Selector, label_value, make_labels
 from ..protocol.names import quote
 from ..protocol.routes import Journal
-from ..protocol.spec_fields import make_spec
+from ..protocol.spec_fields import make_spec, to_boolean
+from ..protocol.specs import within
 
 PARTITIONS_MAX: Final = 1000  # Keys map to partitions in order of name, and names have 3 digits.
 FLUSHES_AT_ONCE_MAX: Final = 16
@@ -22,8 +23,10 @@ FLUSHES_AT_ONCE_MAX: Final = 16
 async def create(
     client: AsyncClient, name: str, partitions: int | None, fields: dict[str, object]
 ) -> str:
+    with within("force"):
+        force = to_boolean(fields.pop("force", False))
     if partitions is None:
-        await client.apply(make_spec(name, **fields))
+        await client.apply(make_spec(name, **fields), force=force)
         return f"name={name}"
     if type(partitions) is not int or not 1 <= partitions <= PARTITIONS_MAX:
         raise InvalidError(f"partitions: {quote(partitions)} is not from 1 to {PARTITIONS_MAX}")
@@ -39,7 +42,7 @@ async def create(
             f"{selector} also selects {others[0]}, so it would have over {partitions} partitions. "
             "Ask for as many as it has, or use another name."
         )
-    await client.apply(*specs)
+    await client.apply(*specs, force=force)
     return selector
 
 

@@ -107,6 +107,7 @@ class Cluster:
 
         With `partitions`, the journals are `name/part-000` and so on, with the label `topic=name`.
         `fields` are those of a spec: `labels={"app": "web"}`, `replication=3`, `retention="7d"`.
+        `force=True` adds partitions even though that moves keys away from an application's state.
         """
         return self.client.run(everyday.create(self.client.core, name, partitions, fields))
 

@@ -20,6 +20,7 @@ class Step(msgspec.Struct, frozen=True):
     mod_revision: int  # Of `before`, or 0.
     before: JournalSpec | None
     after: JournalSpec | None
+    force: bool = False
 
     @property
     def writes(self) -> bool:
@@ -73,7 +74,7 @@ def plan_step(change: Change, before: JournalSpec | None, mod_revision: int, sto
         after = with_defaults(after, *(before.fragment.stores if before else [store]))
     if before and after:
         after = carry_schema(before, after)
-    step = Step(change.name, mod_revision, before, after)
+    step = Step(change.name, mod_revision, before, after, change.force)
     expected = change.expect_mod_revision
     if not step.writes or expected in (-1, mod_revision):
         return step

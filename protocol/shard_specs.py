@@ -8,6 +8,7 @@ from typing import Final
 import msgspec
 
 from .changes import REVISION_MAX, check_count
+from .durations import DURATION_S_MAX
 from .errors import InvalidError
 from .labels import Labels
 from .names import PATH_BYTES_MAX, quote
@@ -92,8 +93,8 @@ def validate_shard_change(change: ShardChange) -> None:
         raise InvalidError(
             f"revision: {change.revision} is not one: give the one listed, or -1 for any"
         )
-    if min(view.min_txn_duration, view.max_txn_duration) < 0:
-        raise InvalidError("a transaction's duration is negative: give one such as 500ms")
+    if not all(0 <= s <= DURATION_S_MAX for s in (view.min_txn_duration, view.max_txn_duration)):
+        raise InvalidError("a transaction's duration is out of range: give one such as 500ms")
     if len({source.journal for source in view.sources}) < len(view.sources):
         raise InvalidError("sources: a journal is named twice: keep one")
     for source in view.sources:

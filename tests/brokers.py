@@ -18,7 +18,8 @@ from tidings.testing.servers import InProcessSpawner
 class Brokers:
     """Its methods block. A broker's name ends in its zone's letter."""
 
-    def __init__(self, folder, etcd, store=None, **settings):
+    def __init__(self, folder, etcd, store=None, extend=None, **settings):
+        self.extend = extend
         self.folder = Path(folder)
         self.etcd = etcd
         self.store = store or (self.folder / "store").as_uri() + "/"
@@ -51,7 +52,7 @@ class Brokers:
         )
         settings = msgspec.structs.replace(settings, **self.settings)
         spawner = InProcessSpawner(settings)
-        service = BrokerService(settings, spawner)
+        service = BrokerService(settings, spawner, self.extend)
         self.running[name] = service, spawner, asyncio.create_task(service.run())
         self.ports[name] = int((await service.ready()).grpc.rpartition(":")[2])
 

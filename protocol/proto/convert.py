@@ -149,9 +149,18 @@ def process_id(zone: str, broker: str, endpoint: str) -> pb.ProcessSpec.ID:
     return pb.ProcessSpec.ID(zone=_token(zone)[:32] or "-", suffix=suffix)
 
 
+def wire_order(route: Route) -> list[int]:
+    """The members' indexes, in the order that Gazette's clients require."""
+    return _in_order([process_id(peer.zone, peer.broker, peer.grpc) for peer in route.members])
+
+
+def _in_order(ids: list[pb.ProcessSpec.ID]) -> list[int]:
+    return sorted(range(len(ids)), key=lambda index: (ids[index].zone, ids[index].suffix))
+
+
 def route_to_wire(route: Route, scheme: str = "http") -> pb.Route:
     ids = [process_id(peer.zone, peer.broker, peer.grpc) for peer in route.members]
-    order = sorted(range(len(ids)), key=lambda index: (ids[index].zone, ids[index].suffix))
+    order = _in_order(ids)
     return pb.Route(
         members=[ids[index] for index in order],
         primary=order.index(route.primary) if route.primary >= 0 else -1,

@@ -150,7 +150,7 @@ def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name)
         app.query("word0", "die")
     assert app.query("word0", "count", "word0") == 3
 
-    later = cluster.create(f"{name}/part-002", labels={"topic": name})
+    later = cluster.create(f"{name}/part-002", labels={"topic": name}, force=True)
     written = cluster.publish(later, [Line("late")])
     answers = asyncio.run(cluster.app(name).aio.query_all("count", "late", read_through=written))
     assert answers == dict(zip(app.shards(), [0, 0, 1], strict=True))

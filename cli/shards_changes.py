@@ -1,0 +1,61 @@
+"""`shards apply`, `shards edit` and `shards skip`."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from ..actors.shard_stats import Stats
+from ..consumer.editing import Editor
+from ..consumer.listing import Listed
+from ..consumer.repairs import skip_input, stop_of
+from ..protocol.shard_specs import ShardChange
+from ..protocol.shard_yaml import parse_shards
+from .journals_common import table, tell, warn
+from .shards_common import Operator
+from .shards_list import as_yaml
+from .spec_files import edit_specs, read_specs
+
+RESTART_WAIT_S: Final = 30.0
+POLL_S: Final = 0.1
+
+
+def read_changes(path: str) -> list[ShardChange]:
+    return read_specs(path, parse_shards)
+
+
+def apply(operator: Operator, changes: Sequence[ShardChange], dry_run: bool = False) -> None:
+    client = operator.cluster.client
+
+    async def progress(shard: Listed) -> Mapping[str, int]:
+        await asyncio.to_thread(operator.cluster.attach_ray)
+        return await Stats(operator.etcd, client.core).progress(shard)
+
+    editor = Editor(operator.etcd, client.core, progress)
+    edits = client.run(editor.plan(changes))
+    if dry_run:
+        rows = [(edit.shard.id, ",".join(edit.changed) or "unchanged") for edit in edits]
+        print(table(rows), end="")
+        return
+    client.run(editor.commit(edits))
+    changed = sum(bool(edit.changed) for edit in edits)
+    tell(f"update: {changed}, unchanged: {len(edits) - changed}")
+
+
+def edit(operator: Operator, selector: str) -> None:
+    edit_specs(as_yaml(operator.select(selector)), lambda path: apply(operator, read_changes(path)))
+
+
+def skip(operator: Operator, id: str, journal: str, offset: int) -> None:
+    stop = operator.cluster.client.run(
+        skip_input(operator.etcd, operator.find(id), journal, offset)
+    )
+    what = f"offsets {offset} to {stop.end}" if stop.end else f"the record at offset {offset}"
+    print(f"{id} skips {what} of {journal}")
+    # Or the next command could still be told of the old failure.
+    deadline = time.monotonic() + RESTART_WAIT_S
+    while stop_of(operator.find(id)) == stop:
+        if time.monotonic() > deadline:
+            warn("the skip is stored, but the shard has yet to restart: see `tidings shards list`")
+            return
+        time.sleep(POLL_S)
