@@ -32,7 +32,7 @@ demo: .venv/installed
 		$${DEMO_INPUT:+-- "$$DEMO_INPUT"}
 
 test: lint
-	$(BIN)/python -m tidings.cluster.programs etcd java jq minio
+	$(BIN)/python -m tidings.cluster.programs etcd java jq minio postgres valkey-server
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile \
 		--no-loadscope-reorder $(ARGS)
 

@@ -7,7 +7,7 @@ be ahead of the log, so it is thrown away and rebuilt.
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Final, NamedTuple, TypeVar
@@ -17,11 +17,12 @@ import msgspec
 from ..client.committed import Position
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded
-from ..protocol.errors import DamagedError, InvalidError, UnavailableError
+from ..protocol.errors import DamagedError, UnavailableError
 from .hints import Hints
+from .logged import BaseFile, FileWrite, LoggedSession, other_kind
 from .recorder import Recorder
 from .records import Base
-from .store import BaseFile, Changes, FileWrite, LoggedSession, Snapshot, StoreSession
+from .store import Changes, StoreSession
 from .versioned import decode_versioned, encode_versioned
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,12 @@ class Checkpoint(msgspec.Struct, frozen=True):
     number: int = 0
     sources: dict[str, Position] = {}
     ack_intents: dict[str, bytes] = {}
+    published: dict[str, int] = {}  # Where the last acknowledgement before these ends.
 
 
 class Durable(NamedTuple):
     """The last commit that the log holds. Nothing later is shown to anyone."""
 
-    snapshot: Snapshot
     read_through: dict[str, int]
     published: dict[str, int]
 
@@ -61,6 +62,8 @@ class Committer:
         show: Callable[[Durable], None],
     ) -> None:
         self.checkpoint = Checkpoint()  # Of the local store, so at most one ahead of the log.
+        self.hinted = asyncio.Event()  # Set whenever the hints may have moved.
+        self._published: dict[str, int] = {}
         self._session = session
         self._logged = session if isinstance(session, LoggedSession) else None
         self._recorder, self._hints, self._publisher = recorder, hints, publisher
@@ -75,10 +78,7 @@ class Committer:
         """Complete the predecessor's last commit. `number` and `base` are the log's last."""
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
-            raise InvalidError(
-                "the shard's state is in another kind of store: go back to that one, or submit "
-                "under a new name"
-            )
+            raise other_kind()
         if stored := await self.call(self._session.checkpoint):
             self.checkpoint = decode_versioned(stored, Checkpoint, "the checkpoint")
         if self._logged and self.checkpoint.number != number:
@@ -86,14 +86,19 @@ class Committer:
                 f"the rebuilt store is at commit {self.checkpoint.number}, but its recovery log "
                 f"is at {number}"
             )
-        await self._publisher.acknowledge(await self._publisher.owed(self.checkpoint.ack_intents))
-        self._show(self._durable(await self.call(self._session.snapshot)))
-        if self._logged:
+        self._published = self.checkpoint.published
+        await self._acknowledge(await self._publisher.owed(self.checkpoint.ack_intents))
+        self.hinted.set()
+        if not self._logged:
+            if base is None:
+                await self._recorder.ship_base(
+                    0, await self._recorder.begin_base(), self._folder, []
+                )
+        elif base is None or self._logged.needs_base:
             await self._take_base(self._logged)
-            if not self.checkpoint.number:
-                await _finished(self._shipping)  # Commits mean nothing without a base beneath.
-        elif base is None:
-            await self._recorder.ship_base(0, self._recorder.end, self._folder, [])
+            await _finished(self._shipping)  # Commits mean nothing without this base beneath.
+        else:
+            await self._upkeep(self._logged)
 
     async def settle(self) -> None:
         """Wait until the last commit is durable and acknowledged."""
@@ -107,44 +112,55 @@ class Committer:
         await self._publisher.send_encoded(outputs, pending=True)
         await self._publisher.flush()
         last = self.checkpoint
-        self.checkpoint = Checkpoint(
-            last.number + 1, {**last.sources, **positions}, self._publisher.ack_intents()
-        )
+        sources, intents = {**last.sources, **positions}, self._publisher.ack_intents()
+        self.checkpoint = Checkpoint(last.number + 1, sources, intents, self._published)
         checkpoint, logged = self.checkpoint, self._logged
 
-        def store() -> tuple[Sequence[FileWrite], Snapshot]:
-            self._session.commit(changes, encode_versioned(checkpoint))
-            return logged.take_writes() if logged else (), self._session.snapshot()
-
-        writes, snapshot = await self.call(store)
-        durable = self._durable(snapshot)
+        writes = await self._store(changes, checkpoint)
 
         async def finish() -> None:
             if logged:
                 await self._recorder.commit(checkpoint.number, writes)
-            await self._publisher.acknowledge(checkpoint.ack_intents)
-            self._show(durable)
-            idle = self._shipping is None or self._shipping.done()
-            if logged and logged.backlog >= (1 if idle else BACKLOG_MAX):
-                await self._take_base(logged)
+                logged.reveal()
+            await self._acknowledge(intents)
 
         self._finishing = self._tasks.create_task(finish(), name="finish commit")
+        if logged:
+            await self._upkeep(logged)
 
-    def _durable(self, snapshot: Snapshot) -> Durable:
+    async def _store(self, changes: Changes, checkpoint: Checkpoint) -> Iterable[FileWrite]:
+        def store() -> Iterable[FileWrite]:
+            self._session.commit(changes, encode_versioned(checkpoint))
+            return self._logged.take_writes() if self._logged else ()
+
+        return await self.call(store)
+
+    async def _acknowledge(self, intents: Mapping[str, bytes]) -> None:
+        self._published = self._published | await self._publisher.acknowledge(intents)
         offsets = {name: at.read_through for name, at in self.checkpoint.sources.items()}
-        return Durable(snapshot, offsets, {})
+        self._show(Durable(offsets, self._published))
+
+    async def _upkeep(self, logged: LoggedSession) -> None:
+        """Between transactions: tidy the store, and take a base, if either is due."""
+        idle = self._shipping is None or self._shipping.done()
+        due = logged.backlog(self._recorder.written) >= (1 if idle else BACKLOG_MAX)
+        if due or logged.is_untidy:
+            await self.settle()
+            if await self.call(lambda: logged.tidy(for_base=due)) and due:
+                await self._take_base(logged)
 
     async def _take_base(self, logged: LoggedSession) -> None:
         """Called only while the store and the log are at the same commit."""
         await _finished(self._shipping)
         files = await self.call(logged.take_base, self._folder)
-        shipping = self._ship(self.checkpoint.number, self._recorder.end, files)
+        shipping = self._ship(self.checkpoint.number, await self._recorder.begin_base(), files)
         self._shipping = self._tasks.create_task(shipping, name="ship base")
 
     async def _ship(self, number: int, resume: int, files: list[BaseFile]) -> None:
         base = await self._recorder.ship_base(number, resume, self._folder, files)
         try:
             await self._hints.save(base)
+            self.hinted.set()
         except UnavailableError as error:
             log.warning("until the next base, recovery will start from an older one: %s", error)
         await asyncio.to_thread(shutil.rmtree, self._folder)

@@ -29,6 +29,9 @@ class Hints:
         bases, _ = await self._read()
         return bases[-1] if bases else None
 
+    async def load_all(self) -> tuple[Span, ...]:
+        return (await self._read())[0]
+
     async def save(self, base: Span) -> None:
         for _ in range(SAVE_ATTEMPTS_MAX):
             bases, revision = await self._read()

@@ -1,13 +1,13 @@
-"""Running a consumer's queries beside its transactions, each on a snapshot and with a deadline."""
+"""Running a consumer's queries beside its transactions, each on one commit and with a deadline."""
 
 import asyncio
 import datetime
 import decimal
+import sqlite3
 import threading
 import uuid
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import Any, Final
 
 import msgspec
@@ -16,7 +16,7 @@ from ..protocol.errors import NotPrimaryError, QueryError
 from .api import Consumer
 from .shape import describe_error
 from .state import CommittedState, Values
-from .store import Snapshot
+from .store import StateView, StoreSession
 
 QUERY_THREADS: Final = 4
 QUERY_S_MAX: Final = 30.0
@@ -34,53 +34,51 @@ _KEPT_TYPES: Final = (
 
 
 class Query:
-    """One call of a query on a snapshot."""
+    """One call of a query."""
 
-    def __init__(self, consumer: Consumer[Any], snapshot: Snapshot, values: Values) -> None:
-        self._consumer, self._snapshot = consumer, snapshot
-        self._resources = ExitStack()
-        self._db: Any = None
-        self._lock = threading.Lock()  # So that no `db` is interrupted after it has gone back.
-        self._state = CommittedState(snapshot, values, self._open_db)
+    def __init__(self, consumer: Consumer[Any], session: StoreSession, values: Values) -> None:
+        self._consumer, self._session, self._values = consumer, session, values
+        self._lock = threading.Lock()  # So that no view is interrupted after it has gone back.
+        self._reading: tuple[StateView, CommittedState] | None = None
+        self._overdue = False
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The caller may not have the consumer's classes, so neither results nor errors use them.
-        try:
-            with self._resources:
-                try:
-                    result = getattr(self._consumer, method)(self._state, *args, **kwargs)
-                    return msgspec.to_builtins(result, builtin_types=_KEPT_TYPES, enc_hook=_plain)
-                finally:
-                    self._state.end()
-                    with self._lock:
-                        self._db = None
-        except BaseException as error:
-            raise QueryError(f"query {method} raised:\n{describe_error(error)}") from None
+        with self._session.read() as view:
+            state = CommittedState(view, self._values)
+            with self._lock:
+                if self._overdue:
+                    return None
+                self._reading = view, state
+            # The caller may not have the consumer's classes, so neither result nor error uses them.
+            try:
+                result = getattr(self._consumer, method)(state, *args, **kwargs)
+                return msgspec.to_builtins(result, builtin_types=_KEPT_TYPES, enc_hook=_plain)
+            except BaseException as error:
+                raise QueryError(f"query {method} raised:\n{describe_error(error)}") from None
+            finally:
+                state.end()
+                with self._lock:
+                    self._reading = None
 
     def end(self) -> None:
         """A thread cannot be stopped, but an overdue query fails at its next read."""
-        self._state.end()
         with self._lock:
-            if self._db is not None:
-                self._snapshot.interrupt(self._db)
-
-    def _open_db(self) -> Any:
-        if self._db is None:
-            self._db = self._resources.enter_context(self._snapshot.reading())
-        return self._db
+            self._overdue = True
+            if self._reading:
+                view, state = self._reading
+                state.end()
+                view.interrupt()
 
 
 class Queries:
-    def __init__(self, values: Values) -> None:
+    def __init__(self, session: StoreSession, values: Values) -> None:
         self.consumer: Consumer[Any] | None = None  # Once it is open.
-        self._values = values
+        self._session, self._values = session, values
         self._threads = ThreadPoolExecutor(QUERY_THREADS, "query")
 
-    async def run(
-        self, snapshot: Snapshot, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    async def run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self.consumer is not None
-        query = Query(self.consumer, snapshot, self._values)
+        query = Query(self.consumer, self._session, self._values)
         try:
             answer = self._threads.submit(query.call, method, args, kwargs)
         except RuntimeError:
@@ -102,6 +100,8 @@ class Queries:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value.items())
+    if isinstance(value, sqlite3.Row):
+        return dict(value)
     if hasattr(value, "to_pylist"):  # Arrow's.
         return value.to_pylist()
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.

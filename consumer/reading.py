@@ -1,8 +1,8 @@
 """A shard's input: the committed batches of its sources, read a little ahead."""
 
 import asyncio
+import dataclasses
 import logging
-import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from ..client.committed import Batch, Position, read_committed
 from ..client.core import AsyncClient
 from ..protocol.errors import GapError, InvalidError, TidingsError
+from ..protocol.framing import framing_for
 from ..protocol.sequencer_rules import NOTHING_PENDING
 from ..protocol.specs import JournalSpec
+from ..protocol.uuids import clock_at
 from ..runtime.tasks import Signal
 from .shape import describe_error
 from .specs import ShardSpec, Skip
@@ -23,7 +25,6 @@ from .specs import ShardSpec, Skip
 log = logging.getLogger(__name__)
 
 BATCHES_AHEAD_MAX: Final = 4
-WAIT_S_MAX: Final = 3600.0
 
 Item = tuple[JournalSpec, Batch]
 
@@ -44,6 +45,7 @@ class Input:
         spec: ShardSpec,
         positions: Mapping[str, Position],
         ends: Mapping[str, int | None],
+        changed: Signal,
     ) -> None:
         self._client, self._spec, self._ends = client, spec, ends
         self._starts = {
@@ -51,7 +53,7 @@ class Input:
         }
         self._ahead: deque[Item] = deque()
         self._room = asyncio.Semaphore(BATCHES_AHEAD_MAX)
-        self._changed = Signal()
+        self._changed = changed
         self._fault: Exception | None = None
         self._reading = len(ends)
         self._readers: list[asyncio.Task[None]] = []
@@ -85,13 +87,10 @@ class Input:
         self._room.release()
         return self._ahead.popleft()
 
-    async def wait(self, until: float) -> bool:
-        """Whether there is a batch, an error or the end, by that monotonic time."""
-        while not (self._ahead or self._fault or not self._reading):
-            if (left_s := until - time.monotonic()) <= 0:
-                return False
-            await self._changed.wait(min(left_s, WAIT_S_MAX))
-        return True
+    @property
+    def has_news(self) -> bool:
+        """Whether there is a batch, an error or the end."""
+        return bool(self._ahead or self._fault or not self._reading)
 
     async def is_caught_up(self) -> bool:
         """Whether no source has grown since this began to read."""
@@ -124,7 +123,7 @@ class Input:
                 batches = read_committed(self._client, source, position, end=end, block=True)
                 async with aclosing(batches):
                     async for last in batches:
-                        await self._put(source, last)
+                        await self._put(source, _since(source, last, self._spec.since_ns))
                 return
             except GapError as gap:
                 position = last.position if last else position
@@ -152,3 +151,16 @@ class Input:
             await asyncio.Event().wait()
         self._ahead.append((source, batch))
         self._changed.fire()
+
+
+def _since(source: JournalSpec, batch: Batch, since_ns: int) -> Batch:
+    """The batch less its earlier messages. One with no UUID has no time, and stays."""
+    if not (since_ns and batch.count):
+        return batch
+    records = framing_for(source).split(batch.content, 0)
+    clocks, bounds = records.stamps.clocks, records.bounds
+    kept = np.flatnonzero((clocks == 0) | (clocks >= clock_at(since_ns)))
+    if len(kept) == batch.count:
+        return batch
+    content = b"".join(batch.content[bounds[at] : bounds[at + 1]] for at in kept)
+    return dataclasses.replace(batch, content=content, offsets=batch.offsets[kept])

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Final, Self
 
@@ -11,10 +11,12 @@ from ..protocol.errors import DamagedError, NotPrimaryError, RegisterMismatchErr
 from ..protocol.frames import Appended, Terms
 from ..protocol.labels import Selector, Term, label_value
 from .hints import Span
+from .logged import BaseFile, FileWrite
 from .records import (
     AUTHOR_REGISTER,
     CONTENT_BYTES_MAX,
     Base,
+    Begin,
     Chunk,
     Commit,
     Fence,
@@ -23,7 +25,6 @@ from .records import (
     Write,
     frame,
 )
-from .store import BaseFile, FileWrite
 
 APPEND_BYTES: Final = 8 << 20  # A larger commit takes several appends, and counts at the last.
 
@@ -36,6 +37,7 @@ class Recorder:
         self._terms = Terms(check=Selector(include=(Term(AUTHOR_REGISTER, author),)))
         self._files_made = 0
         self._logged: dict[str, LoggedFile] = {}  # The last base's immutable files, by name.
+        self.written = 0  # Bytes of the commits since the last base began.
         self.end = end  # Of this author's last append.
 
     @classmethod
@@ -51,23 +53,29 @@ class Recorder:
         """Note the base that the store was rebuilt from, or last shipped."""
         self._logged = {file.name: file for file in base.files if file.immutable}
 
-    async def commit(self, number: int, writes: Sequence[FileWrite]) -> None:
+    async def commit(self, number: int, writes: Iterable[FileWrite]) -> None:
         records: list[Record] = []
         size = 0
         for name, offset, content in writes:
-            for at in range(0, len(content), CONTENT_BYTES_MAX):
+            for at in range(0, len(content) or 1, CONTENT_BYTES_MAX):
                 if size >= APPEND_BYTES:
                     await self._append(*records)
                     records, size = [], 0
                 piece = content[at : at + CONTENT_BYTES_MAX]
                 records.append(Write(name, offset + at, piece))
                 size += len(piece)
+            self.written += len(content)
         await self._append(*records, Commit(number))
+
+    async def begin_base(self) -> int:
+        """Call it between commits. Returns the base's `resume`."""
+        self.written = 0
+        return (await self._append(Begin())).begin
 
     async def ship_base(
         self, number: int, resume: int, folder: Path, files: Sequence[BaseFile]
     ) -> Span:
-        """Log a base taken when commit `number` was the last and `end` was `resume`.
+        """Log a base taken when commit `number` was the last.
 
         Commits may go on meanwhile. Returns the range of the Base record.
         """

@@ -31,7 +31,7 @@ class Fence(_Record, frozen=True, tag=1):
 
 
 class Write(_Record, frozen=True, tag=2):
-    """Bytes that the next Commit puts into one of the store's files."""
+    """Bytes that the next Commit puts into one of the store's files. None at all extend it."""
 
     name: FileName
     offset: int
@@ -40,6 +40,10 @@ class Write(_Record, frozen=True, tag=2):
 
 class Commit(_Record, frozen=True, tag=3):
     number: int  # From 1, with none left out.
+
+
+class Begin(_Record, frozen=True, tag=6):
+    """A base of the last commit is on its way. The commits from here on apply to it too."""
 
 
 class Chunk(_Record, frozen=True, tag=4):
@@ -60,14 +64,14 @@ class LoggedFile(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Base(_Record, frozen=True, tag=5):
-    """The whole store as of commit `number`. The later commits lie from offset `resume` on."""
+    """The whole store as of commit `number`. Its Begin is at offset `resume`."""
 
     number: int
     resume: int
     files: tuple[LoggedFile, ...]
 
 
-Record = Fence | Write | Commit | Chunk | Base
+Record = Fence | Write | Commit | Begin | Chunk | Base
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _decoder: Final[msgspec.msgpack.Decoder[Record]] = msgspec.msgpack.Decoder(Record)

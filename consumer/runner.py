@@ -6,6 +6,9 @@ Every call blocks, and all are made on one thread.
 import asyncio
 import inspect
 import logging
+import sys
+import threading
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +55,7 @@ class Runner:
     ) -> None:
         self._shard, self._shape, self._params, self._outputs = shard, shape, params, outputs
         self._loop = asyncio.Runner()  # For async methods. It starts at the first.
+        self._thread = threading.get_ident()
         self._cache: dict[Any, Any] = {}
         self._txn: OpenTransaction | None = None
         self.consumer = self._construct()
@@ -65,6 +69,12 @@ class Runner:
     @property
     def is_full(self) -> bool:
         return self._txn is not None and self._txn.is_full()
+
+    def stack(self) -> str:
+        """From another thread: where the user's code is now."""
+        frames = traceback.extract_stack(sys._current_frames()[self._thread])
+        ours = max((at for at, frame in enumerate(frames) if frame.filename == __file__), default=0)
+        return "".join(traceback.format_list(frames[ours + 1 :])).rstrip()
 
     def open_store(self, identity: str, folder: Path) -> StoreSession:
         from .rocks import RocksDB
@@ -156,7 +166,7 @@ class Runner:
         except BaseException as error:
             raise InvalidError(f"{name}() raised:\n{describe_error(error)}") from error
         if not isinstance(consumer.store, StateStore | None):
-            raise InvalidError(f"{name}.store is not a store: leave it unset, for RocksDB")
+            raise InvalidError(f"{name}.store is not a store: give tidings.SQLite() or the like")
         if not (isinstance(consumer.tick_s, int | float) and consumer.tick_s > 0):
             raise InvalidError(f"{name}.tick_s is not a time: give seconds above 0")
         return consumer

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
@@ -21,7 +21,8 @@ from ..protocol.errors import (
 from .committer import Committer, Durable
 from .control import Order
 from .hints import Hints
-from .player import Player
+from .log_pruning import keep_pruned
+from .playback import Playback
 from .queries import Queries
 from .recorder import Recorder
 from .runner import Runner
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 RECOVERIES_UNTIL_STUCK: Final = 3
 HEALTHY_AFTER_S: Final = 60.0  # A failure after this long does not add to the back-off.
 OUTAGE_RETRY_S_MAX: Final = 2.0
+PROGRESS_S: Final = 1.0
 
 
 class ShardRuntime:
@@ -53,11 +55,14 @@ class ShardRuntime:
         self._folder = folder
         self._order = Order(primary=False, valid_until=0.0)
         self._queries: Queries | None = None
+        self._transactions: Transactions | None = None
         self._durable: Durable | None = None
         self._changed = asyncio.Event()
 
     def obey(self, order: Order) -> None:
         self._order = order
+        if self._transactions:
+            self._transactions.pause(order.paused)
         self._wake()
 
     async def until(self, done: Callable[[], object], timeout_s: float | None = None) -> bool:
@@ -92,8 +97,7 @@ class ShardRuntime:
 
     async def query(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """May be awaited on any loop."""
-        queries, durable = self._serving()
-        return await queries.run(durable.snapshot, method, args, kwargs)
+        return await self._serving()[0].run(method, args, kwargs)
 
     async def run(self) -> NoReturn:
         failures = 0
@@ -123,42 +127,49 @@ class ShardRuntime:
         shape = await self._load()
         thread = ThreadPoolExecutor(1, "consume")
         try:
-            player = Player(self._client, self._spec.log, folder / "log")
-            if not self.health.error:
-                self._tell(Health("backfill"))
-            if hint := await self._hints.load():
-                await player.skip_to(hint)
-            await self._unless(self._leads, self._stand_by(player))
-            leading = self._lead(shape, player, folder, thread)
-            await self._unless(lambda: not self._order.primary, leading)
+            playback = Playback(self._client, self._spec.log, self._hints, folder / "log")
+            with closing(playback):
+                await self._catch_up(playback)
+                await self._unless(self._leads, self._stand_by(playback))
+                leading = self._lead(shape, playback, folder, thread)
+                await self._unless(lambda: not self._order.primary, leading)
         finally:
             thread.submit(shutil.rmtree, folder, ignore_errors=True)
             thread.shutdown(wait=False)
 
-    async def _stand_by(self, player: Player) -> None:
-        await player.play(await self._client.head(self._spec.log))
-        self._tell(Health("standby"))
-        await player.play()
+    async def _catch_up(self, playback: Playback) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            playing = tasks.create_task(playback.catch_up())
+            while not playing.done():
+                if not self.health.error or playback.bytes_left:
+                    self._tell(Health("backfill", log_bytes_left=playback.bytes_left))
+                await asyncio.wait([playing], timeout=PROGRESS_S)
+
+    async def _stand_by(self, playback: Playback) -> None:
+        if not self._leads():
+            self._tell(Health("standby"))
+        await playback.follow()
 
     async def _lead(
-        self, shape: Shape, player: Player, folder: Path, thread: ThreadPoolExecutor
+        self, shape: Shape, playback: Playback, folder: Path, thread: ThreadPoolExecutor
     ) -> None:
         spec, outputs = self._spec, Outputs.of(self._client)
         recorder = await Recorder.fence(self._client, spec.log)
-        await player.play(recorder.end)
-        if player.base:
-            recorder.inherit(player.base)
+        await playback.play_to_fence(recorder.end)
+        player, copy = playback.player, playback.player.copy
+        if copy.base:
+            recorder.inherit(copy.base)
+        recorder.written = copy.written
+        copy.move_to(folder / "store")
+        playback.close()
         opened = ExitStack()
 
         def open_store() -> Runner:
             runner = Runner(spec.id, shape, spec.options.params, outputs)
             opened.callback(runner.close)
-            player.rebuild(folder / "store")
-            player.close()
             runner.open_store(spec.log, folder / "store")
             return runner
 
-        self._queries = queries = Queries(shape.values)
         try:
             runner = await asyncio.get_running_loop().run_in_executor(thread, open_store)
             async with asyncio.TaskGroup() as tasks:
@@ -172,18 +183,29 @@ class ShardRuntime:
                     tasks=tasks,
                     show=self._show,
                 )
-                await committer.start(player.number, player.base)
+                await committer.start(player.number, copy.base)
                 log.info("shard %s leads from commit %d", spec.id, committer.checkpoint.number)
-
-                def serve() -> None:
-                    queries.consumer = runner.consumer
-                    self._wake()
-
-                await Transactions(spec, runner, self._client, committer, self._tell, serve).run()
+                tasks.create_task(
+                    keep_pruned(self._client, spec.log, self._hints, committer.hinted)
+                )
+                await self._serve(shape, runner, committer)
         finally:
-            self._durable = None
-            queries.close()
+            self._durable = self._transactions = self._queries = None
             thread.submit(opened.close)
+
+    async def _serve(self, shape: Shape, runner: Runner, committer: Committer) -> None:
+        self._queries = queries = Queries(runner.session, shape.values)
+
+        def serve() -> None:
+            queries.consumer = runner.consumer
+            self._wake()
+
+        self._transactions = Transactions(
+            self._spec, runner, self._client, committer, self._tell, serve
+        )
+        self._transactions.pause(self._order.paused)
+        with closing(queries):
+            await self._transactions.run()
 
     async def _unless(self, done: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
         """Do `work`, which ends only by raising, until `done` holds."""

@@ -1,7 +1,7 @@
 """The typed mappings that consumers and queries see, over a store's bytes."""
 
 import heapq
-from collections.abc import Callable, ItemsView, Iterator, ValuesView
+from collections.abc import ItemsView, Iterator, ValuesView
 from itertools import groupby
 from typing import Any, Final, NoReturn, cast
 
@@ -11,7 +11,7 @@ from ..protocol.errors import InvalidError
 from ..protocol.names import quote
 from .api import Key, MutableState, QueryState, State
 from .keys import decode_key, encode_key, key_range
-from .store import Changes, View
+from .store import Changes, StateView
 
 CACHE_KEYS_MAX: Final = 250_000
 CACHE_VALUE_BYTES_MAX: Final = 64
@@ -113,19 +113,18 @@ class _Ended:
         raise InvalidError(self._message)
 
     get = scan = __contains__ = __iter__ = _refuse
+    db = property(_refuse)
 
 
 class CommittedState(_Scanning, QueryState):
     """What a query sees."""
 
-    def __init__(
-        self, view: View, values: Values, open_db: Callable[[], Any] = lambda: None
-    ) -> None:
-        self._view, self._values, self._open_db = view, values, open_db
+    def __init__(self, view: StateView, values: Values) -> None:
+        self._view, self._values = view, values
 
     @property
     def db(self) -> Any:
-        if (db := self._open_db()) is None:
+        if (db := self._view.db) is None:
             raise InvalidError("this consumer's store has no `db` for queries: use `state` itself")
         return db
 
@@ -153,7 +152,7 @@ class CommittedState(_Scanning, QueryState):
 
     def end(self) -> None:
         ended = _Ended("this query has ended: use the state given to each call")
-        self._view, self._open_db = cast(View, ended), ended.get
+        self._view = cast(StateView, ended)
 
 
 class BufferedState(_Scanning, MutableState):
@@ -163,7 +162,7 @@ class BufferedState(_Scanning, MutableState):
     transaction's writes, so it must be dropped if the transaction does not commit.
     """
 
-    def __init__(self, view: View, values: Values, cache: dict[Any, Any]) -> None:
+    def __init__(self, view: StateView, values: Values, cache: dict[Any, Any]) -> None:
         self._view, self._values, self._cache = view, values, cache
         self._written: set[Any] = set()
         self._lent: dict[Any, bytes] = {}  # The stored form of each value that is not to be cached.

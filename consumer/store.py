@@ -1,14 +1,17 @@
 """Where a shard keeps its state and its checkpoint. Subclass `StateStore` for a new kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ..protocol.errors import InvalidError
 
+SCAN_PAGE_ITEMS: Final = 256
+
 Changes = Mapping[bytes, bytes | None]  # Those of `txn.state`. None deletes the key.
+Item = tuple[bytes, bytes]
 
 
 class Place(NamedTuple):
@@ -17,41 +20,35 @@ class Place(NamedTuple):
     folder: Path  # Local, and this session's alone.
 
 
-class View:
-    """What `state` reads. A store without `state` leaves these as they are."""
+class StateView:
+    """What `state` reads. A store without keys and values leaves `get` and `scan` as they are."""
+
+    db: Any = None
+    """The store itself: a transaction's `txn.db`, or a query's `state.db`."""
 
     def get(self, key: bytes) -> bytes | None:
-        raise InvalidError("this consumer's store has no keys and values: use `db` instead")
+        raise no_state()
 
-    def scan(self, start: bytes, stop: bytes) -> Iterator[tuple[bytes, bytes]]:
+    def scan(self, start: bytes, stop: bytes) -> Iterator[Item]:
         """The items with `start <= key < stop`, in order."""
-        raise InvalidError("this consumer's store has no keys and values: use `db` instead")
+        raise no_state()
+
+    def interrupt(self) -> None:
+        """From another thread: end what an overdue query is doing, if that can be."""
 
 
-class Snapshot(View):
-    """What queries see after one commit. They use it from several threads at once."""
+class StoreSession(StateView, ABC):
+    """One primary's use of a store. Calls block, and all but `read` come from one thread.
 
-    def reading(self) -> AbstractContextManager[Any]:
-        """One query's `state.db`."""
-        return nullcontext()
-
-    def interrupt(self, db: Any) -> None:
-        """From another thread: end what an overdue query is doing with its `db`, if that can be."""
-
-
-class StoreSession(View, ABC):
-    """One primary's use of a store. Calls block, and all come from one thread.
-
-    After any of them raises, only `close` is called.
+    After `begin`, `commit` or `rollback` raises, only `close` is called.
     """
 
     @abstractmethod
     def checkpoint(self) -> bytes | None:
         """What the last commit stored. None in a new store."""
 
-    @abstractmethod
-    def begin(self) -> Any:
-        """Start a transaction, and return its `txn.db`."""
+    def begin(self) -> None:
+        """Start a transaction."""
 
     @abstractmethod
     def commit(self, changes: Changes, checkpoint: bytes) -> None:
@@ -60,18 +57,18 @@ class StoreSession(View, ABC):
         Raise NotPrimaryError, and store neither, if the shard has been opened again since.
         """
 
-    @abstractmethod
-    def rollback(self) -> None: ...
+    def rollback(self) -> None:
+        """Undo what the transaction did through `db`."""
 
     @abstractmethod
-    def snapshot(self) -> Snapshot:
-        """Called between transactions. It must never show one that has not committed."""
+    def read(self) -> AbstractContextManager[StateView]:
+        """One query's view, which shows only what has committed. Called from several threads."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def has_written(self) -> bool:
-        """Whether the open transaction may have changed something through `db`."""
+        """Whether the open transaction, which has used `db`, may have changed something."""
         return True
 
 
@@ -83,37 +80,15 @@ class StateStore(ABC):
         """Open the shard's state, so that no earlier session of it can commit again."""
 
 
-class FileWrite(NamedTuple):
-    name: str
-    offset: int
-    content: bytes
+def no_state() -> InvalidError:
+    return InvalidError("this consumer's store keeps no `state`: choose one that does")
 
 
-class BaseFile(NamedTuple):
-    name: str
-    immutable: bool  # Its name always means the same bytes, so later bases need not ship it.
-
-
-class LoggedSession(StoreSession):
-    """A database in the place's folder, which the recovery log makes durable and fences.
-
-    The files of a base, with the writes of every later commit applied in order, must open as a
-    copy of it. A snapshot shows exactly one commit, and outlives later ones and `close`.
-    """
-
-    @property
-    @abstractmethod
-    def backlog(self) -> float:
-        """How much was written since the last base, where 1 calls for the next."""
-
-    @property
-    def batch(self) -> Any:
-        raise InvalidError("only RocksDB has `txn.batch`: use `txn.db` or `txn.state`")
-
-    @abstractmethod
-    def take_writes(self) -> Sequence[FileWrite]:
-        """What the commit just made did to the files."""
-
-    @abstractmethod
-    def take_base(self, folder: Path) -> list[BaseFile]:
-        """Create `folder`, holding a copy as of the last commit. A transaction may be open."""
+def paged(fetch: Callable[[bytes, int], Sequence[Item]], start: bytes) -> Iterator[Item]:
+    """A scan that holds nothing open between pages. `fetch` takes a first key and a count."""
+    while True:
+        page = fetch(start, SCAN_PAGE_ITEMS)
+        yield from page
+        if len(page) < SCAN_PAGE_ITEMS:
+            return
+        start = page[-1][0] + b"\0"

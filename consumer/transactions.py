@@ -2,22 +2,30 @@
 
 import asyncio
 import math
+import shlex
 import time
 from collections.abc import Callable, Mapping
-from typing import Final, NoReturn
+from typing import Final, NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from ..client.committed import Batch
 from ..client.core import AsyncClient
 from ..protocol.errors import TidingsError
+from ..runtime.tasks import Signal
 from .committer import Committer
 from .reading import Input, StoppedAtGapError
 from .runner import ConsumerError, Runner, UndecodableError
 from .shape import bounded
 from .specs import Health, ShardSpec, Skip
 
+T = TypeVar("T")
+
 RETRY_S_MIN: Final = 0.1
 RETRY_S_MAX: Final = 30.0
 FAILURES_UNTIL_STUCK: Final = 6  # About three seconds of retries.
+SLOW_CALL_S: Final = 60.0
+WAIT_S_MAX: Final = 3600.0
 
 
 def back_off_s(failures: int) -> float:
@@ -39,9 +47,18 @@ class Transactions:
         serve: Callable[[], None],
     ) -> None:
         self._spec, self._runner, self._serve = spec, runner, serve
-        self._client, self._committer, self._tell = client, committer, tell
+        self._client, self._committer, self._report = client, committer, tell
         self._failures = 0
         self._tick_at = math.inf
+        self._health = Health("primary")
+        self._paused = False
+        self._changed = Signal()  # The pause, or the input.
+
+    def pause(self, paused: bool) -> None:
+        """Takes effect between transactions."""
+        if paused != self._paused:
+            self._paused = paused
+            self._changed.fire()
 
     async def run(self) -> NoReturn:
         """Consume until cancelled. Raises only if the store or a commit fails."""
@@ -55,7 +72,7 @@ class Transactions:
                 await self._consume(ends or dict.fromkeys(self._spec.sources))
                 assert bad is not None
                 stop = Skip(bad.bad.journal, bad.bad.offset)
-                await self._stop(f"{bad}. Submit a consumer whose message type accepts it", stop)
+                await self._stop(f"{bad}. Submit a consumer that accepts it", stop)
             except UndecodableError as error:
                 await self._committer.call(self._runner.roll_back)
                 bad = error
@@ -67,11 +84,11 @@ class Transactions:
                 self._failures += 1
                 stuck = self._failures >= FAILURES_UNTIL_STUCK
                 self._tell(Health("primary", bounded(str(error)), stuck))
-                await asyncio.sleep(back_off_s(self._failures))
+                await self._rest(back_off_s(self._failures))
 
     async def _open(self) -> None:
         """Queries wait for this, since it may make the tables that they read."""
-        await self._committer.call(self._runner.run_open)
+        await self._call(self._runner.run_open)
         await self._commit({})
         await self._committer.settle()
         self._serve()
@@ -83,34 +100,70 @@ class Transactions:
     async def _stop(self, cause: str, stop: Skip) -> NoReturn:
         """Queries go on, over the last commit. New code, or a skip, comes in a new process."""
         await self._committer.settle()
+        skip = shlex.join([self._spec.id, stop.journal, str(stop.offset)])
+        cause = f"{cause}, or go past it with `tidings shards skip {skip}`"
         self._tell(Health("primary", bounded(cause), stuck=True, stop=stop))
-        await asyncio.Event().wait()
+        await self._rest(math.inf)
         raise AssertionError("unreachable")
+
+    async def _wait(self, done: Callable[[], bool], until: float) -> None:
+        while not done() and (left_s := until - time.monotonic()) > 0:
+            await self._changed.wait(min(left_s, WAIT_S_MAX))
+
+    async def _rest(self, pause_s: float) -> None:
+        until = time.monotonic() + pause_s
+        while time.monotonic() < until:
+            await self._wait(lambda: self._paused, until)
+            await self._obey_pause()
+
+    async def _obey_pause(self) -> None:
+        if self._paused:
+            await self._committer.settle()
+            self._tell(replace(self._health, paused=True))
+            await self._wait(lambda: not self._paused, math.inf)
+            self._tell(replace(self._health, paused=False))
 
     async def _consume(self, ends: Mapping[str, int | None]) -> None:
         """Returns once every read has reached its end."""
         positions = self._committer.checkpoint.sources
-        async with Input(self._client, self._spec, positions, ends) as source:
+        async with Input(self._client, self._spec, positions, ends, self._changed) as source:
             if self._failures and not self._tick_is_due() and await source.is_caught_up():
                 self._recovered()  # There is nothing left to fail on.
             while True:
-                if await source.wait(self._tick_at):
-                    if source.ended:
-                        return
-                    if isinstance(error := source.error, TidingsError):
-                        raise _UnreadableError(str(error))
-                    if error:
-                        raise error
+                await self._wait(lambda: source.has_news or self._paused, self._tick_at)
+                await self._obey_pause()
+                if source.ended:
+                    return
+                if error := source.error:
+                    raise _UnreadableError(str(error)) if isinstance(error, TidingsError) else error
                 if self._tick_is_due():
                     await self._tick(source)
                 await self._transact(source)
 
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Run the user's code. If it hangs, the shard's status says where."""
+
+        timer: asyncio.TimerHandle
+
+        def report() -> None:
+            nonlocal timer
+            timer = loop.call_later(SLOW_CALL_S, report)
+            where = f"one call has run for over {SLOW_CALL_S:g} s, at:\n{self._runner.stack()}"
+            self._report(replace(self._health, error=bounded(where)))
+
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(SLOW_CALL_S, report)
+        try:
+            return await self._committer.call(function, *arguments)
+        finally:
+            timer.cancel()
+
     async def _tick(self, source: Input) -> None:
         """It has a transaction to itself, so that its success hides no failure of input."""
-        await self._committer.call(self._runner.run_tick)
+        await self._call(self._runner.run_tick)
         await self._commit({})
         self._tick_at = time.monotonic() + (self._runner.tick_s or math.inf)
-        if self._failures and await source.is_caught_up():
+        if not self._failures or await source.is_caught_up():
             self._recovered()
 
     async def _transact(self, source: Input) -> None:
@@ -123,19 +176,19 @@ class Transactions:
             journal, batch = item
             if batch.count:
                 skipped = {s.offset for s in self._spec.skips if s == Skip(journal.name, s.offset)}
-                await committer.call(runner.consume, journal, batch, skipped, options.dead_letters)
+                await self._call(runner.consume, journal, batch, skipped, options.dead_letters)
             last[journal.name] = batch
             if time.monotonic() > deadline or runner.is_full:
                 break
             if not source.ready:
                 await committer.settle()  # This cannot commit sooner, and input may come.
-                await source.wait(began + options.min_txn_s)
+                await self._wait(lambda: source.has_news, began + options.min_txn_s)
         if last:
             await self._commit(last)
             self._recovered()
 
     async def _commit(self, last: Mapping[str, Batch]) -> None:
-        effects = await self._committer.call(self._runner.finish)
+        effects = await self._call(self._runner.finish)
         if effects or last:
             positions = {name: batch.position for name, batch in last.items()}
             await self._committer.commit(effects.changes, effects.outputs, positions)
@@ -144,6 +197,10 @@ class Transactions:
 
     def _tick_is_due(self) -> bool:
         return time.monotonic() >= self._tick_at
+
+    def _tell(self, health: Health) -> None:
+        self._health = health
+        self._report(health)
 
     def _recovered(self) -> None:
         self._failures = 0

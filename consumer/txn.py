@@ -11,9 +11,10 @@ from ..protocol.errors import InvalidError, NotFoundError
 from ..protocol.framing import RecordError
 from ..protocol.names import quote
 from ..protocol.specs import JournalSpec
+from .logged import LoggedSession, no_batch
 from .sources import find_sources
 from .state import BufferedState
-from .store import LoggedSession, StoreSession
+from .store import StoreSession
 
 # A transaction takes no more batches once it has passed one of these.
 TXN_KEYS_MAX: Final = 200_000
@@ -57,23 +58,24 @@ class OpenTransaction:
         self.source = ""
         self.outputs: list[Encoded] = []
         self.used_db = False
-        self._session, self._db = session, session.begin()
+        self._session = session
+        session.begin()
         self._output_bytes = 0
         self._partitions: Outputs | None = partitions
 
     @property
     def db(self) -> Any:
         self._require_open()
-        if self._db is None:
+        if self._session.db is None:
             raise InvalidError("this consumer's store has no `db`: choose another store")
         self.used_db = True
-        return self._db
+        return self._session.db
 
     @property
     def batch(self) -> Any:
         self._require_open()
         if not isinstance(self._session, LoggedSession):
-            raise InvalidError("only RocksDB has `txn.batch`: use `txn.db`")
+            raise no_batch()
         self.used_db = True
         return self._session.batch
 
@@ -103,6 +105,8 @@ class OpenTransaction:
         self._output_bytes += sum(len(write.draft.content) for write in encoded)
 
     def is_full(self) -> bool:
+        if isinstance(self._session, LoggedSession) and self._session.is_full:
+            return True
         return self.state.touched > TXN_KEYS_MAX or self._output_bytes > TXN_OUTPUT_BYTES_MAX
 
     def end(self) -> None:

@@ -13,10 +13,10 @@ from typing import Any, Self
 
 from ..client.committed import Batch, Position
 from ..consumer.api import Consumer
+from ..consumer.logged import LoggedSession
 from ..consumer.queries import Query
 from ..consumer.runner import ConsumerError, Runner
 from ..consumer.shape import check_params, shape_of
-from ..consumer.store import LoggedSession
 from ..consumer.txn import Outputs
 from ..protocol.errors import NotFoundError
 from ..protocol.framing import framing_for
@@ -41,7 +41,7 @@ class Driver:
     ) -> None:
         self.published: dict[str, list[Any]] = defaultdict(list)  # Committed ones, by selector.
         self._shape, self._journals = shape_of(consumer), journals or {}
-        self._producer = Producer.new()
+        self._producer, self._commits = Producer.new(), 0
         self._selectors: dict[str, str] = {}  # By the name of its one journal.
         check_params(self._shape, params or {})
         with ExitStack() as stack:
@@ -51,8 +51,7 @@ class Driver:
             arguments = ("test/input", self._shape, params or {}, Outputs(self._find))
             self._runner = self._call(Runner, *arguments)
             stack.callback(self._call, self._runner.close)
-            session = self._call(self._runner.open_store, f"test/{secrets.token_hex(8)}", folder)
-            self._snapshot = self._call(session.snapshot)
+            self._call(self._runner.open_store, f"test/{secrets.token_hex(8)}", folder)
             self._call(self._transact, self._runner.run_open)
             self._resources = stack.pop_all()
 
@@ -83,7 +82,7 @@ class Driver:
     def query(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if method not in self._shape.queries:
             raise NotFoundError(f"there is no query {method!r}: mark it with @tidings.query")
-        query = Query(self._runner.consumer, self._snapshot, self._shape.values)
+        query = Query(self._runner.consumer, self._runner.session, self._shape.values)
         return query.call(method, args, kwargs)
 
     def _run(self, work: Callable[[], None]) -> None:
@@ -107,10 +106,16 @@ class Driver:
         except Exception:
             runner.roll_back()
             raise
-        runner.session.commit(effects.changes, b"test")
+        if not effects:
+            runner.abandon()
+            return
+        self._commits += 1
+        runner.session.commit(effects.changes, b"%d" % self._commits)
         if isinstance(runner.session, LoggedSession):
             runner.session.take_writes()
-        self._snapshot = runner.session.snapshot()
+            runner.session.reveal()
+            if runner.session.is_untidy:
+                runner.session.tidy(for_base=False)
         for write in effects.outputs:
             uuids = self._producer.stamp(len(write.draft.slots), Flag.OUTSIDE_TXN, time.time_ns())
             content = write.framing.stamp(write.draft, uuids)

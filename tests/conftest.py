@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.etcd_server",
     "tests.s3_server",
     "tests.brokers",
+    "tests.databases",
     "tidings.testing.fixtures",
     "tests.installations",
 ]

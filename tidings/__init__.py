@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from .cluster.entry import connect, local
     from .cluster.handle import Cluster
     from .consumer.api import Consumer, Transaction, query
+    from .consumer.remote_sql import RemoteSQL
+    from .consumer.rocks import RocksDB
+    from .consumer.sqlite import SQLite
+    from .consumer.stateless import Stateless
+    from .consumer.store import StateStore, StateView, StoreSession
     from .protocol import errors
     from .protocol.errors import TidingsError
     from .protocol.framing import RecordFraming, register_framing
@@ -34,8 +39,15 @@ __all__ = [
     "Credentials",
     "Entry",
     "RecordFraming",
+    "RemoteSQL",
+    "RocksDB",
+    "SQLite",
     "Security",
+    "StateStore",
+    "StateView",
+    "Stateless",
     "Store",
+    "StoreSession",
     "TidingsError",
     "Transaction",
     "connect",
@@ -55,8 +67,15 @@ _HOMES = {
     "Credentials": ".runtime.credentials",
     "Entry": ".storage.stores",
     "RecordFraming": ".protocol.framing",
+    "RemoteSQL": ".consumer.remote_sql",
+    "RocksDB": ".consumer.rocks",
+    "SQLite": ".consumer.sqlite",
     "Security": ".runtime.security",
+    "Stateless": ".consumer.stateless",
+    "StateStore": ".consumer.store",
+    "StateView": ".consumer.store",
     "Store": ".storage.stores",
+    "StoreSession": ".consumer.store",
     "TidingsError": ".protocol.errors",
     "Transaction": ".consumer.api",
     "connect": ".cluster.entry",

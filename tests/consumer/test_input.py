@@ -2,15 +2,17 @@
 
 import asyncio
 import base64
+import time
 
 import pytest
 from msgspec.structs import replace
 
 import tidings
 from tests.broker.support import until
-from tests.consumer.apps import Line, WordCount
-from tests.consumer.test_runtime import WAIT_S, ask, shard  # noqa: F401
+from tests.consumer.apps import Line, Relay, WordCount
+from tests.consumer.test_runtime import LEAD, WAIT_S, Gate, ask, shard  # noqa: F401
 from tidings.client.committed import decode_batch, read_committed
+from tidings.consumer import transactions
 from tidings.consumer.specs import Options, Skip
 from tidings.protocol.fragments import Cut
 from tidings.protocol.specs import JournalSpec
@@ -183,3 +185,62 @@ async def test_a_transaction_waits_its_least_time_for_more_input(one):
         await until(lambda count=count: len(seen) == count)
         await asyncio.sleep(0.05)
     assert (len(set(seen)), replica.progress()) == (1, {one.source.name: 0})
+
+
+async def test_a_paused_shard_takes_nothing_in_and_still_answers(one):
+    primary, paused = one.start(), replace(LEAD, paused=True)
+    await one.publish([Line("before")])
+    await one.counts(primary)
+    for successor in (False, True):
+        if successor:
+            await one.kill(primary)
+            primary = one.start(order=paused)
+        primary.obey(paused)
+        assert await primary.until(lambda p=primary: p.health.paused, WAIT_S)
+        await one.publish([Line("during")])
+        assert not await primary.reach(one.written, 0.3)
+        assert await ask(primary, "counts") == {"before": 1}
+    primary.obey(LEAD)
+    assert await one.counts(primary) == {"before": 1, "during": 2}
+    assert not primary.health.paused
+
+
+async def test_a_stopped_shard_obeys_a_pause_and_keeps_its_error(one):
+    await append(one, b"not json\n")
+    stop = await stop_of(primary := one.start())
+    primary.obey(replace(LEAD, paused=True))
+    assert await primary.until(lambda: primary.health.paused, WAIT_S)
+    assert primary.health.stop == stop
+    assert f"`tidings shards skip {one.spec.id} {one.source.name} 0`" in primary.health.error
+
+
+async def test_messages_from_before_the_start_time_are_left_out(one):
+    await one.publish([Line("early")])
+    await append(one, b'{"text": "timeless"}\n')
+    one.spec = replace(one.spec, since_ns=time.time_ns())
+    await one.publish([Line("late")])
+    assert await one.counts(one.start()) == {"timeless": 1, "late": 1}
+
+
+async def test_what_was_published_is_known_to_every_later_primary(one):
+    primary = one.start(Relay)
+    await one.publish([Line("word")])
+    await one.counts(primary)
+    published = {one.output.name: await one.client.head(one.output.name)}
+    assert primary.published() == published
+    await one.publish([Line("")])
+    await one.counts(primary)
+    await one.counts(primary := await restart(one, primary))
+    assert primary.published() == published
+
+
+async def test_a_call_that_hangs_is_reported_with_its_place(one, monkeypatch):
+    monkeypatch.setattr(transactions, "SLOW_CALL_S", 0.05)
+    gate = Gate()
+    primary = one.start(gate.consumer)
+    await one.publish([Line("hold")])
+    assert await asyncio.to_thread(gate.reached.wait, WAIT_S)
+    assert await primary.until(lambda: "gate.opened.wait" in primary.health.error, WAIT_S)
+    gate.opened.set()
+    assert await one.counts(primary) == {"hold": 1}
+    assert await primary.until(lambda: not primary.health.error, WAIT_S)

@@ -1,8 +1,9 @@
-"""The recovery log, between real RocksDB stores on real brokers."""
+"""The recovery log, between real RocksDB and SQLite stores on real brokers."""
 
 import asyncio
 import itertools
 import random
+from contextlib import closing
 
 import pytest
 
@@ -10,18 +11,21 @@ from tidings.consumer import recorder as recording
 from tidings.consumer.hints import Hints
 from tidings.consumer.player import Player
 from tidings.consumer.recorder import Recorder
-from tidings.consumer.records import Base, Chunk, Commit, Fence, Parser, Write, frame
-from tidings.consumer.rocks import RocksStore
+from tidings.consumer.records import Base, Begin, Chunk, Commit, Fence, Parser, Write, frame
+from tidings.consumer.rocks import RocksDB
+from tidings.consumer.sqlite import SQLite
+from tidings.consumer.store import Place
 from tidings.protocol.errors import DamagedError, GapError, NotPrimaryError
 from tidings.protocol.frames import Terms
 from tidings.protocol.specs import JournalSpec
 
 RECORDS = [Fence("a"), Write("1.log", 0, b"x"), Commit(1), Chunk("a-1", 0, b""), Base(1, 9, ())]
+RECORDS += [Begin()]
 
 
 class Log:
     def __init__(self, client, name, folder):
-        self.client, self.name = client, name
+        self.client, self.name, self.store = client, name, RocksDB()
         self._folders = (folder / str(number) for number in itertools.count())
 
     def folder(self):
@@ -35,18 +39,22 @@ class Log:
         return player
 
     def open(self, player):
-        player.rebuild(folder := self.folder())
-        return RocksStore(folder)
+        player.copy.move_to(folder := self.folder())
+        return self.store.open(Place(self.name, self.name, folder))
 
     async def contents(self, hint=None):
-        return dict(self.open(await self.play(hint)).scan(b"\1", b"\xff"))
+        return self.read(await self.play(hint))
+
+    def read(self, player):
+        with closing(self.open(player)) as session, session.read() as view:
+            return dict(view.scan(b"\1", b"\xff"))
 
     async def lead(self, hint=None):
         recorder = await Recorder.fence(self.client, self.name)
         player = await self.play(hint)
         primary = Primary(self, recorder, self.open(player), player.number)
-        if player.base:
-            recorder.inherit(player.base)
+        if player.copy.base:
+            recorder.inherit(player.copy.base)
         else:
             await primary.base()
         return primary
@@ -57,14 +65,23 @@ class Primary:
         self.log, self.recorder, self.store, self.number = log, recorder, store, number
 
     async def commit(self, changes):
+        self.store.begin()
+        await self.finish(changes)
+
+    async def finish(self, changes):
         self.number += 1
         self.store.commit(changes, b"%d" % self.number)
         await self.recorder.commit(self.number, self.store.take_writes())
+        self.store.reveal()
 
-    def base(self):
-        """Takes it now, and ships it when awaited."""
+    async def take_base(self):
+        """Returns what ships it."""
+        assert self.store.tidy(for_base=True)
         files = self.store.take_base(folder := self.log.folder())
-        return self.recorder.ship_base(self.number, self.recorder.end, folder, files)
+        return self.recorder.ship_base(self.number, await self.recorder.begin_base(), folder, files)
+
+    async def base(self):
+        return await (await self.take_base())
 
 
 @pytest.fixture
@@ -95,9 +112,11 @@ def test_a_record_cannot_name_a_file_outside_its_folder():
         next(Parser("log", 0).feed(frame(Write("../outside", 0, b"x"))))
 
 
+@pytest.mark.parametrize("store", [RocksDB(), SQLite()], ids=["rocks", "sqlite"])
 @pytest.mark.parametrize("seed", range(3))
-async def test_every_way_of_playing_rebuilds_the_same_store(log, seed):
+async def test_every_way_of_playing_rebuilds_the_same_store(log, store, seed):
     """Commits, bases that ship between commits, and primaries that die part of the way."""
+    log.store = store
     pick, model, hints, unshipped = random.Random(seed), {}, [None], None
     primary = await log.lead()
     standby = await log.play()
@@ -108,8 +127,10 @@ async def test_every_way_of_playing_rebuilds_the_same_store(log, seed):
             changes = {b"k%d" % pick.randrange(30): pick.choice(values) for _ in range(5)}
             await primary.commit(changes)
             model = {key: value for key, value in (model | changes).items() if value is not None}
+            if pick.random() < 0.3:
+                primary.store.tidy(for_base=False)
         elif step == "take" and not unshipped:
-            unshipped = primary.base()
+            unshipped = await primary.take_base()
         elif step == "ship" and unshipped:
             hints.append(await unshipped)
             unshipped = None
@@ -121,7 +142,7 @@ async def test_every_way_of_playing_rebuilds_the_same_store(log, seed):
     if unshipped:
         unshipped.close()
     await standby.play(await log.client.head(log.name))
-    assert dict(log.open(standby).scan(b"\1", b"\xff")) == model
+    assert log.read(standby) == model
     assert len(hints) > 2
     for hint in hints:
         assert await log.contents(hint) == model

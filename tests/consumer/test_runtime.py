@@ -14,7 +14,7 @@ from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_wor
 from tidings.allocator.records import STATUS_BYTES_MAX
 from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
-from tidings.consumer import queries, rocks, transactions
+from tidings.consumer import queries, transactions
 from tidings.consumer.control import Order
 from tidings.consumer.hints import Hints
 from tidings.consumer.recorder import Recorder
@@ -83,26 +83,6 @@ async def shard(client, etcd, name, tmp_path, monkeypatch):
         await shard.kill(replica)
 
 
-@pytest.mark.parametrize("standby", [False, True])
-async def test_counts_and_outputs_are_exact_through_takeovers(shard, standby, monkeypatch):
-    monkeypatch.setattr(rocks, "WAL_WRITES_MAX", 1000)
-    primary, lines = shard.start(Relay), []
-    for turn in range(5):
-        successor = shard.start(Relay, FOLLOW) if standby else None
-        for part in range(4):
-            lines += await shard.publish(make_lines(300, seed=10 * turn + part))
-            if part < 3:
-                assert await primary.reach(shard.written, WAIT_S)
-        if successor:
-            assert await successor.until(lambda s=successor: s.health.phase == "standby", WAIT_S)
-        await shard.kill(primary)
-        primary = successor or shard.start(Relay)
-        primary.obey(LEAD)
-    assert await shard.counts(primary) == count_words(lines)
-    assert await shard.relayed() == count_words(lines)
-    assert await shard.hints.load()
-
-
 @pytest.mark.parametrize("after", [False, True])
 @pytest.mark.parametrize(
     ("owner", "step"),
@@ -145,22 +125,6 @@ class Gate:
                     gate.opened.wait(WAIT_S)
 
         self.consumer = Held
-
-
-async def test_a_primary_that_wakes_after_its_successor_commits_nothing(shard):
-    gate = Gate()
-    old = shard.start(gate.consumer)
-    await shard.publish([Line("hold on")])
-    assert await asyncio.to_thread(gate.reached.wait, WAIT_S)
-    old.obey(Order(True, time.monotonic()))
-    new = shard.start(Relay)
-    assert await shard.counts(new) == {"hold": 1, "on": 1}
-
-    gate.opened.set()
-    assert await old.until(lambda: "another primary" in old.health.error, WAIT_S)
-    assert await old.until(lambda: old.health.phase == "standby", WAIT_S)
-    await shard.publish([Line("on")])
-    assert await shard.counts(new) == await shard.relayed() == {"hold": 1, "on": 2}
 
 
 async def test_a_query_sees_committed_state_and_does_not_wait_for_consume(shard):

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tidings.consumer import rocks
+from tidings.consumer import store
 from tidings.consumer.keys import decode_key, encode_key, key_range
-from tidings.consumer.rocks import RocksStore
+from tidings.consumer.rocks import RocksDB
 from tidings.consumer.state import BufferedState, CommittedState, Values
+from tidings.consumer.store import Place
 from tidings.protocol.errors import InvalidError
 
 TEXT = st.text("a\0\xffé\ud800😀", max_size=3)
@@ -32,7 +33,7 @@ class Session:
 
     def __init__(self, folder, state_type=Any):
         folder.mkdir(exist_ok=True)
-        self.store = RocksStore(folder)
+        self.store = RocksDB().open(Place("shard", "shard", folder))
         self.values = Values(state_type)
         self.cache = {}
 
@@ -42,10 +43,12 @@ class Session:
     def commit(self, state):
         changes = state.finish()
         self.store.commit(changes, b"checkpoint")
+        self.store.reveal()
         return changes
 
     def committed(self):
-        return CommittedState(self.store.snapshot(), self.values)
+        with self.store.read() as view:
+            return CommittedState(view, self.values)
 
 
 @given(KEYS)
@@ -67,7 +70,7 @@ def test_a_prefix_selects_exactly_the_keys_that_begin_with_it(pair):
 
 
 def test_state_behaves_as_a_dict_across_commits_and_rollbacks(tmp_path, monkeypatch):
-    monkeypatch.setattr(rocks, "SCAN_PAGE_ITEMS", 2)
+    monkeypatch.setattr(store, "SCAN_PAGE_ITEMS", 2)
     session = Session(tmp_path)
     keys = st.sampled_from("abcdef")
     values = st.integers(0, 9) | st.none() | st.just("long" * 40) | st.builds(list)
