@@ -2,21 +2,30 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Final
 
 from ..allocator.etcd import Etcd
-from ..allocator.records import Keys, decode_assignment
+from ..allocator.records import Assignment, Keys, decode_assignment
 from ..client.core import AsyncClient
+from ..consumer.offsets import Offsets, Published, check_timeout, checked_offsets
 from ..consumer.sources import find_sources
-from ..consumer.specs import AppSpec
-from ..consumer.status import current_report, read_app, read_placement, shard_statuses
+from ..consumer.specs import AppSpec, ShardSpec, decode_report, decode_shard
+from ..consumer.status import (
+    ShardStatus,
+    current_report,
+    is_rolling,
+    read_app,
+    read_placement,
+    read_removed,
+    shard_statuses,
+)
 from ..protocol.errors import (
     InvalidError,
     NotFoundError,
     NotPrimaryError,
     QueryError,
+    ShardFailedError,
     TidingsError,
     UnavailableError,
 )
@@ -27,8 +36,6 @@ POLL_S: Final = 0.05
 RECHECK_S: Final = 0.5  # How often a slow call asks whether its process still leads.
 REACH_S: Final = 2.0
 HANDLES_KEPT_MAX: Final = 4096
-
-Offsets = Mapping[str, int]
 
 
 class _MovedError(Exception):
@@ -64,16 +71,29 @@ class Router:
                 )
         return app
 
+    async def spec_of(self, app: AppSpec, shard: str) -> ShardSpec:
+        """Waits for the shard of a journal that has just been created."""
+        while (stored := await self.etcd.get(Keys(app.prefix).item(shard))) is None:
+            await asyncio.sleep(POLL_S)
+            app = await self.app_of(shard)
+        return decode_shard(stored.value)[0]
+
     async def primary(self, app: AppSpec, shard: str, read_through: Offsets | None) -> Any:
         """The handle of a primary that answers queries, and has committed those offsets."""
-        offsets = _checked(read_through)
-        if offsets and shard.partition("/")[2] not in offsets:
+        offsets = checked_offsets(read_through)
+        named = not offsets or shard.partition("/")[2] in offsets
+        if not named and not isinstance(read_through, Published):
             await self._require_source(app, offsets)
         while True:
-            with contextlib.suppress(_MovedError):
+            try:
                 actor = await self._primary_actor(app, shard)
                 if await self._call(app, shard, actor, "tidings_reach", (offsets, REACH_S), {}):
                     return await self._handle(actor)
+            except _MovedError:
+                pass
+            except ShardFailedError:
+                if await self._is_to_stay(shard, actor):
+                    raise
             await asyncio.sleep(POLL_S)
             app = await self.app_of(shard)
 
@@ -93,7 +113,12 @@ class Router:
         while True:
             try:
                 actor = await self._primary_actor(app, shard)
-                return await self._call(app, shard, actor, method, args, kwargs or {})
+                if hasattr(await self._handle(actor), method):
+                    return await self._call(app, shard, actor, method, args, kwargs or {})
+                if method not in app.code.queries:  # Or else the shard's turn is yet to come.
+                    raise NotFoundError(
+                        f"shard {shard} now runs a release that has no query {quote(method)}"
+                    )
             except _DiedError:
                 died.add(actor)
                 if len(died) > 1 and method in app.code.queries:
@@ -109,8 +134,7 @@ class Router:
     @contextlib.asynccontextmanager
     async def deadline(self, name: str, timeout_s: float) -> AsyncIterator[None]:
         """Bound the time, and on running out say what the application's shards were doing."""
-        if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
-            raise InvalidError(f"a timeout of {quote(timeout_s)} is not allowed: give seconds")
+        check_timeout(timeout_s)
         try:
             async with asyncio.timeout(timeout_s):
                 yield
@@ -120,33 +144,46 @@ class Router:
                 f"{await self._trouble(name)}. Allow longer, or see `tidings shards list --lag`"
             ) from None
 
+    async def _is_to_stay(self, shard: str, actor: str) -> bool:
+        """Whether that process leads, and no upgrade or edit is about to replace it."""
+        app = await self.app_of(shard)
+        spec, assignment = await self.spec_of(app, shard), await self._primary_of(app, shard)
+        if assignment is None or is_rolling(app, [spec]):
+            return False
+        return current_report(spec, assignment).actor == actor
+
     async def _require_source(self, app: AppSpec, offsets: Offsets) -> None:
-        if not {f"{app.name}/{name}" for name in offsets} & set(await self.shard_ids(app)):
-            raise InvalidError(
-                f"read_through names {quote(min(offsets))}, and no journal that {app.name} reads "
-                f"({app.sources}): pass what a publish to those returned"
-            )
+        selectors = (app.sources, *app.join)
+        for selector in selectors:
+            if any(spec.name in offsets for spec in await find_sources(self.client, selector)):
+                return
+        raise InvalidError(
+            f"read_through names {quote(min(offsets))}, and no journal that {app.name} reads "
+            f"({'; '.join(selectors)}): pass what a publish to those returned"
+        )
 
     async def _trouble(self, name: str) -> str:
         with contextlib.suppress(TidingsError):
+            if any(app.name == name for app in await read_removed(self.etcd)):
+                return ": its old logs are not all deleted yet"
             app = await read_app(self.etcd, name)
-            for shard in shard_statuses(app, await read_placement(self.etcd, app)):
-                if shard.primary is None:
-                    return f": shard {shard.id} has no primary"
-                for replica in shard.replicas:
-                    if replica.state != ("primary" if replica.primary else "standby"):
-                        cause = f" ({replica.error})" if replica.error else ""
-                        return (
-                            f": shard {shard.id} on {replica.broker} is in {replica.state}{cause}"
-                        )
+            shards = shard_statuses(app, await read_placement(self.etcd, app))
+            going_on = ", and its upgrade goes on" if app.good else ""
+            for id in set(await self.shard_ids(app)).difference(shard.id for shard in shards):
+                return f": shard {id} has not been made{', for want of a join' * bool(app.join)}"
+            return next(filter(None, map(_trouble_of, shards)), "") + going_on
         return ""
 
-    async def _primary_actor(self, app: AppSpec, shard: str) -> str:
+    async def _primary_of(self, app: AppSpec, shard: str) -> Assignment | None:
         prefix = Keys(app.prefix).assignment(shard, "")
-        for entry in (await self.etcd.range(prefix))[0]:
-            assignment = decode_assignment(shard, entry.key.removeprefix(prefix), entry)
-            if assignment.primary and (actor := current_report(app, assignment).actor):
-                return actor
+        entries = (await self.etcd.range(prefix))[0]
+        group = (decode_assignment(shard, e.key.removeprefix(prefix), e) for e in entries)
+        return next((assignment for assignment in group if assignment.primary), None)
+
+    async def _primary_actor(self, app: AppSpec, shard: str) -> str:
+        assignment = await self._primary_of(app, shard)
+        if assignment and (actor := decode_report(assignment.status).actor):
+            return actor
         raise _MovedError
 
     async def _handle(self, actor: str) -> Any:
@@ -198,14 +235,11 @@ class Router:
         self._handles = {}
 
 
-def _checked(read_through: Offsets | None) -> dict[str, int]:
-    if read_through is None:
-        return {}
-    if not isinstance(read_through, Mapping) or not all(
-        isinstance(name, str) and isinstance(offset, int) for name, offset in read_through.items()
-    ):
-        raise InvalidError(
-            f"read_through must map journals to offsets, not be {quote(read_through)}: "
-            "pass what publish returned"
-        )
-    return dict(read_through)
+def _trouble_of(shard: ShardStatus) -> str:
+    if shard.primary is None:
+        return f": shard {shard.id} has no primary"
+    for replica in shard.replicas:
+        if replica.state != ("primary" if replica.primary else "standby"):
+            cause = f" ({replica.error})" if replica.error else ""
+            return f": shard {shard.id} on {replica.broker} is in {replica.state}{cause}"
+    return f": shard {shard.id} is paused" if shard.paused else ""

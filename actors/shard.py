@@ -2,21 +2,25 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Final
 
 from ..consumer.control import Launch
+from ..consumer.offsets import TIMEOUT_S, Offsets, check_timeout, checked_offsets
 from ..consumer.specs import Code
+from ..protocol.errors import UnavailableError
 from ..runtime.logs import start_logging
 from ..runtime.loop import LoopThread
 from .shell import exit_process
 
 # How long consume keeps the GIL from the loop that feeds it, and from queries.
 SWITCH_INTERVAL_S: Final = 0.001
+RECHECK_S: Final = 0.5
 
 
 class Shard:
-    """Its own methods begin with `tidings_`, which leaves every other name to the consumer."""
+    """Its own methods begin with `tidings_` or `_`, which leaves other names to queries."""
 
     def __init__(self, launch: Launch) -> None:
         # Imported here, since Workers and callers load this module only for the class.
@@ -45,6 +49,22 @@ class Shard:
         """The committed offset in each source."""
         return self._runtime.progress()
 
+    async def tidings_published(self) -> dict[str, int]:
+        return self._runtime.published()
+
+    async def _catch_up(self, read_through: Offsets, timeout_s: float) -> None:
+        check_timeout(timeout_s)
+        offsets, deadline = checked_offsets(read_through), time.monotonic() + timeout_s
+        while True:
+            progress = self._runtime.progress()  # Raises if this process does not lead.
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise UnavailableError(
+                    f"the shard did not get there within {timeout_s:g} s: it has read through "
+                    f"{progress}. Allow longer, or see `tidings shards list --lag`"
+                )
+            if await self.tidings_reach(offsets, min(left_s, RECHECK_S)):
+                return
+
 
 def shard_class(code: Code) -> type[Shard]:
     """Built from names alone, so that no process but the shard imports the user's code."""
@@ -53,7 +73,15 @@ def shard_class(code: Code) -> type[Shard]:
 
 
 def _query_method(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-    async def method(self: Shard, *args: Any, **kwargs: Any) -> Any:
+    async def method(
+        self: Shard,
+        *args: Any,
+        read_through: Offsets | None = None,
+        timeout_s: float = TIMEOUT_S,
+        **kwargs: Any,
+    ) -> Any:
+        if read_through is not None:
+            await self._catch_up(read_through, timeout_s)
         return await self._runtime.query(name, args, kwargs)
 
     method.__name__ = method.__qualname__ = name

@@ -8,8 +8,9 @@ from typing import Any, Final
 from ..allocator.etcd import Etcd
 from ..client.core import AsyncClient
 from ..consumer.listing import Listed
+from ..consumer.offsets import Offsets
 from ..protocol.errors import InvalidError, NotPrimaryError, TidingsError, UnavailableError
-from .router import Offsets, Router
+from .router import Router
 
 WAIT_S_MAX: Final = 60.0  # For a primary, and then again for its offsets.
 WAITING_MAX: Final = 256

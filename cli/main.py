@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import attach_uuids, auth, cluster, demo, journals, shards, sql, submit
+from . import apps, attach_uuids, auth, cluster, demo, journals, shards, sql, submit
 from .common import discard_output
 
 app = typer.Typer(
@@ -34,6 +34,7 @@ app.command()(cluster.status)
 app.add_typer(journals.app, name="journals")
 app.command()(attach_uuids.attach_uuids)
 app.command()(submit.submit)
+app.add_typer(apps.app, name="apps")
 app.add_typer(shards.app, name="shards")
 app.command()(sql.sql)
 app.add_typer(auth.app, name="auth")

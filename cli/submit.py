@@ -1,33 +1,96 @@
-"""`tidings submit`: start or update an application."""
+"""`tidings submit`: start or upgrade an application."""
 
-import sys
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from .common import Address
+from .journals_common import tell, warn
+
+Start = Annotated[
+    str,
+    typer.Option(
+        metavar="WHERE", help="beginning, earliest, head, or a time such as 2024-05-01T09:00:00Z."
+    ),
+]
 
 
 def submit(
     consumer: Annotated[
         str, typer.Argument(metavar="FILE:CLASS", help="A consumer, as in wordcount.py:WordCount.")
     ],
-    name: Annotated[str, typer.Option(help="The application. One in use keeps its state.")],
+    name: Annotated[str, typer.Option(help="The application. One in use is upgraded.")],
     sources: Annotated[
         str, typer.Option(metavar="SELECTOR", help="Each journal that matches gets a shard.")
     ],
+    join: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SELECTOR", help="Further journals: one for each shard, or for all."),
+    ] = None,
+    param: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="An argument of the class: JSON, or else text."),
+    ] = None,
+    requirements: Annotated[
+        str | None,
+        typer.Option("--requirements", "-r", metavar="FILE", help="What pip is to install."),
+    ] = None,
+    start: Start = "beginning",
     hot_standbys: Annotated[int, typer.Option(help="Copies of each shard, ready to lead.")] = 0,
-    wait: Annotated[bool, typer.Option(help="Return only once the shards are up.")] = True,
+    min_txn_s: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a transaction waits for more input.")
+    ] = 0.0,
+    max_txn_s: Annotated[
+        float, typer.Option(metavar="SECONDS", help="When a transaction takes no more input.")
+    ] = 0.5,
+    dead_letters: Annotated[
+        str | None, typer.Option(metavar="SELECTOR", help="For records that do not decode.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Allow selectors that part keys from their state.")
+    ] = False,
+    wait: Annotated[bool, typer.Option(help="Return only once the shards run it.")] = True,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")] = 1800,
     address: Address = None,
 ) -> None:
     """Run a consumer on the cluster. It goes on after this command has ended."""
     from ..cluster.entry import connect
 
+    params = _parse_params(param or [])
     with connect(address) as cluster:
-        app = cluster.submit(consumer, name=name, sources=sources, hot_standbys=hot_standbys)
+        app = cluster.submit(
+            consumer,
+            name=name,
+            sources=sources,
+            join=join or (),
+            params=params,
+            requirements=requirements or (),
+            start=start,
+            hot_standbys=hot_standbys,
+            min_txn_s=min_txn_s,
+            max_txn_s=max_txn_s,
+            dead_letters=dead_letters,
+            force=force,
+            wait=wait,
+            timeout_s=timeout,
+        )
         if not (count := len(app.shards())):
-            print(f"warning: no journal matches {sources!r} yet", file=sys.stderr)
+            warn(f"no journal matches {sources!r} yet")
         elif wait:
-            app.wait()
-    if sys.stderr.isatty():
-        print(f"{name} has {count} shard{'s' * (count != 1)}.", file=sys.stderr)
+            app.wait(timeout_s=timeout)
+    tell(f"{name} has {count} shard{'s' * (count != 1)}.")
+
+
+def _parse_params(arguments: list[str]) -> dict[str, Any]:
+    params: dict[str, Any] = {}
+    for argument in arguments:
+        name, sign, value = argument.partition("=")
+        if not (name and sign) or name in params:
+            problem = "repeats a name" if name in params else "is not NAME=VALUE"
+            raise typer.BadParameter(f"{argument!r} {problem}", param_hint="--param")
+        try:
+            params[name] = msgspec.json.decode(value)
+        except (ValueError, RecursionError):
+            params[name] = value
+    return params

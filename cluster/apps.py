@@ -1,30 +1,43 @@
 """Submitting applications, and reaching their shards. Every call blocks, and is thread-safe."""
 
-import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, Final
 
-from ..actors.router import Offsets, Router
-from ..allocator.etcd import Check, Put
-from ..client.backwards import last_offset_of
+from msgspec.structs import replace
+
+from ..actors.router import Router
 from ..client.blocking import Client
 from ..consumer.api import Consumer
 from ..consumer.bundles import upload
+from ..consumer.offsets import TIMEOUT_S, Offsets, check_timeout
 from ..consumer.packing import pack
-from ..consumer.sources import find_sources, match_shards
-from ..consumer.specs import APPS_PREFIX, AppSpec, Code, decode_app, validate_app
+from ..consumer.requirements import Requirements
+from ..consumer.specs import APPS_PREFIX, AppSpec, Code, Options, decode_app, validate_app
 from ..consumer.status import ShardStatus, list_processes, read_app, read_apps
-from ..consumer.versioned import encode_versioned
-from ..protocol.errors import ConflictError, InvalidError
-from ..protocol.framing import framing_for
-from ..protocol.labels import Selector, as_selector
-from ..protocol.records import RECORD_BYTES_MAX
+from ..protocol.errors import ConflictError
+from ..protocol.labels import Selector
 from ..protocol.routes import ClusterInfo
-from .apps_app import TIMEOUT_S, App, AsyncApp, check_query
+from .apps_app import AsyncApp, check_query
+from .apps_blocking import App
+from .apps_changes import await_release, change_app, is_being_removed, new_id, resubmitted
+from .apps_checks import (
+    Joins,
+    check_inputs,
+    check_keys_stay,
+    join_texts,
+    make_options,
+    selector_text,
+)
+from .apps_start import Start, whole_through
 from .apps_trial import try_bundle
 from .etcd_access import open_etcd
 
 __all__ = ["App", "Apps", "AsyncApp", "ShardStatus"]
+
+UPGRADE_S: Final = 1800.0
+
+_DEFAULTS: Final = Options()
 
 
 class Apps:
@@ -40,39 +53,64 @@ class Apps:
         *,
         name: str,
         sources: Selector | str,
+        join: Joins = (),
+        params: Mapping[str, Any] | None = None,
+        requirements: Requirements = (),
+        start: str | datetime = "beginning",
         hot_standbys: int = 0,
+        min_txn_s: float = _DEFAULTS.min_txn_s,
+        max_txn_s: float = _DEFAULTS.max_txn_s,
+        dead_letters: Selector | str | None = None,
+        force: bool = False,
+        wait: bool = True,
+        timeout_s: float = UPGRADE_S,
     ) -> App:
         """Run a consumer class, or `FILE:Class`, on every journal that matches, now or later.
 
-        It returns before the shards are up. A name in use gets the new code, and keeps its state.
+        For a new name it returns before the shards are up. A name in use keeps its state and is
+        upgraded, and with `wait` this raises ShardFailedError if that had to be undone.
         """
         validate_app(name, hot_standbys)
-        if not (selector := str(as_selector(sources))):
-            raise InvalidError("sources is empty, which would match every journal: give a selector")
-        bundle = pack(consumer)
-        for source in self._client.run(find_sources(self._client.core, selector)):
-            framing_for(source)
-        queries = try_bundle(bundle)
+        check_timeout(timeout_s)
+        sources, join = selector_text("sources", sources), join_texts(join)
+        options, begin = (
+            make_options(params, min_txn_s, max_txn_s, dead_letters),
+            Start.parse(start),
+        )
+        bundle = pack(consumer, requirements)
+        run, etcd, client = self._client.run, self._etcd, self._client.core
+        inputs = run(check_inputs(client, sources, join, options.dead_letters))
+        if (stored := run(etcd.get(APPS_PREFIX + name))) and not force:
+            run(check_keys_stay(etcd, client, decode_app(stored.value), sources, join))
+        offsets = {} if stored else run(begin.offsets(client, inputs))
+        queries = try_bundle(bundle, options.params)
         code = Code(self._store, upload(self._store, bundle), bundle.consumer, queries)
-        self._client.run(self._store_spec(name, selector, hot_standbys, code))
-        return App(name, self._router, self._attach)
+        asked = AppSpec(name, new_id(name), sources, hot_standbys, code, options, join)
 
-    async def _store_spec(self, name: str, sources: str, hot_standbys: int, code: Code) -> None:
-        key = APPS_PREFIX + name
-        stored = await self._etcd.get(key)
-        id = decode_app(stored.value).id if stored else f"{name}-{secrets.token_hex(4)}"
-        value = encode_versioned(AppSpec(name, id, sources, hot_standbys, code))
-        if not stored or stored.value != value:
-            unchanged = Check(key, mod_revision=stored.mod_revision if stored else 0)
-            if not (await self._etcd.txn([unchanged], [Put(key, value)])).succeeded:
-                raise ConflictError(f"someone else submitted {name} at the same time: try again")
-        await match_shards(self._etcd, self._client.core, key)
+        def change(before: AppSpec | None) -> AppSpec:
+            if bool(before) != bool(stored):
+                raise ConflictError(
+                    f"someone else submitted or removed {name} meanwhile: try again"
+                )
+            if before:
+                return resubmitted(before, asked)
+            return replace(asked, min_offsets=offsets, since_ns=begin.since_ns)
+
+        async def store() -> None:
+            app = await change_app(etcd, client, name, change)
+            if app and stored and wait:
+                async with self._router.deadline(name, timeout_s):
+                    await await_release(etcd, client, app)
+
+        run(store())
+        return App(name, self._router, self._attach)
 
     def names(self) -> list[str]:
         return [app.name for app in self._client.run(read_apps(self._etcd))]
 
     def app(self, name: str) -> App:
-        self._client.run(read_app(self._etcd, name))
+        if not self._client.run(is_being_removed(self._etcd, name)):  # So that it can be finished.
+            self._client.run(read_app(self._etcd, name))
         return App(name, self._router, self._attach)
 
     def shard(
@@ -89,19 +127,18 @@ class Apps:
         return self._client.run(find())
 
     def query_fresh(self, id: str, method: str, *args: Any, timeout_s: float = TIMEOUT_S) -> Any:
-        """Call a query once the shard has committed all that its source holds now."""
+        """Call a query once the shard, unless paused, has committed all that its sources hold."""
         app = self._client.run(self._router.app_of(id))
         check_query(app, method)
-        source = id.partition("/")[2]
-        head = self._client.head(source)
-        if framing_for(self._client.journal(source).spec).ends_in_newline:
-            search = last_offset_of(self._client.core, source, b"\n", head, head - RECORD_BYTES_MAX)
-            head = self._client.run(search) + 1  # No shard can pass an unfinished line.
-        heads = {source: head}
         self._attach()
 
         async def call() -> Any:
+            client, heads = self._client.core, {}
             async with self._router.deadline(app.name, timeout_s):
+                spec = await self._router.spec_of(app, id)
+                for name in () if spec.paused else spec.sources:
+                    source = (await client.journal(name)).spec
+                    heads[name] = await whole_through(client, source, await client.head(name))
                 return await self._router.call(app, id, method, args, read_through=heads)
 
         return self._client.run(call())

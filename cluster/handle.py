@@ -39,9 +39,13 @@ CHANGE_WAIT_S: Final = 300.0  # Above the supervisor's own limits on adding or d
 HANDLE_WAIT_S: Final = 30.0
 RAY_ADDRESS_FRESH_S: Final = 1.0  # Spares a query the round trip to a broker.
 
+_reconnected: Final[dict[tuple[str, Credentials | None], "Cluster"]] = {}
+
 
 class Cluster:
     """Made by `tidings.local()` or `tidings.connect()`. Threads may share it.
+
+    Passed to a Ray task or actor, it connects again there, with the same credentials.
 
     `address` is what others connect to, `store` the default store's URL, `client` the byte-level
     API, and `aio` the same calls as here for use inside an event loop.
@@ -57,7 +61,7 @@ class Cluster:
         self.address = address
         self.client = Client(address, credentials=credentials)
         self.aio = AsyncCluster(self)
-        self._folder, self._stop = folder, stop
+        self._folder, self._stop, self._credentials = folder, stop, credentials
         self._publisher = Publisher(self.client.core)
         self._lock = threading.Lock()
         self._made_apps: Apps | None = None
@@ -71,6 +75,9 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"<tidings.Cluster at {self.address}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reconnect, (self.address, self._credentials)
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +154,11 @@ class Cluster:
     def submit(
         self, consumer: "type[Consumer[Any]] | str", *, name: str, sources: str, **options: Any
     ) -> "App":
-        """Run a consumer with a shard for each journal that `sources` selects, now or later."""
+        """Run a consumer with a shard for each journal that `sources` selects, now or later.
+
+        The options are `join`, `params`, `requirements`, `start`, `hot_standbys`, `min_txn_s`,
+        `max_txn_s` and `dead_letters`. A name in use is upgraded: see `force`, `wait`, `timeout_s`.
+        """
         return self._apps().submit(consumer, name=name, sources=sources, **options)
 
     def app(self, name: str) -> "App":
@@ -288,6 +299,14 @@ class AsyncCluster:
 
     async def drain_broker(self, name: str) -> None:
         await _hop(self._cluster._order("drain_broker", name=name))
+
+
+def _reconnect(address: str, credentials: Credentials | None) -> Cluster:
+    """One for each process, since a worker that runs many tasks would close none of them."""
+    cluster = _reconnected.get((address, credentials))
+    if cluster is None or cluster._closed:
+        cluster = _reconnected[address, credentials] = Cluster(address, credentials=credentials)
+    return cluster
 
 
 async def _hop(work: Coroutine[Any, Any, T]) -> T:

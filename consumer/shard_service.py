@@ -1,18 +1,23 @@
 """A Shard process: its runtime, the code that it runs, and the socket to its Worker."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..allocator.etcd import Etcd
 from ..client.core import AsyncClient
+from ..protocol.errors import NotPrimaryError
 from . import bundles
 from .control import BEATS_PER_LEASE, HOST, Hello, Launch, Order, receive, send
 from .hints import Hints
 from .shape import Shape
 from .shard import ShardRuntime
+from .specs import Health
 
 
 class ShardService:
@@ -45,11 +50,19 @@ class ShardService:
     async def _beat(self, writer: asyncio.StreamWriter) -> None:
         runtime, beat_s = self.runtime, self._launch.settings.lease_s / BEATS_PER_LEASE
 
+        opened = False
+
+        def health() -> Health:
+            nonlocal opened
+            with contextlib.suppress(NotPrimaryError):
+                opened = opened or bool(runtime.progress())
+            return replace(runtime.health, opened=opened)
+
         def has_news() -> bool:
-            return runtime.health != sent
+            return health() != sent
 
         while True:
-            send(writer, sent := runtime.health)
+            send(writer, sent := health())
             await runtime.until(has_news, beat_s)
 
     def _load(self) -> Shape:

@@ -4,21 +4,25 @@ A shard whose journal stops matching keeps its log, and goes on from there if it
 """
 
 import hashlib
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from msgspec.structs import asdict, replace
 
 from ..allocator.etcd import Check, Delete, Etcd, KeyValue, Put
+from ..allocator.keyspace import Txn, pack
 from ..allocator.records import Keys
 from ..client.core import AsyncClient
-from ..protocol.errors import ConflictError, NotFoundError, UnavailableError
+from ..protocol.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
 from ..protocol.labels import label_value, make_labels
 from ..protocol.names import PATH_BYTES_MAX, quote
 from ..protocol.routes import Change
 from ..protocol.specs import RECOVERY_LOG, Codec, FragmentSpec, JournalSpec
 from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app, decode_shard, validate_app
 from .versioned import encode_versioned
+
+logger = logging.getLogger(__name__)
 
 LOG_FRAGMENT_BYTES: Final = 16 << 20
 CHANGES_PER_TXN_MAX: Final = 64
@@ -31,20 +35,43 @@ async def find_sources(client: AsyncClient, selector: str) -> list[JournalSpec]:
     return [spec for spec in specs if not label_value(spec.labels, LOG_LABEL)]
 
 
-def shard_spec(app: AppSpec, source: str) -> ShardSpec:
+async def find_joined(client: AsyncClient, selectors: Sequence[str]) -> dict[str, list[str]]:
+    return {each: [spec.name for spec in await find_sources(client, each)] for each in selectors}
+
+
+def pair(sources: Sequence[str], joins: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
+    """The further journals of each source: of each selector's, the one in its place or the only."""
+    for selector, names in joins.items():
+        if sources and len(names) not in (1, len(sources)):
+            raise InvalidError(
+                f"join {selector!r} matches {len(names)} journals, and sources matches "
+                f"{len(sources)}: it must match as many, or just one"
+            )
+    pairs = {}
+    for place, source in enumerate(sources):
+        joined = pairs[source] = tuple(names[place % len(names)] for names in joins.values())
+        if twice := [name for name in joined if (source, *joined).count(name) > 1]:
+            raise InvalidError(
+                f"a shard would read {twice[0]} twice: give selectors that do not overlap"
+            )
+    return pairs
+
+
+def shard_spec(app: AppSpec, source: str, joined: tuple[str, ...] = ()) -> ShardSpec:
+    sources = (source, *joined)
     log = f"recovery/{app.id}/{source}"
     # A store reads a level with `=` as a journal's date folder, so such names must not nest.
     if len(log.encode()) > PATH_BYTES_MAX or "=" in log:
         log = f"recovery/{app.id}/{hashlib.sha256(source.encode()).hexdigest()[:32]}"
     return ShardSpec(
         f"{app.name}/{source}",
-        (source,),
+        sources,
         log,
         app.hints_prefix + source,
         app.hot_standbys,
         app.code,
         app.options,
-        min_offsets={name: app.min_offsets[name] for name in (source,) if name in app.min_offsets},
+        min_offsets={name: app.min_offsets[name] for name in sources if name in app.min_offsets},
         since_ns=app.since_ns if source in app.min_offsets else 0,
         paused=app.paused,
         release=app.release,
@@ -57,7 +84,8 @@ def with_edits(app: AppSpec, spec: ShardSpec) -> ShardSpec:
     hot_standbys = edits.pop("hot_standbys", app.hot_standbys)
     paused = edits.pop("disable") or app.paused
     del edits["labels"]
-    options = replace(app.options if spec.release == app.release else spec.options, **edits)
+    owner = next((each for each in (app, app.good) if each and each.release == spec.release), spec)
+    options = replace(owner.options, **edits)
     return replace(spec, hot_standbys=hot_standbys, options=options, paused=paused)
 
 
@@ -66,6 +94,7 @@ def carried_over(app: AppSpec, fresh: ShardSpec, before: ShardSpec) -> ShardSpec
     offsets = fresh.min_offsets | {
         name: max(offset, fresh.min_offsets.get(name, 0))
         for name, offset in before.min_offsets.items()
+        if name in fresh.sources
     }
     kept = replace(fresh, edits=before.edits, skips=before.skips, min_offsets=offsets)
     return with_edits(app, kept)
@@ -127,36 +156,51 @@ async def match_shards(etcd: Etcd, client: AsyncClient, app_key: str) -> None:
 
 
 async def _match(etcd: Etcd, client: AsyncClient, stored: KeyValue) -> bool:
-    """False if another writer came between."""
+    """False if another writer came between. Moving a shard to a new release is the roll's work."""
     app = decode_app(stored.value)
-    items = app.prefix + "items/"
+    keys = Keys(app.prefix)
     # Shards are read before journals, so that one made for a newer journal is never deleted.
-    present = {found.key: found for found in (await etcd.range(items))[0]}
-    revisions = {key: found.mod_revision for key, found in present.items()}
-    sources = await find_sources(client, app.sources)
+    entries = (await etcd.range(keys.item("")))[0]
+    revisions = {entry.key: entry.mod_revision for entry in entries}
+    present = {spec.id: spec for spec, _ in (decode_shard(entry.value) for entry in entries)}
+    wanted = await wanted_shards(client, app, present)
 
     changes: list[Put | Delete] = []
-    logs: list[JournalSpec] = []
-    for source in sources:
-        spec, before = shard_spec(app, source.name), None
-        if found := present.pop(items + spec.id, None):
-            before = decode_shard(found.value)[0]
-            spec = carried_over(app, spec, before)
-        else:
-            logs.append(log_spec(app, source))
-        if spec != before:
-            changes.append(Put(items + spec.id, encode_versioned(spec)))
-    changes.extend(map(Delete, present))
+    for id, (fresh, _) in wanted.items():
+        if id not in present:
+            changes.append(Put(keys.item(id), encode_versioned(fresh)))
+    for id, before in present.items():
+        if id not in wanted and not app.good:  # Until then, an upgrade may yet be undone.
+            changes.append(Delete(keys.item(id)))
+        elif (after := with_edits(app, before)) != before:
+            changes.append(Put(keys.item(id), encode_versioned(after)))
 
-    if logs:
+    if logs := [log_spec(app, source) for id, (_, source) in wanted.items() if id not in present]:
         await _create_logs(client, app, logs)
-    unchanged = Check(stored.key, mod_revision=stored.mod_revision)
-    for at in range(0, len(changes), CHANGES_PER_TXN_MAX):
-        some = changes[at : at + CHANGES_PER_TXN_MAX]
-        checks = [Check(change.key, mod_revision=revisions.get(change.key, 0)) for change in some]
-        if not (await etcd.txn([unchanged, *checks], some)).succeeded:
+    parts = (Txn((Check(op.key, revisions.get(op.key, 0)),), (op,)) for op in changes)
+    for txn in pack(parts, guard=(Check(stored.key, stored.mod_revision),)):
+        if not (await etcd.txn(txn.checks, txn.ops)).succeeded:
             return False
     return True
+
+
+async def wanted_shards(
+    client: AsyncClient, app: AppSpec, present: Mapping[str, ShardSpec]
+) -> dict[str, tuple[ShardSpec, JournalSpec]]:
+    """By id, each shard as the application's release would have it, and its own journal."""
+    sources = await find_sources(client, app.sources)
+    names = [source.name for source in sources]
+    before = {spec.sources[0]: spec for spec in present.values()}
+    try:
+        pairs = pair(names, await find_joined(client, app.join))
+        settled = {name: s.sources[1:] for name, s in before.items() if s.release == app.release}
+        if any(pairs.get(name, joined) != joined for name, joined in settled.items()):
+            raise InvalidError("a new journal would change which journals a shard reads")
+    except InvalidError as error:
+        logger.warning("application %s gets no new shard for now: %s", app.name, error)
+        pairs = {name: spec.sources[1:] for name, spec in before.items()}
+    specs = ((shard_spec(app, s.name, pairs[s.name]), s) for s in sources if s.name in pairs)
+    return {spec.id: (spec, source) for spec, source in specs}
 
 
 async def _create_logs(client: AsyncClient, app: AppSpec, logs: list[JournalSpec]) -> None:

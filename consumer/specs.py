@@ -5,6 +5,7 @@ import re
 from typing import Any, Final, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from ..allocator.placement import Demand
 from ..protocol.errors import InvalidError
@@ -15,6 +16,7 @@ from .versioned import decode_versioned
 
 APPS_PREFIX: Final = ETCD_ROOT + "apps/specs/"
 RUN_PREFIX: Final = ETCD_ROOT + "apps/run/"
+REMOVED_PREFIX: Final = ETCD_ROOT + "apps/removed/"
 HINTS_PREFIX: Final = ETCD_ROOT + "apps/hints/"
 LOG_LABEL: Final = "tidings.recovery-log"
 NAME_CHARS_MAX: Final = 48
@@ -59,6 +61,14 @@ class Edits(msgspec.Struct, frozen=True):
     labels: Labels = ()
 
 
+class Refusal(msgspec.Struct, frozen=True):
+    """Why an upgrade was undone."""
+
+    release: str
+    shard: str
+    error: str
+
+
 class AppSpec(msgspec.Struct, frozen=True):
     name: str
     id: str  # The name and a random suffix, so that a name used again gets new logs.
@@ -70,12 +80,17 @@ class AppSpec(msgspec.Struct, frozen=True):
     min_offsets: dict[str, int] = {}  # Where it started, in each journal that it had at first.
     since_ns: int = 0
     paused: bool = False
+    good: "AppSpec | None" = None  # During an upgrade, what to go back to.
+    refusal: Refusal | None = None  # Of the last upgrade, until the next.
 
     @property
     def release(self) -> str:
         """Names all that an upgrade changes one shard at a time."""
-        parts = (self.sources, self.join, self.code, self.options)
-        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+        return _digest((self.sources, self.join, self.code, self.options))
+
+    def undone(self, refusal: Refusal | None = None) -> "AppSpec":
+        """As it was before the upgrade that is under way, if one is."""
+        return replace(self.good or self, paused=self.paused, refusal=refusal)
 
     @property
     def key(self) -> str:
@@ -105,10 +120,16 @@ class ShardSpec(msgspec.Struct, frozen=True):
     edits: Edits = Edits()
     paused: bool = False  # It takes no input and no tick, and still answers queries.
     release: str = ""  # Of the application, from which it has its code, options and sources.
+    holdover: str = ""  # The member whose process goes on as it is until a successor has opened.
 
-    def as_launched(self) -> "ShardSpec":
-        """What its processes read. A change to anything else does not restart them."""
-        return msgspec.structs.replace(self, hot_standbys=0, edits=Edits(), paused=False)
+    @property
+    def launch_id(self) -> str:
+        """Names what its processes read. A change to anything else does not restart them."""
+        return _digest(replace(self, hot_standbys=0, edits=Edits(), paused=False, holdover=""))
+
+    def keeps(self, launch_id: str, member: str) -> bool:
+        """Whether a process that was started there, with that id, is to go on."""
+        return member == self.holdover or launch_id == self.launch_id
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -120,6 +141,7 @@ class Health(msgspec.Struct, frozen=True):
     stop: Skip | None = None  # The record or gap at which it has stopped for good.
     log_bytes_left: int = 0  # In backfill, how much of the recovery log it has yet to read.
     paused: bool = False  # A primary that has obeyed a pause: its last commit is settled.
+    opened: bool = False  # The process has, at some time, got as far as answering queries.
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -129,6 +151,7 @@ class Report(msgspec.Struct, frozen=True):
     digest: str = ""  # Of the code that it runs.
     actor: str = ""  # Its name in Ray.
     pid: int = 0
+    launch_id: str = ""  # Of the spec with which it was started.
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -155,8 +178,12 @@ def decode_app(value: bytes) -> AppSpec:
 
 def decode_shard(value: bytes) -> tuple[ShardSpec, Demand]:
     spec = decode_versioned(value, ShardSpec, "a shard's spec")
-    return spec, Demand(replicas=1 + spec.hot_standbys)
+    return spec, Demand(replicas=1 + max(spec.hot_standbys, bool(spec.holdover)))
 
 
 def decode_report(status: bytes) -> Report:
     return decode_versioned(status, Report, "a shard's status") if status else Report()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]

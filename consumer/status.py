@@ -1,6 +1,7 @@
 """What etcd says of each shard and of the processes that run it."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -10,6 +11,7 @@ from ..allocator.placement import Assignment, Placement
 from ..protocol.errors import NotFoundError
 from .specs import (
     APPS_PREFIX,
+    REMOVED_PREFIX,
     AppSpec,
     Report,
     ShardSpec,
@@ -52,10 +54,21 @@ class ShardStatus(msgspec.Struct, frozen=True):
         return self.primary.state if self.primary else "unassigned"
 
 
+class AppSummary(NamedTuple):
+    name: str
+    state: str  # running, starting, paused, failed, upgrading, reverting or removing.
+    shards: int
+    shards_up: int
+    consumer: str
+    release: str
+    sources: str
+    refusal: str = ""  # Why its last upgrade was undone.
+
+
 async def read_app(etcd: Etcd, name: str) -> AppSpec:
     validate_app(name)
     if (stored := await etcd.get(APPS_PREFIX + name)) is None:
-        raise NotFoundError(f"no application is named {name!r}: see `tidings shards list`")
+        raise NotFoundError(f"no application is named {name!r}: see `tidings apps list`")
     return decode_app(stored.value)
 
 
@@ -69,10 +82,20 @@ async def read_placement(etcd: Etcd, app: AppSpec) -> Placement[ShardSpec]:
     return Placement(mirror, app.prefix, decode_shard)
 
 
-def current_report(app: AppSpec, assignment: Assignment) -> Report:
-    """A process that still runs earlier code is about to be replaced, so it does not count."""
+async def read_removed(etcd: Etcd) -> list[AppSpec]:
+    """The applications that were removed or reset, and whose logs are still to be deleted."""
+    return [decode_app(stored.value) for stored in (await etcd.range(REMOVED_PREFIX))[0]]
+
+
+def current_report(spec: ShardSpec, assignment: Assignment) -> Report:
+    """A process that is about to be replaced does not count."""
     report = decode_report(assignment.status)
-    return report if report.digest in ("", app.code.digest) else Report()
+    return report if spec.keeps(report.launch_id, assignment.member) else Report()
+
+
+def is_rolling(app: AppSpec, shards: Iterable[ShardSpec]) -> bool:
+    """Whether an upgrade, or the undoing of one, has yet to be done with any of these shards."""
+    return bool(app.good) or any(s.holdover or s.release != app.release for s in shards)
 
 
 def shard_statuses(app: AppSpec, placement: Placement[ShardSpec]) -> list[ShardStatus]:
@@ -81,7 +104,7 @@ def shard_statuses(app: AppSpec, placement: Placement[ShardSpec]) -> list[ShardS
         replicas = []
         for assignment in sorted(placement.assignments(id), key=lambda held: not held.primary):
             if member := placement.members.get(assignment.member):
-                report = current_report(app, assignment)
+                report = current_report(item.value, assignment)
                 health, state = report.health, str(report.health.phase)
                 if health.error:
                     state = "failed" if health.stuck else "retrying"
@@ -106,6 +129,31 @@ def shard_statuses(app: AppSpec, placement: Placement[ShardSpec]) -> list[ShardS
             )
         )
     return statuses
+
+
+async def summarize_apps(etcd: Etcd) -> list[AppSummary]:
+    """By name. One whose removal or reset is unfinished also has a row for what is left of it."""
+    summaries = [_summary(app, await read_placement(etcd, app)) for app in await read_apps(etcd)]
+    summaries += (
+        AppSummary(app.name, "removing", 0, 0, app.code.consumer, app.release, app.sources)
+        for app in await read_removed(etcd)
+    )
+    return sorted(summaries, key=lambda summary: summary.name)
+
+
+def _summary(app: AppSpec, placement: Placement[ShardSpec]) -> AppSummary:
+    states = [shard.state for shard in shard_statuses(app, placement)]
+    up = states.count("primary") + states.count("retrying")
+    if is_rolling(app, (item.value for item in placement.items.values())):
+        state = "upgrading" if app.good else "reverting"
+    elif "failed" in states:
+        state = "failed"
+    else:
+        state = "paused" if app.paused else "running" if up == len(states) else "starting"
+    refusal = f"shard {app.refusal.shard}: {app.refusal.error}" if app.refusal else ""
+    return AppSummary(
+        app.name, state, len(states), up, app.code.consumer, app.release, app.sources, refusal
+    )
 
 
 async def list_processes(etcd: Etcd) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Final
 
 import psutil
+from msgspec.structs import replace
 
 from ..allocator.etcd import Etcd
 from ..allocator.membership import Membership, report, shun, unassign
@@ -49,7 +50,9 @@ class Tender:
         placement: Placement[ShardSpec],
         membership: Membership,
         launcher: Launcher,
+        is_on_trial: Callable[[ShardSpec], bool],
     ) -> None:
+        self._is_on_trial = is_on_trial
         self._settings, self._folder, self._launcher = settings, folder, launcher
         self._etcd, self._placement, self._membership = etcd, placement, membership
         self._port = 0
@@ -57,6 +60,7 @@ class Tender:
         self._expected: dict[str, asyncio.Future[_Connection]] = {}  # By secret.
         self._writers: dict[str, tuple[Assignment, asyncio.StreamWriter]] = {}  # By shard.
         self._deaths: list[tuple[float, str]] = []
+        self._false_starts: dict[str, str] = {}  # By shard, the launch that last died unopened.
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -88,22 +92,40 @@ class Tender:
             secret=secrets.token_hex(16),
         )
         try:
+            if assignment.status:  # An earlier process's, which the allocator takes to be ready.
+                await self._report(spec, assignment, Report())
             await self._pause_after_deaths(spec, assignment)
             try:
                 kept, connection = await self._start(launch)
             except UnavailableError as error:
                 log.warning("shard %s: %s", spec.id, error)
-                await self._report(assignment, Report(Health("failed", bounded(str(error)))))
+                await self._report(spec, assignment, Report(Health("failed", bounded(str(error)))))
                 await asyncio.sleep(DEATH_PAUSE_S)
                 await self._shun(assignment)
             else:
-                await self._watch(launch, assignment, connection)
-                self._deaths.append((time.monotonic(), spec.id))
+                last = await self._watch(launch, assignment, connection)
                 del kept
+                await self._note_death(spec, assignment, last)
             await _insist(lambda: unassign(self._etcd, self._placement, [assignment]))
         finally:
             # Not awaited, since this also runs when cancelled. The next Worker clears what is left.
             asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, launch.folder, True)
+
+    async def _note_death(self, spec: ShardSpec, assignment: Assignment, last: Health) -> None:
+        """Code that crashes as it starts can say nothing, so it is said for it."""
+        self._deaths.append((time.monotonic(), spec.id))
+        now = self._placement.held_by(assignment.member).get(spec.id)
+        earlier = self._false_starts.pop(spec.id, None)
+        if last.opened or (last.phase == "standby" and not (now and now.primary)):
+            return
+        self._false_starts[spec.id] = spec.launch_id
+        if earlier == spec.launch_id and self._is_on_trial(spec):
+            cause = (
+                f"its process has died twice on {assignment.member} as it started: look for a "
+                "crash in the consumer's imports, __init__ or on_open, or a lack of memory"
+            )
+            await self._report(spec, assignment, Report(Health("failed", cause, stuck=True)))
+            await asyncio.sleep(DEATH_PAUSE_S)
 
     async def _pause_after_deaths(self, spec: ShardSpec, assignment: Assignment) -> None:
         since = time.monotonic() - DEATHS_FORGOTTEN_S
@@ -113,7 +135,7 @@ class Tender:
                 f"its process keeps dying on {assignment.member}: "
                 "look for a crash in the consumer, or a lack of memory"
             )
-            await self._report(assignment, Report(Health("failed", cause)))
+            await self._report(spec, assignment, Report(Health("failed", cause)))
             await asyncio.sleep(DEATH_PAUSE_S)
 
     async def _start(self, launch: Launch) -> tuple[object, _Connection]:
@@ -138,8 +160,10 @@ class Tender:
                 return
         writer.close()
 
-    async def _watch(self, launch: Launch, assignment: Assignment, connection: _Connection) -> None:
-        """Returns, having made sure that the process is dead, once it is of no more use."""
+    async def _watch(
+        self, launch: Launch, assignment: Assignment, connection: _Connection
+    ) -> Health:
+        """Returns its last word, having made sure that it is dead, once it is of no more use."""
         process, reader, writer = connection
         spec, lease_s = launch.spec, self._settings.lease_s
         health, heard, news = Health(), time.monotonic(), asyncio.Event()
@@ -157,10 +181,13 @@ class Tender:
             while True:
                 news.clear()
                 status = Report(health, spec.code.digest, launch.actor, process.pid)
-                await self._report(assignment, status)
+                await self._report(spec, assignment, status)
                 # The fault may be this node's own, such as a full disk, if a standby is well.
                 while health.phase == "failed" and health.stuck and not news.is_set():
-                    if any(a.ready and not a.primary for a in self._placement.assignments(spec.id)):
+                    others = self._placement.assignments(spec.id)
+                    if any(a.ready and not a.primary for a in others) and not self._is_on_trial(
+                        spec
+                    ):
                         await self._shun(assignment)
                         break
                     await asyncio.sleep(RETRY_S)
@@ -187,6 +214,7 @@ class Tender:
         try:
             done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
+            return health
         finally:
             if spec.id in self._writers and self._writers[spec.id][1] is writer:
                 del self._writers[spec.id]
@@ -198,9 +226,9 @@ class Tender:
         with contextlib.suppress(UnavailableError):
             await shun(self._etcd, self._placement, assignment.item, assignment.member, SHUN_S)
 
-    async def _report(self, assignment: Assignment, status: Report) -> None:
+    async def _report(self, spec: ShardSpec, assignment: Assignment, status: Report) -> None:
         ready = status.health.phase in ("standby", "primary")
-        encoded = encode_versioned(status)
+        encoded = encode_versioned(replace(status, launch_id=spec.launch_id))
         await _insist(
             lambda: report(self._etcd, self._placement, assignment, ready=ready, status=encoded)
         )

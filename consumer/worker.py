@@ -20,8 +20,10 @@ from ..client.core import AsyncClient
 from ..protocol.errors import TidingsError
 from ..protocol.labels import as_selector
 from ..runtime.settings import Settings
+from .removal import clear_removed
+from .roller import Roller
 from .sources import match_shards
-from .specs import AppSpec, ShardSpec, WorkerInfo, decode_app, decode_shard
+from .specs import AppSpec, WorkerInfo, decode_app, decode_shard
 from .tending import Launcher, Tender
 from .worker_folder import WorkerFolder
 
@@ -31,6 +33,7 @@ SHARDS_MAX: Final = 256  # For one Worker. Each is a process.
 PEERS_WAIT_S: Final = 10.0
 ORDER_POLL_S: Final = 0.25
 RETRY_S: Final = 1.0
+CLEAR_AFTER_S: Final = 30.0
 DRAIN_S_MAX: Final = 3600.0  # Whoever orders a drain ends it sooner.
 
 
@@ -49,8 +52,15 @@ class WorkerService:
         info = msgspec.json.encode(WorkerInfo(settings.host, os.getpid()))
         member = Member(settings.name, settings.zone, SHARDS_MAX, info=info)
         self._membership = Membership(self._etcd, self._placement, member, settings.lease_s)
+        self._roller = Roller(self._etcd, self._client, app, self._placement, settings.name)
         self._tender = Tender(
-            settings, self._folder.shards, self._etcd, self._placement, self._membership, launcher
+            settings,
+            self._folder.shards,
+            self._etcd,
+            self._placement,
+            self._membership,
+            launcher,
+            self._roller.is_on_trial,
         )
 
     async def run(self) -> None:
@@ -67,6 +77,8 @@ class WorkerService:
                     self._membership.run(),
                     self._allocate(),
                     self._follow_sources(),
+                    self._roller.run(),
+                    self._clear_predecessors(),
                     self._keep_shards(),
                 )
                 running = [tasks.create_task(duty) for duty in duties]
@@ -110,24 +122,37 @@ class WorkerService:
             await asyncio.sleep(RETRY_S)
 
     async def _match_while_unchanged(self, value: bytes) -> None:
-        async def match() -> None:
-            async for _ in self._client.directory.watch(as_selector(decode_app(value).sources)):
-                await match_shards(self._etcd, self._client, self._app.key)
+        app = decode_app(value)
 
-        matching = asyncio.create_task(match())
+        async def match(selector: str) -> None:
+            async for _ in self._client.directory.watch(as_selector(selector)):
+                await match_shards(self._etcd, self._client, app.key)
+
+        matching = [asyncio.create_task(match(selector)) for selector in (app.sources, *app.join)]
         try:
             while (stored := await self._etcd.get(self._app.key)) and stored.value == value:
-                if (await asyncio.wait([matching], timeout=RETRY_S))[0]:
-                    return matching.result()
+                ended, _ = await asyncio.wait(matching, timeout=RETRY_S)
+                for task in ended:
+                    return task.result()
         finally:
-            matching.cancel()
-            await asyncio.wait([matching])
+            for task in matching:
+                task.cancel()
+            await asyncio.wait(matching)
+
+    async def _clear_predecessors(self) -> None:
+        """Finish a reset, or an earlier removal of the name, whose caller has gone."""
+        while True:
+            await asyncio.sleep(CLEAR_AFTER_S)
+            try:
+                return await clear_removed(self._etcd, self._client, self._app.name)
+            except TidingsError as error:
+                log.warning("cannot delete the old logs of %s: %s", self._app.name, error)
 
     async def _keep_shards(self) -> None:
         """Keep one process for each assignment, and replace it if what it reads changes."""
         changed = asyncio.Event()
         touched = set(self._placement.held_by(self._settings.name))
-        running: dict[str, tuple[tuple[int, ShardSpec], asyncio.Task[None]]] = {}
+        running: dict[str, tuple[int, str, asyncio.Task[None]]] = {}
 
         def observe(items: AbstractSet[str], _members_changed: bool) -> None:
             touched.update(items)
@@ -141,13 +166,14 @@ class WorkerService:
                     shard = touched.pop()
                     item = self._placement.items.get(shard)
                     ours = self._placement.held_by(self._settings.name).get(shard)
-                    wanted = (
-                        (ours.create_revision, item.value.as_launched()) if item and ours else None
-                    )
-                    if shard in running and running[shard][0] != wanted:
-                        running.pop(shard)[1].cancel()
-                    if item and ours and wanted and shard not in running:
+                    if shard in running:
+                        created, launch_id, _ = running[shard]
+                        held = item and ours and ours.create_revision == created
+                        if not (held and item and item.value.keeps(launch_id, self._settings.name)):
+                            running.pop(shard)[2].cancel()
+                    if item and ours and shard not in running:
                         tending = self._tender.tend(item.value, ours)
-                        running[shard] = wanted, tasks.create_task(tending, name=f"tend {shard}")
+                        task = tasks.create_task(tending, name=f"tend {shard}")
+                        running[shard] = ours.create_revision, item.value.launch_id, task
                     self._tender.send_order(shard)
                 await changed.wait()

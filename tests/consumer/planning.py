@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from tidings.allocator.etcd import Put
+from tidings.cluster.apps_changes import change_app, resubmitted
 from tidings.consumer.sources import match_shards
 from tidings.consumer.specs import AppSpec, Code
 from tidings.consumer.status import read_placement
-from tidings.consumer.versioned import encode_versioned
 from tidings.protocol.labels import as_selector
 from tidings.protocol.specs import JournalSpec
 
@@ -28,9 +27,14 @@ class Plan:
         await match_shards(self.etcd, self, self.app.key)
 
     async def store(self, **fields):
-        self.app = replace(self.app, **fields)
-        await self.etcd.txn([], [Put(self.app.key, encode_versioned(self.app))])
-        await match_shards(self.etcd, self, self.app.key)
+        """Submit the application, with those fields changed."""
+        asked = replace(self.app, **fields)
+
+        def change(before):
+            return resubmitted(before, asked) if before else asked
+
+        await change_app(self.etcd, self, asked.name, change)
+        self.app = asked
 
     async def shards(self):
         items = (await read_placement(self.etcd, self.app)).items

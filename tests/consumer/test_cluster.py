@@ -208,12 +208,33 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
         ({"hot_standbys": -1}, "hot_standbys: -1 is not allowed"),
         ({"sources": "a=(b"}, "selector"),
         ({"sources": " "}, "would match every journal"),
+        ({"params": {"a": [1, {"b": (2,)}]}}, r"params\['a'\]\[1\]\['b'\] is of type tuple"),
+        ({"params": {"a": float("nan")}}, "which JSON cannot hold"),
+        ({"params": {"a": {1: 2}}}, "has the key 1"),
+        ({"params": {"a": "\ud800"}}, "cannot be stored as JSON"),
+        ({"params": {"a": "x" * 70_000}}, "the limit is 64 KiB"),
+        ({"params": ["a"]}, "give a dict"),
+        ({"start": "yesterday"}, "give beginning, earliest, head, or a time"),
+        ({"start": "2024-05-01"}, "has no time zone"),
+        ({"start": "9024-05-01T00:00Z"}, "not between 1970 and now"),
+        ({"min_txn_s": 2}, "at least min_txn_s"),
+        ({"max_txn_s": "1s"}, "max_txn_s: '1s' is not allowed"),
+        ({"join": "name=absent"}, "matches 0 journals"),
+        ({"join": ["name=NAME/in"]}, "twice"),
+        ({"join": "name=NAME/raw"}, "no message framing"),
+        ({"sources": "name=NAME/raw"}, "no message framing"),
+        ({"dead_letters": "name=absent"}, "matches no journal"),
+        ({"dead_letters": "name=NAME/in"}, "which the application reads"),
         ({"consumer": Line}, "not a consumer class"),
         ({"consumer": "absent.py:Count"}, "cannot read"),
     ],
 )
 def test_a_bad_submission_changes_nothing(cluster, name, change, message):
     given = {"consumer": WordCount, "name": name, "sources": cluster.create(f"{name}/in")}
+    if "raw" in str(change):
+        cluster.create(f"{name}/raw", labels={"content-type": "image/png"})
+    if "NAME" in str(change):
+        change = json.loads(json.dumps(change).replace("NAME", name))
     with pytest.raises(InvalidError, match=message):
         cluster.submit(**given | change)
     with pytest.raises(NotFoundError):

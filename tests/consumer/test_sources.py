@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.consumer.planning import Plan
+from tidings.cluster.apps_checks import check_keys_stay
 from tidings.consumer.sources import edit_shard
 from tidings.consumer.specs import Edits, Options, Skip
-from tidings.protocol.errors import ConflictError, NotFoundError
+from tidings.protocol.errors import ConflictError, InvalidError, NotFoundError
 
 
 @pytest.fixture
@@ -18,14 +19,14 @@ async def plan(etcd, name):
 
 async def test_what_operators_set_outlasts_changes_to_the_application(plan):
     await plan.create("in/a")
-    await plan.store()
+    await plan.store(options=Options(min_txn_s=0.1))
     mine = {
         "edits": Edits(hot_standbys=0, max_txn_s=9),
         "skips": (Skip("in/a", 7),),
         "min_offsets": {"in/a": 5},
     }
     await edit_shard(plan.etcd, plan.app, plan.id("in/a"), lambda spec: replace(spec, **mine))
-    await plan.store(hot_standbys=2, options=Options(min_txn_s=0.1))
+    await plan.store(hot_standbys=2)
     spec = (await plan.shards())["in/a"]
     assert spec == replace(spec, hot_standbys=0, options=Options({}, 0.1, 9), **mine)
 
@@ -58,3 +59,48 @@ async def test_no_concurrent_edit_is_lost(plan):
         await skip(8, revision)
     with pytest.raises(NotFoundError, match="there is no shard"):
         await skip(8, source="in/b")
+
+
+async def sources_of(plan):
+    return [spec.sources for spec in (await plan.shards()).values()]
+
+
+async def test_a_join_pairs_by_place_and_a_later_journal_waits_for_its_partner(plan):
+    await plan.create("in/a", "in/c", "users/1", "users/3", "rates")
+    await plan.store(join=("name:prefix=users/", "name=rates"))
+    first = [("in/a", "users/1", "rates"), ("in/c", "users/3", "rates")]
+    assert await sources_of(plan) == first
+    await plan.create("in/d")
+    assert await sources_of(plan) == first
+    await plan.create("users/4")
+    assert await sources_of(plan) == [*first, ("in/d", "users/4", "rates")]
+
+    await plan.create("in/b", "users/5")  # By place, in/c would now go with users/4.
+    assert await sources_of(plan) == [*first, ("in/d", "users/4", "rates")]
+
+
+async def test_a_start_applies_only_to_the_journals_that_there_were(plan):
+    await plan.create("in/a")
+    await plan.store(min_offsets={"in/a": 7}, since_ns=9)
+    await plan.store(min_offsets={"in/a": 70, "in/b": 70}, since_ns=90)
+    await plan.create("in/b")
+    starts = [(spec.min_offsets, spec.since_ns) for spec in (await plan.shards()).values()]
+    assert starts == [({"in/a": 7}, 9), ({}, 0)]
+
+
+async def test_selectors_that_part_keys_from_their_state_are_refused(plan):
+    await plan.create("in/a", "in/b", "more/a", "x/1", "x/2", "y/1", "y/2")
+    await plan.store(join=("name:prefix=x/",))
+
+    def check(*join, sources=plan.app.sources):
+        return check_keys_stay(plan.etcd, plan, plan.app, sources, join)
+
+    await check()
+    await check("name:prefix=y/", "name:prefix=x/")
+    await check(sources="name=more/a")
+    with pytest.raises(InvalidError, match="would read y/1 in place of x/1"):
+        await check("name:prefix=y/")
+    with pytest.raises(InvalidError, match="would drop in/b"):
+        await check(sources="name=in/a")
+    with pytest.raises(InvalidError, match="would add more/a"):
+        await check(sources="name in (in/a, in/b, more/a)")

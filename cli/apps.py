@@ -1,0 +1,118 @@
+"""`tidings apps`: list, pause, resume, reset and remove applications."""
+
+import contextlib
+import json
+import sys
+import warnings
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..protocol.errors import InvalidError
+from .common import Address
+from .journals_common import table, tell, warn
+from .shards_common import operating
+from .submit import Start
+
+if TYPE_CHECKING:
+    from ..cluster.apps import App
+
+app = typer.Typer(no_args_is_help=True, help="List, pause, reset and remove applications.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The application.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+@app.command("list")
+def list_apps(
+    format: Annotated[
+        Format, typer.Option("--format", "-o", help="json prints one application a line.")
+    ] = Format.TABLE,
+    address: Address = None,
+) -> None:
+    """Show each application's state, and how many of its shards are up."""
+    from ..consumer.status import summarize_apps
+
+    with operating(address) as operator:
+        apps = operator.cluster.client.run(summarize_apps(operator.etcd))
+    if format == Format.JSON:
+        for each in apps:
+            print(json.dumps(each._asdict()))
+        return
+    rows = [("NAME", "STATE", "SHARDS", "CONSUMER", "RELEASE", "SOURCES")]
+    for each in apps:
+        shards = f"{each.shards_up}/{each.shards}"
+        rows.append((each.name, each.state, shards, each.consumer, each.release, each.sources))
+    sys.stdout.write(table(rows))
+    for each in apps:
+        if each.refusal:
+            warn(f"the last upgrade of {each.name} was undone: {each.refusal}")
+
+
+@app.command()
+def pause(name: Name, timeout: Timeout = 120, address: Address = None) -> None:
+    """Stop taking input. Queries go on."""
+    with _found(name, address) as application:
+        application.pause(timeout_s=timeout)
+    tell(f"{name} is paused.")
+
+
+@app.command()
+def resume(name: Name, timeout: Timeout = 120, address: Address = None) -> None:
+    """Take input again, from where it was paused."""
+    with _found(name, address) as application:
+        application.resume(timeout_s=timeout)
+    tell(f"{name} is resumed.")
+
+
+@app.command()
+def reset(
+    name: Name,
+    start: Start = "beginning",
+    yes: Yes = False,
+    timeout: Timeout = 120,
+    address: Address = None,
+) -> None:
+    """Delete the state, and consume again. What it has published is published again."""
+    from ..cluster import apps_start
+
+    apps_start.Start.parse(start)
+    with _found(name, address) as application:
+        warn(f"{name} loses its state, and its outputs repeat for all that it reads again")
+        _confirm(f"Reset {name}?", yes)
+        with warnings.catch_warnings(action="ignore"):
+            application.reset(start, timeout_s=timeout)
+    tell(f"{name} is reset.")
+
+
+@app.command()
+def remove(name: Name, yes: Yes = False, timeout: Timeout = 120, address: Address = None) -> None:
+    """Stop an application, and delete its state from the store."""
+    with _found(name, address) as application:
+        _confirm(f"Remove {name}, and delete its state for good?", yes)
+        application.remove(timeout_s=timeout)
+    tell(f"{name} is removed.")
+
+
+@contextlib.contextmanager
+def _found(name: str, address: str | None) -> Iterator["App"]:
+    from ..cluster.entry import connect
+
+    with connect(address) as cluster:
+        yield cluster.app(name)
+
+
+def _confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise InvalidError("there is no terminal to ask at, so nothing was changed: add --yes")
+    typer.confirm(question, abort=True, err=True)

@@ -1,0 +1,78 @@
+"""A submitted application, for callers that have no event loop."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from ..actors.router import Router
+from ..consumer.offsets import TIMEOUT_S, Offsets
+from ..consumer.status import ShardStatus
+from ..runtime.loop import shared_loop
+from .apps_app import AsyncApp, warn_of_reset
+from .apps_changes import reset
+from .apps_start import Start
+
+
+class App:
+    """The blocking form of AsyncApp, which is its `aio`."""
+
+    def __init__(self, name: str, router: Router, attach: Callable[[], None]) -> None:
+        self.name = name
+        self.aio = AsyncApp(name, router, attach)
+        self._attach = attach
+
+    def __repr__(self) -> str:
+        return f"<App {self.name}>"
+
+    def shards(self) -> list[str]:
+        """The shards' ids, in the order of their journals' names."""
+        return shared_loop().run(self.aio.shards())
+
+    def shard_for(self, key: object) -> str:
+        """The id of the shard that reads what is published with `key`."""
+        return shared_loop().run(self.aio.shard_for(key))
+
+    def status(self) -> list[ShardStatus]:
+        return shared_loop().run(self.aio.status())
+
+    def wait(
+        self, read_through: Offsets | None = None, *, timeout_s: float = TIMEOUT_S
+    ) -> dict[str, int]:
+        """Wait until every primary has committed those offsets, and its standbys are ready.
+
+        Returns the offsets of all that they have published, for the next stage's `read_through`.
+        """
+        self._attach()  # Ray wants its first call on the main thread.
+        return shared_loop().run(self.aio.wait(read_through, timeout_s=timeout_s))
+
+    def progress(self, *, timeout_s: float = TIMEOUT_S) -> dict[str, int]:
+        """The committed offset in each source journal."""
+        self._attach()
+        return shared_loop().run(self.aio.progress(timeout_s=timeout_s))
+
+    def query(self, key: object, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a query on the shard for `key`. Also takes `read_through` and `timeout_s`."""
+        self._attach()
+        return shared_loop().run(self.aio.query(key, method, *args, **kwargs))
+
+    def query_all(self, method: str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Call a query on every shard. Also takes `read_through` and `timeout_s`."""
+        self._attach()
+        return shared_loop().run(self.aio.query_all(method, *args, **kwargs))
+
+    def pause(self, *, timeout_s: float = TIMEOUT_S) -> None:
+        """Returns once no shard takes input or ticks. Queries go on."""
+        shared_loop().run(self.aio.pause(timeout_s=timeout_s))
+
+    def resume(self, *, timeout_s: float = TIMEOUT_S) -> None:
+        shared_loop().run(self.aio.resume(timeout_s=timeout_s))
+
+    def reset(self, start: str | datetime = "beginning", *, timeout_s: float = TIMEOUT_S) -> None:
+        """Delete the application's state, and consume from `start`. Its outputs repeat."""
+        begin = Start.parse(start)
+        warn_of_reset(self.name)  # Here, so that it names the caller's line.
+        shared_loop().run(self.aio._change(reset, begin, timeout_s=timeout_s))
+
+    def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
+        """Stop the application and delete its state. Call it again if it was interrupted."""
+        shared_loop().run(self.aio.remove(timeout_s=timeout_s))
