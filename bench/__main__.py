@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, appends, consumer, failover, journals, large
+from bench import allocator, appends, consumer, failover, journals, large, recovery, shard
 from bench.report import Report
 from tests.environment import isolate
 
@@ -26,11 +26,19 @@ def measure_consumer(cluster, folder):
 ON_A_CLUSTER = {
     "appends": appends.measure,
     "consumer": measure_consumer,
+    "shard": shard.measure,
     "failover": failover.measure,
     "journals": journals.measure,
     "large": large.measure,
 }
-PARTS = [*ON_A_CLUSTER, "allocator"]
+PARTS = [*ON_A_CLUSTER, "recovery", "allocator"]
+
+
+def measure(part, folder):
+    if part == "recovery":
+        return recovery.measure(folder)
+    with tidings.local(Path(folder, "cluster"), lease_s=failover.LEASE_S) as cluster:
+        return ON_A_CLUSTER[part](cluster, folder)
 
 
 def main():
@@ -41,17 +49,14 @@ def main():
         parser.error(f"there is no part {unknown[0]!r}")
     print(f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}")
     print("Figures are medians, with their range.\n", flush=True)
-    isolate()  # One part has an S3 server of its own.
+    isolate()  # Some parts have an S3 server of their own.
     missed = 0
     for part in parts:
         if part == "allocator":
             missed += allocator.main()
             continue
-        with (
-            tempfile.TemporaryDirectory(prefix="tidings-bench-") as folder,
-            tidings.local(Path(folder, "cluster"), lease_s=failover.LEASE_S) as cluster,
-        ):
-            missed += ON_A_CLUSTER[part](cluster, folder).show()
+        with tempfile.TemporaryDirectory(prefix="tidings-bench-") as folder:
+            missed += measure(part, folder).show()
     return int(missed > 0)
 
 

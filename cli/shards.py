@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 from ..protocol.errors import InvalidError
+from . import shards_recovery
 from .common import Address
 from .shards_common import Selector, ShardId, operating
 
@@ -136,6 +137,10 @@ def query(
     except (TypeError, ValueError) as error:
         raise InvalidError(f"the answer has no JSON form ({error}): ask from Python") from None
     sys.stdout.buffer.write(encoded + b"\n")
+
+
+app.command()(shards_recovery.prune)
+app.command()(shards_recovery.recover)
 
 
 def _parse(argument: str) -> Any:

@@ -1,4 +1,4 @@
-"""Run real brokers under random faults, in rounds, and check all that clients were told."""
+"""Run real brokers and consumers under random faults, and check all that they answer."""
 
 import argparse
 import contextlib
@@ -16,10 +16,12 @@ from pathlib import Path
 import uvloop
 
 from tests.environment import isolate
-from tests.proof.history import Violation
 from tests.proof.planted import BUGS
 from tests.soak import faults
+from tests.soak.apps import KINDS
+from tests.soak.consumers import run_consumers
 from tests.soak.network import Loopback, Namespaces
+from tests.soak.overwrites import run_overwrites
 from tests.soak.soak import Soak
 from tidings.cluster.programs import program
 
@@ -28,16 +30,22 @@ ROUND_MINUTES_MAX = 5  # A round's whole history is held in memory.
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=30, help="of faults, in all")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--minutes", type=float, help="of journals (30) and of overwrites (60)")
+    parser.add_argument("--faults", type=int, default=200, help="of consumers, for each store")
+    parser.add_argument("--store", action="append", choices=KINDS, help="all by default")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1 << 32))
     parser.add_argument("--no-partitions", action="store_true", help="needs no root")
     parser.add_argument("--bug", choices=BUGS, help="plant this bug")
     parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not (options.no_partitions or options.unshared):
+    options.parts = options.parts or list(PARTS)
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}")
+    if "journals" in options.parts and not (options.no_partitions or options.unshared):
         if os.geteuid() or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
             parser.error("partitions need root, iproute2 and util-linux: or give --no-partitions")
-        for name in ("etcd", "minio"):
+        for name in ("etcd", "minio", "postgres", "valkey-server"):
             program(name)  # While there is still a network to install them from.
         command = [sys.executable, "-m", "tests.soak", *sys.argv[1:], "--unshared"]
         os.execvp("unshare", ["unshare", "--net", *command])
@@ -50,29 +58,53 @@ def draw(random, names, seconds):
         yield random.choice(names)
 
 
+def soak_journals(options):
+    minutes = options.minutes or 30
+    names = faults.LOCAL if options.no_partitions else faults.LOCAL + faults.PARTITIONS
+    rounds, totals = math.ceil(minutes / ROUND_MINUTES_MAX), Counter()
+    with contextlib.closing(Loopback() if options.no_partitions else Namespaces()) as network:
+        for seed in range(options.seed, options.seed + rounds):
+            with kept_if_it_fails(f"Journals, seed {seed}") as folder:
+                soak = Soak(folder, network, seed, options.bug)
+                totals += uvloop.run(soak.run(draw(soak.random, names, 60 * minutes / rounds)))
+    print(f"No violation in {minutes:g} minutes of faults: {describe(totals)}", flush=True)
+
+
+def soak_consumers(options):
+    for kind in options.store or KINDS:
+        with kept_if_it_fails(f"Consumers on {kind}, seed {options.seed}") as folder:
+            totals = run_consumers(folder, kind, options.seed, options.faults)
+        print(f"Exact on {kind} through {options.faults} faults: {describe(totals)}", flush=True)
+
+
+def soak_overwrites(options):
+    with kept_if_it_fails("Overwrites") as folder:
+        run_overwrites(folder, options.minutes or 60)
+
+
+PARTS = {"journals": soak_journals, "consumers": soak_consumers, "overwrites": soak_overwrites}
+
+
+@contextlib.contextmanager
+def kept_if_it_fails(title):
+    folder = Path(tempfile.mkdtemp(prefix="tidings-soak-"))
+    print(f"{title}. If it fails, its logs and data stay in {folder}", flush=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def describe(totals):
+    return ", ".join(f"{name} {count:,}" for name, count in sorted(totals.items()))
+
+
 def main():
     options = parse()
     isolate()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("tests.soak").setLevel(logging.INFO)
-    names = faults.LOCAL if options.no_partitions else faults.LOCAL + faults.PARTITIONS
-    rounds, totals = math.ceil(options.minutes / ROUND_MINUTES_MAX), Counter()
-    with contextlib.closing(Loopback() if options.no_partitions else Namespaces()) as network:
-        for seed in range(options.seed, options.seed + rounds):
-            folder = Path(tempfile.mkdtemp(prefix="tidings-soak-"))
-            print(f"Round with seed {seed} in {folder}", flush=True)
-            soak = Soak(folder, network, seed, options.bug)
-            try:
-                totals += uvloop.run(
-                    soak.run(draw(soak.random, names, 60 * options.minutes / rounds))
-                )
-            except Violation as violation:
-                return f"Violation: {violation}\nLogs, spools and the bucket are kept in {folder}"
-            shutil.rmtree(folder)
-    print(", ".join(f"{name} {count:,}" for name, count in sorted(totals.items())))
-    print(f"No violation in {options.minutes:g} minutes of faults")
-    return 0
+    for part in options.parts:
+        PARTS[part](options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

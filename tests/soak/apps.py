@@ -1,0 +1,66 @@
+"""The examples' consumers on each kind of store, and one that overwrites its state."""
+
+import random
+
+import msgspec
+
+import tidings
+from examples import ngrams, stream_sum
+
+KINDS = ("rocksdb", "sqlite", "postgres", "valkey", "stateless")
+VALUE_BYTES = 1000
+
+
+def make_store(kind, url):
+    """Only the first stage can be stateless, so with that kind the others keep RocksDB."""
+    if kind == "postgres":
+        import psycopg
+
+        return tidings.RemoteSQL(lambda: psycopg.connect(url))
+    if kind == "valkey":
+        from examples.valkey_store import Valkey
+
+        return Valkey(url)
+    return tidings.SQLite() if kind == "sqlite" else tidings.RocksDB()
+
+
+class Split(ngrams.Split):
+    def __init__(self, kind, url, output):
+        super().__init__(output)
+        self.store = tidings.Stateless() if kind == "stateless" else make_store(kind, url)
+
+
+class Tally(ngrams.Tally):
+    def __init__(self, kind, url):
+        self.store = make_store(kind, url)
+
+
+class StreamSum(stream_sum.StreamSum):
+    def __init__(self, kind, url, output):
+        super().__init__(output)
+        self.store = make_store(kind, url)
+
+
+class Fill(msgspec.Struct):
+    first: int
+    count: int
+    seed: int
+
+    def items(self):
+        noise = random.Random(self.seed)
+        return ((self.first + n, noise.randbytes(VALUE_BYTES)) for n in range(self.count))
+
+
+class Filler(tidings.Consumer[Fill]):
+    """A short message sets many keys to values that do not compress."""
+
+    def __init__(self, kind):
+        self.store = make_store(kind, "")
+
+    def consume(self, txn, fills):
+        for fill in fills:
+            txn.state.update(fill.items())
+
+    @tidings.query
+    def values(self, state, first, count):
+        return list(state.scan(first, first + count))
