@@ -59,7 +59,6 @@ class Subject:
 
 def measure(folder):
     report, server = Report("1 GB of state"), S3Server(Path(folder, "minio"))
-    server.directory.mkdir()
     server.start()
     try:
         with tidings.local(Path(folder, "cluster"), store=server.url()) as cluster:

@@ -27,6 +27,7 @@ LONG_FILES = [
     "tests/simulator/test_simulator.py",
     "tests/test_docs.py",
     "tests/soak/test_soak.py",
+    "tests/soak/test_consumers.py",
     "tests/cluster/test_lifecycle.py",
     "tests/cli/test_demo.py",
     "tests/broker/test_faults.py",

@@ -40,10 +40,8 @@ def run_overwrites(folder, minutes):
             print(f"{app.name} recovered exactly in {time.monotonic() - began:.1f} s")
         assert len(most) == len(apps)
         for name, size in most.items():
-            print(
-                f"{name}: {cluster.client.head(name) / 1e6:,.0f} MB logged, at most "
-                f"{size / 1e6:,.0f} MB in the bucket, {stored_bytes(cluster, name) / 1e6:,.0f} MB now"
-            )
+            logged, now = cluster.client.head(name), stored_bytes(cluster, name)
+            print(f"{name}: {logged:,} bytes logged; in the bucket {now:,}, and {size:,} at most")
 
 
 def stored_bytes(cluster, journal):
