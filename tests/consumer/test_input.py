@@ -12,6 +12,7 @@ from tests.broker.support import until
 from tests.consumer.apps import Line, Relay, WordCount
 from tests.consumer.test_runtime import LEAD, WAIT_S, Gate, ask, shard  # noqa: F401
 from tidings.client.committed import decode_batch, read_committed
+from tidings.client.publisher import Publisher
 from tidings.consumer import transactions
 from tidings.consumer.specs import Options, Skip
 from tidings.protocol.fragments import Cut
@@ -244,3 +245,21 @@ async def test_a_call_that_hangs_is_reported_with_its_place(one, monkeypatch):
     gate.opened.set()
     assert await one.counts(primary) == {"hold": 1}
     assert await primary.until(lambda: not primary.health.error, WAIT_S)
+
+
+async def test_a_huge_open_transaction_holds_no_one_up_and_then_takes_several_commits(one):
+    commits = []
+
+    class Counting(WordCount):
+        def before_commit(self, txn):
+            commits.append(txn.state.get("huge", 0))
+
+    one.spec = replace(one.spec, options=Options(max_txn_s=0))
+    primary, upstream = one.start(Counting), Publisher(one.client)
+    await upstream.send(one.source.name, [Line("huge" + " " * 100_000)] * 200, pending=True)
+    await upstream.flush()
+    await one.publish([Line("small")])
+    assert await one.counts(primary) == {"small": 1}
+    one.written = await upstream.acknowledge(upstream.ack_intents())
+    assert await one.counts(primary) == {"small": 1, "huge": 200}
+    assert len(set(commits)) > 10
