@@ -29,3 +29,11 @@ def test_the_checker_accepts_only_exact_counts():
         check(documents, {"a": counts, "b": {"no such": 1}})
     with pytest.raises(AssertionError, match="on two shards"):
         check(documents, {"a": counts, "b": counts})
+
+
+def test_the_script_reads_its_writes_through_both_stages(run, cluster):
+    printed = run("ngrams.py", apps=["ngram-split", "ngram-tally"])
+    texts = [each.text for each in cluster.read("topic=ngrams/documents", Document)]
+    assert len(texts) == 1000
+    assert printed == [f"to be: {sum(x.count('to be') for x in texts)}", "Every count is exact."]
+    assert all(cluster.app("ngram-tally").query_all("counts").values())

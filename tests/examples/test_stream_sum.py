@@ -3,6 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from examples.stream_sum import NotExactlyOnce, StreamSum, Sum, check, make_streams
+from tidings.protocol.errors import ShardFailedError
 from tidings.testing import Driver
 
 CHUNKS, SUMS = make_streams(["a", "b", "c"], length=3, seed=1)
@@ -41,3 +42,12 @@ def test_a_repeated_wrong_or_unexpected_sum_fails():
     for expected in ([replace(SUMS[0], total=0), *SUMS[1:]], SUMS[1:]):
         with pytest.raises(NotExactlyOnce, match="is wrong"):
             run(CHUNKS, expected)
+
+
+def test_the_script_passes_and_a_repeated_chunk_then_stops_its_shard(run, cluster):
+    assert run("stream_sum.py", apps=["stream-sum"]) == [
+        "Each of 200 streams was summed exactly once."
+    ]
+    written = cluster.publish("topic=stream-sum/chunks", [CHUNKS[0]] * 2, key="stream")
+    with pytest.raises(ShardFailedError, match=r"chunk 0 of stream . came where chunk 1 was due"):
+        cluster.app("stream-sum").wait(written)
