@@ -1,23 +1,18 @@
 """`shards apply`, `shards edit` and `shards skip`."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
-from typing import Final
 
 from ..actors.shard_stats import Stats
 from ..consumer.editing import Editor
 from ..consumer.listing import Listed
-from ..consumer.repairs import skip_input, stop_of
+from ..consumer.repairs import skip_input
 from ..protocol.shard_specs import ShardChange
 from ..protocol.shard_yaml import parse_shards
-from .journals_common import table, tell, warn
+from .journals_common import table, tell
 from .shards_common import Operator
 from .shards_list import as_yaml
 from .spec_files import edit_specs, read_specs
-
-RESTART_WAIT_S: Final = 30.0
-POLL_S: Final = 0.1
 
 
 def read_changes(path: str) -> list[ShardChange]:
@@ -52,10 +47,3 @@ def skip(operator: Operator, id: str, journal: str, offset: int) -> None:
     )
     what = f"offsets {offset} to {stop.end}" if stop.end else f"the record at offset {offset}"
     print(f"{id} skips {what} of {journal}")
-    # Or the next command could still be told of the old failure.
-    deadline = time.monotonic() + RESTART_WAIT_S
-    while stop_of(operator.find(id)) == stop:
-        if time.monotonic() > deadline:
-            warn("the skip is stored, but the shard has yet to restart: see `tidings shards list`")
-            return
-        time.sleep(POLL_S)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 import uuid
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.broker.test_security import Guarded
 from tests.brokers import run_brokers
 from tests.cluster.helpers import wait_for
 from tests.conftest import run_tidings
+from tests.consumer.apps import Line, WordCount
 from tests.interop.formats import committed_texts, messages_of
 from tests.interop.peers import (
     CODECS,
@@ -127,6 +129,58 @@ def test_gazctl_uses_our_tokens_and_tls(tmp_path, top):
         assert sorted(gazctl("read", *both, auth=keys)) == ["a", "b"]
         assert "needs a token" in gazctl("list", auth={}, check=False)
         assert "right to append" in gazctl("append", *first, input="x", auth=token, check=False)
+
+
+def test_gazctl_lists_applies_and_unassigns_our_shards(cluster, top):
+    labels = {"content-type": CONTENT_TYPES["json"], "topic": top}
+    first, odd = f"{top}/a", f"{top}/b=1"
+    for name in (first, odd):
+        cluster.create(name, labels=labels)
+    app = cluster.submit(WordCount, name=top, sources=f"topic={top}")
+    both, one = ("-l", f"app={top}"), ("-l", f"id={top}/{first}")
+
+    def gazctl(*args, **options):
+        return run_gazctl(cluster.address, "shards", *args, **options)
+
+    try:
+        app.wait(cluster.publish(f"name={first}", [Line("to be")]))
+        assert gazctl("list", *both).count("PRIMARY") == 2
+        listed = gazctl("list", *both, "-o", "yaml")
+        gazctl("apply", input=listed)
+        assert gazctl("list", *both, "-o", "yaml") == listed
+        assert (
+            run_tidings("shards", "apply", "--address", cluster.address, input=listed).stderr == ""
+        )
+
+        gazctl("apply", input=listed.replace("common:", "common:\n  hot_standbys: 1"))
+        wait_for(lambda: gazctl("list", *both, "-r").count("STANDBY") == 2)
+        assert "ETCD_TRANSACTION_FAILED" in gazctl("apply", input=listed, check=False)
+        deleting = f"shards: [{{id: {top}/{first}, delete: true, revision: -1}}]"
+        assert "cannot be deleted" in gazctl("apply", input=deleting, check=False)
+        gazctl("edit", *one, env={"GAZ_EDITOR": "sed -i s/500ms/2s/"})
+        assert "max_txn_duration: 2s" in gazctl("list", *one, "-o", "yaml")
+
+        bad = cluster.client.append(first, b"not json\n")
+        failed = wait_for(lambda: (p := app.status()[0].primary) and p.stop and p).pid
+        lags = gazctl("list", *both, "--lag")
+        assert all(s in lags for s in ("FAILED", f"{first}:{bad.end - bad.begin}", f"{odd}:0"))
+        healthy = app.status()[1].primary.pid
+        gazctl("unassign", *both, "--failed")
+        wait_for(lambda: (p := app.status()[0].primary) and p.pid not in (0, failed))
+        assert app.status()[1].primary.pid == healthy
+        gazctl("unassign", *both, "--consumer.cache.size=10")
+        wait_for(lambda: (p := app.status()[1].primary) and p.pid not in (0, healthy))
+        assert app.query_all("count", "be")[f"{top}/{first}"] == 1
+
+        apply = (cluster.address, "journals", "apply")
+        third = run_gazctl(cluster.address, "journals", "list", "-l", f"name={first}", "-o", "yaml")
+        third = re.sub("revision: .*", "", third).replace(first, f"{top}/c")
+        assert "tidings.force=add" in run_gazctl(*apply, input=third, check=False)
+        label = "- {name: tidings.force, value: add}\n- name: topic"
+        run_gazctl(*apply, input=third.replace("- name: topic", label))
+        assert len(app.shards()) == 3
+    finally:
+        app.remove()
 
 
 def test_we_use_gazettes_tokens_and_tls(tmp_path, top):

@@ -45,7 +45,8 @@ def run(name, *args, input="", env=None, check=True):
 
 
 def run_gazctl(address, *args, env=None, **options):
-    return run("gazctl", *args, env={"BROKER_ADDRESS": url_of(address), **(env or {})}, **options)
+    addresses = dict.fromkeys(("BROKER_ADDRESS", "CONSUMER_ADDRESS"), url_of(address))
+    return run("gazctl", *args, env=addresses | (env or {}), **options)
 
 
 def run_messages(command, address, journal, input=""):

@@ -1,0 +1,151 @@
+"""`tidings shards`, and the gRPC calls that need a running shard, on a real cluster."""
+
+import json
+import secrets
+
+import grpc
+import pytest
+
+from tests.cluster.helpers import wait_for
+from tests.consumer.apps import Line, Relay
+from tidings.protocol.proto import consumer_pb2 as pb
+from tidings.protocol.proto.consumer_pb2_grpc import ShardStub
+
+
+class Running:
+    """One application with one shard, which the tests use in turn and leave in good health."""
+
+    def __init__(self, cluster, stub):
+        self.cluster, self.stub = cluster, stub
+        self.name = name = f"t{secrets.token_hex(4)}"
+        self.journal, self.output, self.id = f"{name}/in", f"{name}/out", f"{name}/{name}/in"
+        self.source = cluster.create(self.journal)
+        cluster.create(self.output, labels={"from": name})
+        self.app = cluster.submit(Relay, name=name, sources=self.source)
+
+    def primary(self):
+        return self.app.status()[0].primary
+
+    def publish(self, text, **fields):
+        return self.cluster.publish(self.source, [Line(text, **fields)])
+
+    def count(self, word):
+        written = self.publish("")
+        return self.app.query("any key", "count", word, read_through=written)
+
+    def stat(self, offsets):
+        return self.stub.Stat(pb.StatRequest(shard=self.id, read_through=offsets), timeout=120)
+
+    def apply(self, start=0, **fields):
+        sources = [{"journal": self.journal, "min_offset": start}]
+        change = {
+            "expect_mod_revision": -1,
+            "upsert": {"id": self.id, "sources": sources, **fields},
+        }
+        assert self.stub.Apply(pb.ApplyRequest(changes=[change]), timeout=120).status == pb.OK
+
+    def await_primary(self, condition):
+        return wait_for(lambda: (primary := self.primary()) and condition(primary) and primary)
+
+
+@pytest.fixture(scope="module")
+def running(cluster):
+    with grpc.insecure_channel(cluster.address.split(",")[0]) as channel:
+        running = Running(cluster, ShardStub(channel))
+        yield running
+        running.app.remove()
+
+
+@pytest.fixture
+def shards(tidings_cli):
+    def run(*args, fails=False, **options):
+        done = tidings_cli("shards", *args, **options)
+        assert done.returncode == fails, done.stderr
+        return done.stderr if fails else done.stdout
+
+    return run
+
+
+def test_a_disabled_shard_takes_no_input_and_may_be_given_a_start(running, shards):
+    chosen = ("-l", f"app={running.name}")
+    shards("edit", *chosen, env={"GAZ_EDITOR": "sed -i 's/^common:/common:\\n  disable: true/'"})
+    running.await_primary(lambda primary: primary.paused)
+    start = running.publish("early")[running.journal]
+    end = running.publish("late")[running.journal]
+    row = shards("list", *chosen, "--lag", "-L", "source").splitlines()[1]
+    assert row.split() == [running.id, "paused", running.journal, str(end)]
+
+    listed = shards("list", *chosen, "-o", "yaml")
+    changed = listed.replace("disable: true", "labels: {tier: gold}").replace(
+        "  revision:", f"    min_offset: {start}\n  revision:"
+    )
+    assert shards("apply", "--dry-run", input=changed) == f"{running.id}  sources,disable,labels\n"
+    shards("apply", input=changed)
+    assert "list it again" in shards("apply", input=listed, fails=True)
+    assert (running.count("early"), running.count("late")) == (0, 1)
+    with pytest.raises(grpc.RpcError, match="has already read"):
+        running.apply(start=end)
+
+
+def test_stat_waits_for_offsets_and_says_how_far_outputs_go(running):
+    ahead = {running.journal: running.cluster.client.head(running.journal) + 1, "other": 9}
+    waiting = running.stub.Stat.future(pb.StatRequest(shard=running.id, read_through=ahead))
+    written = running.publish("stat")
+    assert waiting.result(120).read_through == written
+    wait_for(
+        lambda: (
+            running.stat(written).publish_at
+            == {running.output: running.cluster.client.head(running.output)}
+        )
+    )
+
+
+def test_skip_passes_only_the_bad_record_that_is_named(running, shards):
+    place = ("skip", running.id, running.journal)
+    assert "has not stopped" in shards(*place, 0, fails=True)
+    bad = running.cluster.client.append(running.journal, b'{"text": 1}\n')
+    written = running.publish("behind")
+    stopped = running.stat(written)
+    assert (stopped.status, f"offset {bad.begin} " in stopped.error) == (pb.SHARD_STOPPED, True)
+    assert f"has stopped at offset {bad.begin}" in shards(*place, bad.end, fails=True)
+    assert f"skips the record at offset {bad.begin}" in shards(*place, bad.begin)
+    assert running.count("behind") == 1
+
+
+def test_skip_passes_input_that_was_pruned_unread(running, shards, tidings_cli):
+    cluster, journal = running.cluster, running.journal
+    begin = running.stat(running.publish("read")).read_through[journal]
+    running.apply(disable=True)
+    running.await_primary(lambda primary: primary.paused)
+    paused = running.primary().pid
+    end = running.publish("lost")[journal]
+    cluster.flush(running.source)
+    cluster.create(journal, retention="1s")
+
+    def pruned():
+        assert tidings_cli("journals", "prune", "-l", running.source).returncode == 0
+        return not cluster.client.extent(journal).stored
+
+    wait_for(pruned)
+    cluster.create(journal)
+    shards("unassign", "-l", f"id={running.id}")  # Or it would still hold what it had read ahead.
+    running.await_primary(lambda primary: primary.pid not in (0, paused))
+    running.apply(disable=False)
+    running.await_primary(lambda primary: primary.stop)
+    assert f"offsets {begin} to {end} of" in shards("skip", running.id, journal, begin)
+    assert (running.count("read"), running.count("lost")) == (1, 0)
+
+
+def test_a_failure_is_shown_and_unassign_starts_a_fresh_process(running, shards, tmp_path):
+    chosen = ("-l", f"id={running.id}")
+    assert shards("unassign", *chosen, "--failed") == ""
+    offset = running.stat(running.publish("")).read_through[running.journal]
+    running.publish("again", unless=str(tmp_path / "fixed"))
+    failing = running.await_primary(lambda primary: primary.error).pid
+    listed = json.loads(shards("list", *chosen, "-o", "json"))["replicas"][0]["error"]
+    assert all(part in listed for part in ("Traceback", "LookupError", str(offset)))
+
+    assert shards("unassign", *chosen, "--failed") == f"{running.id}\n"
+    (tmp_path / "fixed").touch()
+    running.await_primary(lambda primary: primary.pid != failing and primary.state == "primary")
+    assert running.count("again") == 1
