@@ -45,7 +45,10 @@ class StoreSession(StateView, ABC):
 
     @abstractmethod
     def checkpoint(self) -> bytes | None:
-        """What the last commit stored. None in a new store."""
+        """What the last commit before this session's fence stored. None in a new store.
+
+        Never a later session's: its acknowledgements, if sent again late, roll outputs back.
+        """
 
     def begin(self) -> None:
         """Start a transaction."""

@@ -45,10 +45,11 @@ class Session(View, tidings.StoreSession):
     def __init__(self, server, identity):
         super().__init__(server, identity)
         self.fence, self.last = f"{{{identity}}}:fence", f"{{{identity}}}:checkpoint"
-        self.turn = server.incr(self.fence)
+        # In one step, so that it is never the checkpoint of a later primary.
+        self.turn, self.found = server.pipeline().incr(self.fence).get(self.last).execute()
 
     def checkpoint(self):
-        return self.server.get(self.last)
+        return self.found
 
     def commit(self, changes, checkpoint):
         def write(pipe):
