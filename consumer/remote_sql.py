@@ -19,6 +19,11 @@ _TABLES: Final = {
 _MARKS: Final = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric": ":{}", "named": ":{}"}
 _POSTGRES_DRIVERS: Final = ("psycopg", "psycopg2", "pg8000")
 _ENDINGS: Final = ("commit", "rollback", "close")
+# PostgreSQL runs a held cursor at a commit, so no commit succeeds until this one is closed.
+_GUARD: Final = (
+    "DECLARE tidings_guard CURSOR WITH HOLD FOR "
+    "SELECT CAST(concat('the shard ends its own transactions: do not COMMIT') AS INTEGER)"
+)
 
 Connect = Callable[[], Any]
 
@@ -153,7 +158,7 @@ class SqlSession(_Link, StoreSession):
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = ?"
             )
             self.run(sql, f"tidings {self._shard}")
-        self.begin()
+            self._label()
         shard = self._shard
         if not self.run("UPDATE tidings_checkpoints SET fence = fence + 1 WHERE shard = ?", shard):
             self.run("INSERT INTO tidings_checkpoints VALUES (?, ?, 1, NULL)", shard, self._name)
@@ -166,10 +171,26 @@ class SqlSession(_Link, StoreSession):
         return self._checkpoint
 
     def begin(self) -> None:
-        if self.is_postgres:  # For this transaction alone, as a pooler may share the connection.
-            self.run("SELECT set_config('application_name', ?, true)", f"tidings {self._shard}")
+        if self.is_postgres:
+            self._label()
+            self.run(_GUARD)
+
+    def _label(self) -> None:
+        """For this transaction alone, as a pooler may share the connection."""
+        self.run("SELECT set_config('application_name', ?, true)", f"tidings {self._shard}")
+
+    def _lift_guard(self) -> None:
+        try:
+            self.run("CLOSE tidings_guard")
+        except self._driver.Error as error:
+            raise InvalidError(
+                "a statement ended or broke the shard's transaction, and the consumer went on: "
+                "send no COMMIT or ROLLBACK, and catch errors only around a savepoint"
+            ) from error
 
     def commit(self, changes: Changes, checkpoint: bytes) -> None:
+        if self.is_postgres:
+            self._lift_guard()
         shard = self._shard
         sql = "UPDATE tidings_checkpoints SET last_checkpoint = ? WHERE shard = ? AND fence = ?"
         if not self.run(sql, checkpoint, shard, self._fence):

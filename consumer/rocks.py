@@ -102,7 +102,7 @@ class RocksSession(LoggedSession):
         return self.get(_CHECKPOINT_KEY)
 
     def rollback(self) -> None:
-        self._batch = rocksdict.WriteBatch(raw_mode=True)
+        self._batch.clear()  # Were it replaced, writes to one that the consumer kept would be lost.
 
     def commit(self, changes: Changes, checkpoint: bytes) -> None:
         batch, self._batch = self._batch, rocksdict.WriteBatch(raw_mode=True)

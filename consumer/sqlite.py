@@ -86,8 +86,8 @@ class SqliteSession(SqliteView, LoggedSession):
         return not self.db.in_transaction or self._changes() != self._began
 
     def _changes(self) -> object:
-        run = self.db.run
-        return self.db.total_changes, run("PRAGMA schema_version"), run("PRAGMA user_version")
+        versions = ("schema_version", "temp.schema_version", "user_version")
+        return self.db.total_changes, [self.db.run(f"PRAGMA {each}") for each in versions]
 
     def rollback(self) -> None:
         if self.db.in_transaction:

@@ -226,3 +226,13 @@ async def test_an_endless_statement_is_interrupted_and_idle_ticks_log_nothing(sh
     assert await ask(primary, "rows") == [1]
     assert all([await asyncio.to_thread(ticks.acquire, timeout=WAIT_S) for _ in range(5)])
     assert await shard.client.head(shard.spec.log) == head
+
+
+def test_a_temporary_table_made_on_opening_lasts():
+    class Scratch(Sql):
+        def on_open(self, txn):
+            txn.db.execute("CREATE TEMP TABLE scratch AS SELECT 7 AS n")
+
+    with Driver(Scratch) as driver:
+        run(driver, "CREATE TABLE t AS SELECT n FROM scratch")
+        assert driver.query("rows") == [7]
