@@ -8,9 +8,8 @@ import asyncio
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Executor
 from pathlib import Path
-from typing import Final, NamedTuple, TypeVar
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -18,6 +17,7 @@ from ..client.committed import Position
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded
 from ..protocol.errors import DamagedError, UnavailableError
+from .consume_thread import ConsumeThread
 from .hints import Hints
 from .logged import BaseFile, FileWrite, LoggedSession, other_kind
 from .recorder import Recorder
@@ -26,8 +26,6 @@ from .store import Changes, StoreSession
 from .versioned import decode_versioned, encode_versioned
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 BACKLOG_MAX: Final = 4.0  # With this many bases' worth unshipped, commits wait for the last one.
 
@@ -47,8 +45,6 @@ class Durable(NamedTuple):
 
 
 class Committer:
-    """Every call on the session goes through `thread`, which has one thread, so none overlap."""
-
     def __init__(
         self,
         session: StoreSession,
@@ -57,7 +53,7 @@ class Committer:
         publisher: Publisher,
         *,
         folder: Path,
-        thread: Executor,
+        thread: ConsumeThread,
         tasks: asyncio.TaskGroup,
         show: Callable[[Durable], None],
     ) -> None:
@@ -71,15 +67,12 @@ class Committer:
         self._finishing: asyncio.Task[None] | None = None
         self._shipping: asyncio.Task[None] | None = None
 
-    async def call(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
-
     async def start(self, number: int, base: Base | None) -> None:
         """Complete the predecessor's last commit. `number` and `base` are the log's last."""
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
             raise other_kind()
-        if stored := await self.call(self._session.checkpoint):
+        if stored := await self._thread.call(self._session.checkpoint):
             self.checkpoint = decode_versioned(stored, Checkpoint, "the checkpoint")
         if self._logged and self.checkpoint.number != number:
             raise DamagedError(
@@ -133,7 +126,7 @@ class Committer:
             self._session.commit(changes, encode_versioned(checkpoint))
             return self._logged.take_writes() if self._logged else ()
 
-        return await self.call(store)
+        return await self._thread.call(store)
 
     async def _acknowledge(self, intents: Mapping[str, bytes]) -> None:
         self._published = self._published | await self._publisher.acknowledge(intents)
@@ -146,13 +139,13 @@ class Committer:
         due = logged.backlog(self._recorder.written) >= (1 if idle else BACKLOG_MAX)
         if due or logged.is_untidy:
             await self.settle()
-            if await self.call(lambda: logged.tidy(for_base=due)) and due:
+            if await self._thread.call(lambda: logged.tidy(for_base=due)) and due:
                 await self._take_base(logged)
 
     async def _take_base(self, logged: LoggedSession) -> None:
         """Called only while the store and the log are at the same commit."""
         await _finished(self._shipping)
-        files = await self.call(logged.take_base, self._folder)
+        files = await self._thread.call(logged.take_base, self._folder)
         shipping = self._ship(self.checkpoint.number, await self._recorder.begin_base(), files)
         self._shipping = self._tasks.create_task(shipping, name="ship base")
 

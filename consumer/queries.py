@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import uuid
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Final
 
 import msgspec
@@ -20,6 +20,7 @@ from .store import StateView, StoreSession
 
 QUERY_THREADS: Final = 4
 QUERY_S_MAX: Final = 30.0
+OVERDUE_THREADS_MAX: Final = 16
 
 _KEPT_TYPES: Final = (
     bytes,
@@ -75,6 +76,8 @@ class Queries:
         self.consumer: Consumer[Any] | None = None  # Once it is open.
         self._session, self._values = session, values
         self._threads = ThreadPoolExecutor(QUERY_THREADS, "query")
+        self._overdue: list[Future[Any]] = []  # Each still holds a thread.
+        self._closed = False
 
     async def run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self.consumer is not None
@@ -87,13 +90,29 @@ class Queries:
             async with asyncio.timeout(QUERY_S_MAX):
                 return await asyncio.wrap_future(answer)
         except TimeoutError:
+            remedy = "make it read less state"
+            if answer.cancel():
+                remedy = (
+                    "others held every thread. Send fewer or, if those never return, restart the "
+                    "shard with `tidings shards unassign`"
+                )
+            else:
+                self._write_off(answer)
             raise QueryError(
-                f"query {method} did not end within {QUERY_S_MAX:g} s: make it read less state"
+                f"query {method} did not end within {QUERY_S_MAX:g} s: {remedy}"
             ) from None
         finally:
             query.end()
 
+    def _write_off(self, answer: Future[Any]) -> None:
+        """It may never give its thread back, so later queries get new ones."""
+        self._overdue = [each for each in (*self._overdue, answer) if not each.done()]
+        if len(self._overdue) <= OVERDUE_THREADS_MAX and not self._closed:
+            held, self._threads = self._threads, ThreadPoolExecutor(QUERY_THREADS, "query")
+            held.shutdown(wait=False)
+
     def close(self) -> None:
+        self._closed = True
         self._threads.shutdown(wait=False)
 
 

@@ -47,6 +47,8 @@ class Input:
         ends: Mapping[str, int | None],
         changed: Signal,
     ) -> None:
+        self.idle: set[str] = set()  # The sources that had nothing new when their reads began.
+        self.faulty = ""  # The source of the error.
         self._client, self._spec, self._ends = client, spec, ends
         self._starts = {
             name: positions.get(name) or Position(spec.min_offsets.get(name, 0)) for name in ends
@@ -92,21 +94,14 @@ class Input:
         """Whether there is a batch, an error or the end."""
         return bool(self._ahead or self._fault or not self._reading)
 
-    async def is_caught_up(self) -> bool:
-        """Whether no source has grown since this began to read."""
-        try:
-            starts = self._starts.items()
-            return all([await self._client.head(name) == at.read_through for name, at in starts])
-        except TidingsError:
-            return False
-
     async def _read(self, name: str) -> None:
         try:
             await self._follow(name, self._starts[name], self._ends[name])
-        except (TidingsError, StoppedAtGapError) as error:
-            self._fault = self._fault or error
-        except Exception as error:  # Left unreported, it would leave the shard alive but stuck.
-            self._fault = TidingsError(f"reading {name} failed:\n{describe_error(error)}")
+        except Exception as error:  # Left unreported, any would leave the shard alive but stuck.
+            if not isinstance(error, TidingsError | StoppedAtGapError):
+                error = TidingsError(f"reading {name} failed:\n{describe_error(error)}")
+            if not self._fault:
+                self._fault, self.faulty = error, name
         self._reading -= 1
         self._changed.fire()
 
@@ -117,6 +112,9 @@ class Input:
                 f"journal {name} ends at offset {head}, but the shard has read through "
                 f"{position.read_through}: restore the journal, or submit under a new name"
             )
+        if head == position.read_through:
+            self.idle.add(name)
+            self._changed.fire()
         while end is None or end > position.read_through:
             last = None
             try:

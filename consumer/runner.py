@@ -6,9 +6,6 @@ Every call blocks, and all are made on one thread.
 import asyncio
 import inspect
 import logging
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +52,8 @@ class Runner:
     ) -> None:
         self._shard, self._shape, self._params, self._outputs = shard, shape, params, outputs
         self._loop = asyncio.Runner()  # For async methods. It starts at the first.
-        self._thread = threading.get_ident()
+        self._lent_db = False  # The consumer may keep it, and write without asking again.
+        self._is_spoiled = False  # The instance holds something of a transaction that failed.
         self._cache: dict[Any, Any] = {}
         self._txn: OpenTransaction | None = None
         self.consumer = self._construct()
@@ -70,12 +68,6 @@ class Runner:
     def is_full(self) -> bool:
         return self._txn is not None and self._txn.is_full()
 
-    def stack(self) -> str:
-        """From another thread: where the user's code is now."""
-        frames = traceback.extract_stack(sys._current_frames()[self._thread])
-        ours = max((at for at, frame in enumerate(frames) if frame.filename == __file__), default=0)
-        return "".join(traceback.format_list(frames[ours + 1 :])).rstrip()
-
     def open_store(self, identity: str, folder: Path) -> StoreSession:
         from .rocks import RocksDB
 
@@ -84,6 +76,9 @@ class Runner:
         return self.session
 
     def run_open(self) -> None:
+        if self._is_spoiled:  # Not before now, since queries use it while the shard backs off.
+            self._dismiss()
+            self.consumer, self._is_spoiled = self._construct(), False
         if self._defines("on_open"):
             self._call("on_open raised", self.consumer.on_open, self._transaction())
 
@@ -92,8 +87,12 @@ class Runner:
 
     def consume(
         self, source: JournalSpec, batch: Batch, skipped: Collection[int], dead_letters: str
-    ) -> None:
-        messages, bad = decode(source, batch, self._shape, skipped)
+    ) -> bool:
+        """Whether it sent any dead letter."""
+        where = f"the batch from offset {batch.offset_of(0)} of journal {source.name}"
+        # A message type's __post_init__ is the user's code too.
+        failure = f"decoding raised on {where}"
+        messages, bad = self._call(failure, decode, source, batch, self._shape, skipped)
         if bad and not dead_letters:
             raise UndecodableError(bad[0])
         txn = self._transaction()
@@ -101,10 +100,10 @@ class Runner:
             letters = [_dead_letter(each) for each in bad]
             self._call("a dead letter was refused", txn.publish, dead_letters, letters)
         if len(messages):
-            where = f"the batch from offset {batch.offset_of(0)} of journal {source.name}"
             txn.source = source.name
             self._call(f"consume raised on {where}", self.consumer.consume, txn, messages)
             txn.source = ""
+        return bool(bad)
 
     def finish(self) -> Effects:
         """End the user's part. The caller then commits in the session, or calls `abandon`."""
@@ -117,7 +116,8 @@ class Runner:
             raise ConsumerError(f"the transaction cannot commit: {error}") from error
         txn.end()
         self._txn, self.is_open = None, True
-        return Effects(changes, txn.outputs, txn.used_db and self.session.has_written())
+        self._lent_db |= txn.used_db
+        return Effects(changes, txn.outputs, self._lent_db and self.session.has_written())
 
     def abandon(self) -> None:
         """End a finished transaction that had no effect."""
@@ -126,12 +126,12 @@ class Runner:
     def roll_back(self) -> None:
         if txn := self._txn:
             txn.end()
+            self._lent_db |= txn.used_db
             self._txn, self._cache = None, {}
             self.session.rollback()
             # What it has gathered for before_commit, or set up in on_open, is of no transaction.
             if self._defines("before_commit") or not self.is_open:
-                self._dismiss()
-                self.consumer, self.is_open = self._construct(), False
+                self._is_spoiled, self.is_open = True, False
 
     def close(self) -> None:
         try:
@@ -152,10 +152,10 @@ class Runner:
     def _defines(self, hook: str) -> bool:
         return getattr(self._shape.consumer, hook) is not getattr(Consumer, hook)
 
-    def _call(self, failure: str, method: Callable[..., Any], *arguments: object) -> None:
+    def _call(self, failure: str, method: Callable[..., Any], *arguments: object) -> Any:
         try:
-            if inspect.iscoroutine(result := method(*arguments)):
-                self._loop.run(result)
+            result = method(*arguments)
+            return self._loop.run(result) if inspect.iscoroutine(result) else result
         except BaseException as error:  # Even sys.exit() must only fail the transaction.
             raise ConsumerError(f"{failure}:\n{describe_error(error)}") from error
 

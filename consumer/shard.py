@@ -3,22 +3,21 @@
 import asyncio
 import itertools
 import logging
+import math
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
+from msgspec.structs import replace
+
 from ..client.core import AsyncClient
 from ..client.publisher import Publisher
-from ..protocol.errors import (
-    NotPrimaryError,
-    ShardFailedError,
-    TidingsError,
-)
+from ..protocol.errors import NotPrimaryError, ShardFailedError, TidingsError
 from .committer import Committer, Durable
+from .consume_thread import ConsumeThread
 from .control import Order
 from .hints import Hints
 from .log_pruning import keep_pruned
@@ -34,7 +33,7 @@ from .txn import Outputs
 log = logging.getLogger(__name__)
 
 RECOVERIES_UNTIL_STUCK: Final = 3
-HEALTHY_AFTER_S: Final = 60.0  # A failure after this long does not add to the back-off.
+HEALTHY_AFTER_S: Final = 60.0  # A failure after being up this long does not add to the back-off.
 OUTAGE_RETRY_S_MAX: Final = 2.0
 PROGRESS_S: Final = 1.0
 
@@ -50,7 +49,9 @@ class ShardRuntime:
         hints: Hints,
         folder: Path,
     ) -> None:
-        self.health = Health()
+        self._health = Health()
+        self._hanging = ""  # Where a slow call is, while there is one.
+        self._up_at = math.inf  # When this attempt had recovered, however long that took.
         self._spec, self._load, self._client, self._hints = spec, load, client, hints
         self._folder = folder
         self._order = Order(primary=False, valid_until=0.0)
@@ -58,6 +59,10 @@ class ShardRuntime:
         self._transactions: Transactions | None = None
         self._durable: Durable | None = None
         self._changed = asyncio.Event()
+
+    @property
+    def health(self) -> Health:
+        return replace(self._health, error=self._hanging) if self._hanging else self._health
 
     def obey(self, order: Order) -> None:
         self._order = order
@@ -103,13 +108,13 @@ class ShardRuntime:
         failures = 0
         for attempt in itertools.count():
             # A folder is never used again, since a slow query may keep its last store open.
-            folder, began = self._folder / str(attempt), time.monotonic()
+            folder, self._up_at = self._folder / str(attempt), math.inf
             try:
                 await self._replicate(folder)
                 failures = 0
                 self._tell(Health())
             except Exception as raised:
-                failures = failures + 1 if time.monotonic() - began < HEALTHY_AFTER_S else 1
+                failures = failures + 1 if time.monotonic() < self._up_at + HEALTHY_AFTER_S else 1
                 await self._pause(_first(raised), failures)
         raise AssertionError("unreachable")
 
@@ -125,7 +130,7 @@ class ShardRuntime:
     async def _replicate(self, folder: Path) -> None:
         """Stand by until promoted, and lead until demoted."""
         shape = await self._load()
-        thread = ThreadPoolExecutor(1, "consume")
+        thread = ConsumeThread(self._tell_hanging)
         try:
             playback = Playback(self._client, self._spec.log, self._hints, folder / "log")
             with closing(playback):
@@ -134,8 +139,8 @@ class ShardRuntime:
                 leading = self._lead(shape, playback, folder, thread)
                 await self._unless(lambda: not self._order.primary, leading)
         finally:
-            thread.submit(shutil.rmtree, folder, ignore_errors=True)
-            thread.shutdown(wait=False)
+            thread.later(lambda: shutil.rmtree(folder, ignore_errors=True))
+            thread.close()
 
     async def _catch_up(self, playback: Playback) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -151,7 +156,7 @@ class ShardRuntime:
         await playback.follow()
 
     async def _lead(
-        self, shape: Shape, playback: Playback, folder: Path, thread: ThreadPoolExecutor
+        self, shape: Shape, playback: Playback, folder: Path, thread: ConsumeThread
     ) -> None:
         spec, outputs = self._spec, Outputs.of(self._client)
         recorder = await Recorder.fence(self._client, spec.log)
@@ -171,7 +176,7 @@ class ShardRuntime:
             return runner
 
         try:
-            runner = await asyncio.get_running_loop().run_in_executor(thread, open_store)
+            runner = await thread.call(open_store)
             async with asyncio.TaskGroup() as tasks:
                 committer = Committer(
                     runner.session,
@@ -188,12 +193,14 @@ class ShardRuntime:
                 tasks.create_task(
                     keep_pruned(self._client, spec.log, self._hints, committer.hinted)
                 )
-                await self._serve(shape, runner, committer)
+                await self._serve(shape, runner, committer, thread)
         finally:
             self._durable = self._transactions = self._queries = None
-            thread.submit(opened.close)
+            thread.later(opened.close)
 
-    async def _serve(self, shape: Shape, runner: Runner, committer: Committer) -> None:
+    async def _serve(
+        self, shape: Shape, runner: Runner, committer: Committer, thread: ConsumeThread
+    ) -> None:
         self._queries = queries = Queries(runner.session, shape.values)
 
         def serve() -> None:
@@ -201,7 +208,7 @@ class ShardRuntime:
             self._wake()
 
         self._transactions = Transactions(
-            self._spec, runner, self._client, committer, self._tell, serve
+            self._spec, runner, self._client, committer, thread, self._tell, serve
         )
         self._transactions.pause(self._order.paused)
         with closing(queries):
@@ -231,10 +238,19 @@ class ShardRuntime:
         self._wake()
 
     def _tell(self, health: Health) -> None:
-        if health != self.health:
+        if health != self._health:
+            if health.phase in ("standby", "primary"):
+                self._up_at = min(self._up_at, time.monotonic())
             if health.error and health.phase == "primary":
                 log.warning("shard %s: %s", self._spec.id, health.error)
-            self.health = health
+            self._health = health
+            self._wake()
+
+    def _tell_hanging(self, where: str) -> None:
+        if where != self._hanging:
+            if where:
+                log.warning("shard %s: %s", self._spec.id, where)
+            self._hanging = where
             self._wake()
 
     def _wake(self) -> None:

@@ -1,31 +1,33 @@
 """A primary's loop: take committed batches, give them to the consumer, commit, and retry."""
 
-import asyncio
 import math
 import shlex
 import time
-from collections.abc import Callable, Mapping
-from typing import Final, NoReturn, TypeVar
+from collections.abc import Callable, Mapping, Set
+from typing import Final, NoReturn
 
 from msgspec.structs import replace
 
 from ..client.committed import Batch
 from ..client.core import AsyncClient
 from ..protocol.errors import TidingsError
+from ..protocol.specs import JournalSpec
 from ..runtime.tasks import Signal
 from .committer import Committer
+from .consume_thread import ConsumeThread
 from .reading import Input, StoppedAtGapError
 from .runner import ConsumerError, Runner, UndecodableError
 from .shape import bounded
 from .specs import Health, ShardSpec, Skip
 
-T = TypeVar("T")
-
 RETRY_S_MIN: Final = 0.1
 RETRY_S_MAX: Final = 30.0
 FAILURES_UNTIL_STUCK: Final = 6  # About three seconds of retries.
-SLOW_CALL_S: Final = 60.0
 WAIT_S_MAX: Final = 3600.0
+
+# What can fail besides a source. No journal has such a name.
+_OPENING: Final = frozenset({"on open"})
+_TICKING: Final = frozenset({"on tick"})
 
 
 def back_off_s(failures: int) -> float:
@@ -33,7 +35,7 @@ def back_off_s(failures: int) -> float:
 
 
 class _UnreadableError(Exception):
-    """Input could not be read, and no transaction is open."""
+    """Input could not be read, so its reads must begin again."""
 
 
 class Transactions:
@@ -43,12 +45,17 @@ class Transactions:
         runner: Runner,
         client: AsyncClient,
         committer: Committer,
+        thread: ConsumeThread,
         tell: Callable[[Health], None],
         serve: Callable[[], None],
     ) -> None:
         self._spec, self._runner, self._serve = spec, runner, serve
         self._client, self._committer, self._report = client, committer, tell
+        self._call = thread.call
         self._failures = 0
+        # Sources and hooks. A failure stands until each succeeds, so that no other can hide it.
+        self._trying: Set[str] = _OPENING
+        self._failing: set[str] = set()
         self._tick_at = math.inf
         self._health = Health("primary")
         self._paused = False
@@ -74,28 +81,29 @@ class Transactions:
                 stop = Skip(bad.bad.journal, bad.bad.offset)
                 await self._stop(f"{bad}. Submit a consumer that accepts it", stop)
             except UndecodableError as error:
-                await self._committer.call(self._runner.roll_back)
+                await self._call(self._runner.roll_back)
                 bad = error
             except StoppedAtGapError as error:
                 await self._stop(f"{error}. Restore the files", error.skip)
             except (ConsumerError, _UnreadableError) as error:
-                await self._committer.call(self._runner.roll_back)
+                await self._call(self._runner.roll_back)
                 await self._committer.settle()
                 self._failures += 1
+                self._failing |= self._trying
                 stuck = self._failures >= FAILURES_UNTIL_STUCK
                 self._tell(Health("primary", bounded(str(error)), stuck))
                 await self._rest(back_off_s(self._failures))
 
     async def _open(self) -> None:
         """Queries wait for this, since it may make the tables that they read."""
+        self._trying = _OPENING
         await self._call(self._runner.run_open)
         await self._commit({})
         await self._committer.settle()
         self._serve()
         if tick_s := self._runner.tick_s:
             self._tick_at = min(self._tick_at, time.monotonic() + tick_s)
-        if not self._failures:
-            self._recovered()
+        self._succeeded(_OPENING)
 
     async def _stop(self, cause: str, stop: Skip) -> NoReturn:
         """Queries go on, over the last commit. New code, or a skip, comes in a new process."""
@@ -127,65 +135,72 @@ class Transactions:
         """Returns once every read has reached its end."""
         positions = self._committer.checkpoint.sources
         async with Input(self._client, self._spec, positions, ends, self._changed) as source:
-            if self._failures and not self._tick_is_due() and await source.is_caught_up():
-                self._recovered()  # There is nothing left to fail on.
+
+            def has_news() -> bool:
+                return source.has_news or self._paused or bool(self._failing & source.idle)
+
             while True:
-                await self._wait(lambda: source.has_news or self._paused, self._tick_at)
+                await self._wait(has_news, self._tick_at)
                 await self._obey_pause()
+                self._succeeded(source.idle)  # There is nothing left in those to fail on.
                 if source.ended:
                     return
                 if error := source.error:
+                    self._trying = {source.faulty}
                     raise _UnreadableError(str(error)) if isinstance(error, TidingsError) else error
-                if self._tick_is_due():
-                    await self._tick(source)
+                if time.monotonic() >= self._tick_at:
+                    await self._tick()
                 await self._transact(source)
 
-    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        """Run the user's code. If it hangs, the shard's status says where."""
-
-        timer: asyncio.TimerHandle
-
-        def report() -> None:
-            nonlocal timer
-            timer = loop.call_later(SLOW_CALL_S, report)
-            where = f"one call has run for over {SLOW_CALL_S:g} s, at:\n{self._runner.stack()}"
-            self._report(replace(self._health, error=bounded(where)))
-
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(SLOW_CALL_S, report)
-        try:
-            return await self._committer.call(function, *arguments)
-        finally:
-            timer.cancel()
-
-    async def _tick(self, source: Input) -> None:
-        """It has a transaction to itself, so that its success hides no failure of input."""
+    async def _tick(self) -> None:
+        """It has a transaction to itself, so that failing input does not undo it."""
+        self._trying = _TICKING
         await self._call(self._runner.run_tick)
         await self._commit({})
         self._tick_at = time.monotonic() + (self._runner.tick_s or math.inf)
-        if not self._failures or await source.is_caught_up():
-            self._recovered()
+        self._succeeded(_TICKING)
 
     async def _transact(self, source: Input) -> None:
-        committer, runner, options = self._committer, self._runner, self._spec.options
-        began = time.monotonic()
+        options, began = self._spec.options, time.monotonic()
         # A retry takes one batch, so that those before a failing one are committed.
         deadline = began + (0 if self._failures else options.max_txn_s)
         last: dict[str, Batch] = {}
+        self._trying = last.keys()
         while item := source.take():
             journal, batch = item
-            if batch.count:
-                skipped = {s.offset for s in self._spec.skips if s == Skip(journal.name, s.offset)}
-                await self._call(runner.consume, journal, batch, skipped, options.dead_letters)
             last[journal.name] = batch
-            if time.monotonic() > deadline or runner.is_full:
+            if batch.count:
+                await self._feed(journal, batch)
+            if time.monotonic() > deadline or self._runner.is_full:
                 break
             if not source.ready:
-                await committer.settle()  # This cannot commit sooner, and input may come.
+                await self._committer.settle()  # This cannot commit sooner, and input may come.
                 await self._wait(lambda: source.has_news, began + options.min_txn_s)
         if last:
             await self._commit(last)
-            self._recovered()
+            self._succeeded(last.keys())
+
+    async def _feed(self, journal: JournalSpec, batch: Batch) -> None:
+        skipped = {s.offset for s in self._spec.skips if s == Skip(journal.name, s.offset)}
+        dead_letters = self._spec.options.dead_letters
+        try:
+            sent_letters = await self._call(
+                self._runner.consume, journal, batch, skipped, dead_letters
+            )
+        except UndecodableError:
+            await self._require_current(journal)
+            raise
+        if sent_letters:
+            await self._require_current(journal)
+
+    async def _require_current(self, journal: JournalSpec) -> None:
+        """A record is not bad if it has a schema that was added after the read began."""
+        try:
+            (now,) = await self._client.select(f"name={journal.name}")
+        except TidingsError as error:
+            raise _UnreadableError(str(error)) from error
+        if now.spec != journal:
+            raise _UnreadableError(f"the spec of {journal.name} has changed, so it is read again")
 
     async def _commit(self, last: Mapping[str, Batch]) -> None:
         effects = await self._call(self._runner.finish)
@@ -193,15 +208,14 @@ class Transactions:
             positions = {name: batch.position for name, batch in last.items()}
             await self._committer.commit(effects.changes, effects.outputs, positions)
         else:
-            await self._committer.call(self._runner.abandon)
-
-    def _tick_is_due(self) -> bool:
-        return time.monotonic() >= self._tick_at
+            await self._call(self._runner.abandon)
 
     def _tell(self, health: Health) -> None:
         self._health = health
         self._report(health)
 
-    def _recovered(self) -> None:
-        self._failures = 0
-        self._tell(Health("primary"))
+    def _succeeded(self, tried: Set[str]) -> None:
+        self._failing -= tried
+        if not self._failing:
+            self._failures = 0
+            self._tell(Health("primary"))

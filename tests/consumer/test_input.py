@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import threading
 import time
 
 import pytest
@@ -13,9 +14,11 @@ from tests.consumer.apps import Line, Relay, WordCount
 from tests.consumer.test_runtime import LEAD, WAIT_S, Gate, ask, shard  # noqa: F401
 from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
-from tidings.consumer import transactions
+from tidings.consumer import consume_thread, reading, rocks, transactions
 from tidings.consumer.specs import Options, Skip
+from tidings.protocol.errors import ShardFailedError
 from tidings.protocol.fragments import Cut
+from tidings.protocol.spec_fields import make_spec
 from tidings.protocol.specs import JournalSpec
 
 
@@ -236,7 +239,7 @@ async def test_what_was_published_is_known_to_every_later_primary(one):
 
 
 async def test_a_call_that_hangs_is_reported_with_its_place(one, monkeypatch):
-    monkeypatch.setattr(transactions, "SLOW_CALL_S", 0.05)
+    monkeypatch.setattr(consume_thread, "SLOW_CALL_S", 0.05)
     gate = Gate()
     primary = one.start(gate.consumer)
     await one.publish([Line("hold")])
@@ -263,3 +266,101 @@ async def test_a_huge_open_transaction_holds_no_one_up_and_then_takes_several_co
     one.written = await upstream.acknowledge(upstream.ack_intents())
     assert await one.counts(primary) == {"small": 1, "huge": 200}
     assert len(set(commits)) > 10
+
+
+@pytest.mark.parametrize("fault", ["consume raised", "absent"])
+async def test_a_busy_source_does_not_hide_that_another_keeps_failing(one, monkeypatch, fault):
+    other, follow = f"{one.source.name}-absent", reading.Input._follow
+    if fault == "consume raised":
+        await one.client.apply(JournalSpec(other))
+        await one.client.append(other, b'{"text":"no","unless":"/none"}\n')
+
+    async def follow_after_a_commit(source, name, *arguments):
+        if name == other:
+            end = (await one.client.append(one.source.name, b'{"text":"busy"}\n')).end
+            await replica.until(lambda: replica.progress()[one.source.name] >= end)
+        await follow(source, name, *arguments)
+
+    monkeypatch.setattr(reading.Input, "_follow", follow_after_a_commit)
+    monkeypatch.setattr(transactions, "FAILURES_UNTIL_STUCK", 3)
+    one.spec = replace(one.spec, sources=(one.source.name, other))
+    replica = one.start()
+    assert await replica.until(lambda: replica.health.stuck, WAIT_S)
+    assert fault in replica.health.error
+    if fault == "absent":
+        await one.client.apply(JournalSpec(other))
+        assert await replica.until(lambda: not replica.health.error, WAIT_S)
+
+
+@pytest.mark.parametrize("dead_letters", [False, True])
+async def test_a_record_of_a_schema_newer_than_the_shard_is_not_a_bad_one(one, dead_letters):
+    def avro(*more):
+        fields = [{"name": "text", "type": "string"}, *more]
+        schema = {"type": "record", "name": "Line", "fields": fields}
+        return make_spec(f"{one.app.name}/avro", schema=schema)
+
+    one.source = avro()
+    await one.client.apply(one.source)
+    options = Options(dead_letters=f"name={one.output.name}" * dead_letters)
+    one.spec = replace(one.spec, sources=(one.source.name,), options=options)
+    await one.publish([{"text": "old"}])
+    await one.counts(replica := one.start())
+    await one.client.apply(avro({"name": "n", "type": "long", "default": 0}))
+    await one.publish([{"text": "new", "n": 1}])
+    assert (await one.counts(replica), await outputs(one)) == ({"old": 1, "new": 1}, [])
+
+
+async def test_a_message_type_that_raises_is_reported_with_the_offset_and_queries_go_on(one):
+    class Checked(Line):
+        def __post_init__(self):
+            assert self.text != "wrong", "not this"
+
+    class Checking(tidings.Consumer[Checked]):
+        consume, counted, counts = WordCount.consume, WordCount.counted, WordCount.counts
+
+    await one.publish([Line("right")])
+    await one.counts(replica := one.start(Checking))
+    offset = await append(one, b'{"text":"wrong"}\n')
+    with pytest.raises(ShardFailedError, match=rf"(?s)offset {offset} of journal.*not this"):
+        await one.counts(replica)
+    assert await ask(replica, "counts") == {"right": 1}
+
+
+async def test_pending_messages_sent_again_across_a_recovery_are_consumed_once(one):
+    primary, upstream = one.start(), Publisher(one.client)
+    await upstream.send(one.source.name, [Line("a"), Line("b")], pending=True)
+    one.written = await upstream.flush()
+    assert await one.counts(primary) == {}
+    pending = b"".join([chunk.content async for chunk in one.client.read(one.source.name)])
+    await append(one, pending)
+    primary = await restart(one, primary)
+    assert await one.counts(primary) == {}
+    await append(one, pending)
+    intents = upstream.ack_intents()
+    for _ in range(2):
+        one.written = await upstream.acknowledge(intents)
+        assert await one.counts(primary) == {"a": 1, "b": 1}
+        primary = await restart(one, primary)
+    await upstream.send(one.source.name, [Line("rolled back")], pending=True)
+    await upstream.roll_back()
+    one.written = {one.source.name: await one.client.head(one.source.name)}
+    assert await one.counts(primary) == {"a": 1, "b": 1}
+
+
+@pytest.mark.parametrize("step", ["open", "commit"])
+async def test_a_store_that_hangs_is_reported_with_its_place(one, monkeypatch, step):
+    owner = rocks.RocksDB if step == "open" else rocks.RocksSession
+    real, opened = getattr(owner, step), threading.Event()
+
+    def hang(*arguments):
+        opened.wait(WAIT_S)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, step, hang)
+    monkeypatch.setattr(consume_thread, "SLOW_CALL_S", 0.05)
+    await one.publish([Line("word")])
+    primary = one.start()
+    assert await primary.until(lambda: "in hang" in primary.health.error, WAIT_S)
+    opened.set()
+    assert await one.counts(primary) == {"word": 1}
+    assert await primary.until(lambda: not primary.health.error, WAIT_S)

@@ -16,9 +16,11 @@ from tests.consumer.test_runtime import FOLLOW, WAIT_S, shard  # noqa: F401
 from tidings.allocator.etcd import Delete
 from tidings.consumer import log_pruning, player, rocks, sqlite
 from tidings.consumer import shard as shards
+from tidings.consumer.hints import Hints
 from tidings.consumer.log_pruning import hinted_bases, prune_log
 from tidings.consumer.playback import Playback, recover
-from tidings.protocol.errors import InvalidError, NotPrimaryError, ShardFailedError
+from tidings.consumer.recorder import Recorder
+from tidings.protocol.errors import DamagedError, InvalidError, NotPrimaryError, ShardFailedError
 from tidings.protocol.fragments import Cut
 
 VALUE_BYTES = 20_000
@@ -165,3 +167,52 @@ async def test_recover_makes_a_database_that_its_own_library_opens(one, consumer
         await recover(one.client, one.spec.log, one.hints, target)
     await overwrite(one, primary, 1)
     assert not primary.health.error
+
+
+async def test_a_recovery_that_fails_only_after_a_long_time_still_counts_as_failed(
+    one, monkeypatch
+):
+    async def damaged(_):
+        raise DamagedError("the last record is bad")
+
+    monkeypatch.setattr(shards, "HEALTHY_AFTER_S", 0.0)
+    monkeypatch.setattr(Playback, "catch_up", damaged)
+    with pytest.raises(ShardFailedError, match="the last record is bad"):
+        await one.start().reach({}, WAIT_S)
+
+
+@pytest.mark.parametrize("consumer", [Overwrite, InSqlite])
+async def test_pruning_between_deaths_at_each_step_of_a_base_loses_nothing(
+    one, consumer, monkeypatch, tmp_path
+):
+    primary, turns = one.start(consumer), 20
+    await overwrite(one, primary, turns)
+    steps = [(Recorder, "begin_base"), (Recorder, "_ship"), (Recorder, "ship_base")]
+    pruned = []
+    for owner, step in [*steps, (Hints, "save")]:
+        real, reached = getattr(owner, step), asyncio.Event()
+
+        async def freeze(*arguments, real=real, reached=reached):
+            await real(*arguments)
+            reached.set()
+            await asyncio.Event().wait()
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, step, freeze)
+            while not reached.is_set():
+                await one.publish([Line("a")])
+                turns += 1
+                while not (reached.is_set() or await primary.reach(one.written, 0.05)):
+                    assert not primary.health.error
+            await one.kill(primary)
+        await one.client.flush(one.spec.log)
+        bases = await hinted_bases(one.client, one.spec.log, one.hints)
+        pruned += await prune_log(one.client, one.spec.log, bases)
+        for hint in await one.hints.load_all():
+            playing = player.Player(one.client, one.spec.log, tmp_path / f"{step}{hint}")
+            with closing(playing.copy):
+                await playing.skip_to(hint)
+                await playing.play(await one.client.head(one.spec.log))
+        primary = one.start(consumer)
+        assert await one.counts(primary) == {"a": turns}
+    assert pruned

@@ -14,14 +14,15 @@ from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_wor
 from tidings.allocator.records import STATUS_BYTES_MAX
 from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
-from tidings.consumer import queries, transactions
+from tidings.consumer import queries, rocks, transactions
+from tidings.consumer import shard as shards
 from tidings.consumer.control import Order
 from tidings.consumer.hints import Hints
 from tidings.consumer.recorder import Recorder
 from tidings.consumer.shape import bounded, shape_of
 from tidings.consumer.shard import ShardRuntime
 from tidings.consumer.sources import log_spec, shard_spec
-from tidings.consumer.specs import AppSpec, Code, Health, Report, Skip
+from tidings.consumer.specs import AppSpec, Code, Health, Options, Report, Skip
 from tidings.consumer.versioned import encode_versioned
 from tidings.protocol.errors import NotPrimaryError, QueryError, ShardFailedError, UnavailableError
 from tidings.protocol.specs import Flags, JournalSpec
@@ -141,7 +142,9 @@ async def test_a_query_sees_committed_state_and_does_not_wait_for_consume(shard)
 
 async def test_a_query_does_not_see_a_commit_that_the_log_lacks(shard, monkeypatch):
     primary = shard.start()
+    await shard.publish([Line("")])
     await shard.counts(primary)
+    before = shard.written
     real, reached, opened = Recorder.commit, asyncio.Event(), asyncio.Event()
 
     async def slow_commit(*arguments):
@@ -153,6 +156,7 @@ async def test_a_query_does_not_see_a_commit_that_the_log_lacks(shard, monkeypat
     await shard.publish([Line("word")])
     await reached.wait()
     assert (await ask(primary, "count", "word"), await ask(primary, "counts")) == (0, {})
+    assert primary.progress() == before
     opened.set()
     assert await shard.counts(primary) == {"word": 1}
 
@@ -268,3 +272,76 @@ def test_any_error_fits_in_a_status(character):
     health = Health("failed", bounded(character * 100_000), True, Skip("j" * 512, 1 << 62, 1 << 62))
     report = Report(health, "d" * 64, "a" * 600, 1 << 22)
     assert len(encode_versioned(report)) <= STATUS_BYTES_MAX
+
+
+async def test_no_message_is_consumed_after_a_commit_fails_at_once(shard, monkeypatch):
+    seen = []
+
+    class Watched(WordCount):
+        def counted(self, txn, counts):
+            seen.append(counts)
+
+    def fail(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(rocks.RocksSession, "commit", fail)
+    monkeypatch.setattr(shards, "back_off_s", lambda _: 3600)
+    await shard.publish([Line("word" + " " * 100_000)] * 30)  # Several batches.
+    shard.spec = replace(shard.spec, options=Options(max_txn_s=0))
+    primary = shard.start(Watched)
+    assert await primary.until(lambda: "disk is full" in primary.health.error, WAIT_S)
+    assert len(seen) == 1
+    assert seen[0]["word"] < 30
+
+
+async def test_queries_do_not_run_on_a_closed_instance_between_retries(shard, monkeypatch):
+    class Closing(WordCount):
+        closed = False
+
+        def before_commit(self, txn):
+            pass
+
+        def on_close(self):
+            self.closed = True
+
+        @tidings.query
+        def is_closed(self, state):
+            return self.closed
+
+    monkeypatch.setattr(transactions, "back_off_s", lambda _: 3600)
+    await shard.publish([Line("word", unless="/absent")])
+    primary = shard.start(Closing)
+    assert await primary.until(lambda: primary.health.error, WAIT_S)
+    assert not await ask(primary, "is_closed")
+
+
+async def test_queries_that_never_return_hold_up_neither_others_nor_a_takeover(shard, monkeypatch):
+    entered, released = threading.Semaphore(0), threading.Event()
+
+    class Hanging(WordCount):
+        @tidings.query
+        def hang(self, state):
+            entered.release()
+            released.wait()
+
+    async def overrun():
+        """Times out once it has begun, however long that takes."""
+        with monkeypatch.context() as patch:
+            patch.setattr(queries, "QUERY_S_MAX", 0.05)
+            while not entered.acquire(blocking=False):
+                with pytest.raises(QueryError, match="did not end within"):
+                    await ask(primary, "hang")
+
+    primary = shard.start(Hanging)
+    await shard.publish([Line("word")])
+    await shard.counts(primary)
+    try:
+        for _ in range(queries.QUERY_THREADS):
+            await overrun()
+        assert await ask(primary, "counts") == {"word": 1}
+        primary.obey(FOLLOW)  # The queries keep the old store open, and so its lock.
+        assert await primary.until(lambda: primary.health.phase == "standby", WAIT_S)
+        primary.obey(LEAD)
+        assert await shard.counts(primary) == {"word": 1}
+    finally:
+        released.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -15,9 +16,10 @@ from tidings.consumer import rocks, sqlite, stateless
 from tidings.consumer.committer import Committer
 from tidings.consumer.control import Order
 from tidings.consumer.recorder import Recorder
+from tidings.consumer.store import Place
 from tidings.protocol.errors import InvalidError, QueryError, ShardFailedError, UnavailableError
 from tidings.testing import Driver
-from tidings.testing.contract import StoreContract
+from tidings.testing.contract import StoreContract, commit
 
 LOGGED = ["rocks", "sqlite", "stateless"]
 KINDS = [*LOGGED, "postgres", "valkey"]
@@ -138,6 +140,15 @@ async def test_a_primary_that_wakes_after_its_successor_commits_nothing(one, kin
     await assert_exact(one, new, consumer, lines)
 
 
+@pytest.mark.parametrize("kind", ["postgres", "valkey"])
+def test_an_earlier_primary_never_gets_its_successors_checkpoint(kind, request, name, tmp_path):
+    """Sent again late, its acknowledgements would roll back the successor's next outputs."""
+    store, place = make_store(kind, request), Place(name, name, tmp_path)
+    with closing(store.open(place)) as paused, closing(store.open(place)) as successor:
+        commit(successor, {})
+        assert paused.checkpoint() is None
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [("rocks", "sqlite"), ("sqlite", "stateless"), ("stateless", "valkey"), ("valkey", "rocks")],
@@ -230,3 +241,42 @@ def test_only_the_shard_commits_to_a_remote_database(in_table, postgres):
         Driver(on(tidings.RemoteSQL(lambda: psycopg.connect(postgres, autocommit=True))))
     with pytest.raises(UnavailableError, match=r"cannot connect.*absent"):
         Driver(on(tidings.RemoteSQL(lambda: psycopg.connect(postgres, dbname="absent"))))
+
+
+@pytest.mark.parametrize("statement", ["COMMIT", "END", "COMMIT AND CHAIN", "ROLLBACK", "SELECT x"])
+def test_no_statement_ends_a_postgres_transaction_unnoticed(in_table, statement):
+    class Ending(in_table[0]):
+        def consume(self, txn, lines):
+            super().consume(txn, lines)
+            with suppress(psycopg.Error):
+                txn.db.execute(statement)
+
+    with Driver(Ending) as driver:
+        with pytest.raises(InvalidError, match="ended or broke the shard's transaction"):
+            driver.consume([Line("lost")])
+        assert driver.query("counts") == {}
+
+
+@pytest.mark.parametrize("kind", ["rocks", "sqlite", "postgres"])
+def test_a_tick_that_writes_through_a_kept_handle_commits(kind, request, name):
+    class Keeping(Relay):
+        store = make_store(kind, request)
+
+        def on_open(self, txn):
+            self.kept = txn.batch if kind == "rocks" else txn.db
+
+        def on_tick(self, txn):
+            if kind == "rocks":
+                self.kept.put(b"n", b"1")
+            else:
+                self.kept.execute(f"CREATE TABLE {name} AS SELECT 1 AS n")
+
+        @tidings.query
+        def n(self, state):
+            if kind == "rocks":
+                return int(state.db.get(b"n"))
+            return state.db.execute(f"SELECT n FROM {name}").fetchone()[0]
+
+    with Driver(Keeping) as driver:
+        driver.tick()
+        assert driver.query("n") == 1
