@@ -58,7 +58,7 @@ class SqliteSession(SqliteView, LoggedSession):
         pragmas = ("journal_mode = WAL", f"journal_size_limit = {WAL_BYTES_PRESSING}")
         super().__init__(connect(path, configure_writer, "query_only = OFF", *pragmas))
         self._path = path
-        # Its own, since the consumer may have left a cursor open on the writer's.
+        # Its own, since the consumer may have left a blob open on the writer's.
         self._tidier = connect(path, None, "query_only = OFF", f"busy_timeout = {READERS_WAIT_MS}")
         self._readers = Readers(lambda: connect(path, configure))
         self._began = self._changes()
@@ -91,7 +91,7 @@ class SqliteSession(SqliteView, LoggedSession):
 
     def rollback(self) -> None:
         if self.db.in_transaction:
-            self.db.run("ROLLBACK")
+            self.db.end("ROLLBACK")
 
     def commit(self, changes: Changes, checkpoint: bytes) -> None:
         db = self.db
@@ -105,7 +105,7 @@ class SqliteSession(SqliteView, LoggedSession):
         db.run_many(f"DELETE FROM {STATE_TABLE} WHERE key = ?", deleted)
         db.run_many(_PUT, (item for item in items if item[1] is not None))
         self._readers.hide()
-        db.run("COMMIT")
+        db.end("COMMIT")
 
     def take_writes(self) -> Iterator[FileWrite]:
         return self._wal.take()

@@ -2,9 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Literal, NoReturn, Self
+from weakref import WeakSet
 
 from ..protocol.errors import InvalidError
 from .store import Item, StateView, paged
@@ -58,9 +60,30 @@ class Connection(sqlite3.Connection):
         )
         return sqlite3.SQLITE_DENY if refused and not self._trusted else sqlite3.SQLITE_OK
 
+    @cached_property
+    def _cursors(self) -> WeakSet[sqlite3.Cursor]:
+        return WeakSet()
+
+    def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
+        self._cursors.add(cursor := super().cursor(factory))
+        return cursor
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        """The standard one does not call `cursor`."""
+        cursor: sqlite3.Cursor = self.cursor()
+        return cursor.execute(sql, parameters)
+
+    def end(self, statement: str) -> None:
+        """End the transaction. A cursor left in mid-read would keep the WAL growing for ever."""
+        for cursor in list(self._cursors):
+            with suppress(sqlite3.ProgrammingError):  # It is closed.
+                cursor.execute("")
+        self.run(statement)
+
     def executescript(self, sql_script: str, /) -> sqlite3.Cursor:
         """The standard one commits first."""
-        cursor, statement = self.cursor(), ""
+        cursor: sqlite3.Cursor = self.cursor()
+        statement = ""
         for piece in sql_script.split(";"):
             if sqlite3.complete_statement(statement := f"{statement}{piece};"):
                 cursor.execute(statement).fetchall()

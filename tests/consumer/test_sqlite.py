@@ -236,3 +236,21 @@ def test_a_temporary_table_made_on_opening_lasts():
     with Driver(Scratch) as driver:
         run(driver, "CREATE TABLE t AS SELECT n FROM scratch")
         assert driver.query("rows") == [7]
+
+
+@pytest.mark.parametrize("through", ["connection", "cursor"])
+def test_a_cursor_that_the_consumer_keeps_does_not_hold_off_bases(tmp_path, monkeypatch, through):
+    monkeypatch.setattr(sqlite, "READERS_WAIT_MS", 0)
+    with closing(tidings.SQLite().open(Place("a", "a", tmp_path))) as session:
+        session.begin()
+        runs = session.db if through == "connection" else session.db.cursor()
+        runs.execute("CREATE TABLE t AS VALUES (1), (2), (3)")
+        kept = runs.execute("SELECT * FROM t")
+        assert kept.fetchone() == (1,)
+        session.commit({}, b"first")
+        session.take_writes()
+        session.reveal()
+        commit(session, {b"\x01a": b"1"})
+        assert session.tidy(for_base=True)
+        session.begin()
+        assert kept.execute("SELECT count(*) FROM t").fetchone() == (3,)
