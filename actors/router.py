@@ -10,7 +10,7 @@ from ..allocator.records import Assignment, Keys, decode_assignment
 from ..client.core import AsyncClient
 from ..consumer.offsets import Offsets, Published, check_timeout, checked_offsets
 from ..consumer.sources import find_sources
-from ..consumer.specs import AppSpec, ShardSpec, decode_report, decode_shard
+from ..consumer.specs import AppSpec, Report, ShardSpec, decode_report, decode_shard
 from ..consumer.status import (
     ShardStatus,
     current_report,
@@ -90,9 +90,12 @@ class Router:
                 if await self._call(app, shard, actor, "tidings_reach", (offsets, REACH_S), {}):
                     return await self._handle(actor)
             except _MovedError:
-                pass
+                report = await self._lasting_report(shard)
+                if report.health.stuck and not report.actor:  # No process is left to say so.
+                    error = report.health.error
+                    raise ShardFailedError(f"shard {shard} has failed: {error}") from None
             except ShardFailedError:
-                if await self._is_to_stay(shard, actor):
+                if (await self._lasting_report(shard)).actor == actor:
                     raise
             await asyncio.sleep(POLL_S)
             app = await self.app_of(shard)
@@ -144,13 +147,13 @@ class Router:
                 f"{await self._trouble(name)}. Allow longer, or see `tidings shards list --lag`"
             ) from None
 
-    async def _is_to_stay(self, shard: str, actor: str) -> bool:
-        """Whether that process leads, and no upgrade or edit is about to replace it."""
+    async def _lasting_report(self, shard: str) -> Report:
+        """The primary's, or an empty one if an upgrade or edit is about to replace its process."""
         app = await self.app_of(shard)
         spec, assignment = await self.spec_of(app, shard), await self._primary_of(app, shard)
         if assignment is None or is_rolling(app, [spec]):
-            return False
-        return current_report(spec, assignment).actor == actor
+            return Report()
+        return current_report(spec, assignment)
 
     async def _require_source(self, app: AppSpec, offsets: Offsets) -> None:
         selectors = (app.sources, *app.join)

@@ -1,8 +1,7 @@
 """`tidings shards`: see how shards are doing, edit and repair them, and query them."""
 
-import contextlib
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import typer
@@ -10,7 +9,7 @@ import typer
 from ..protocol.errors import InvalidError
 from . import shards_recovery
 from .common import Address
-from .shards_common import Selector, ShardId, operating
+from .shards_common import Selector, ShardId, operating, parse_argument
 
 app = typer.Typer(
     no_args_is_help=True, help="List, edit, repair and query the shards of applications."
@@ -124,14 +123,11 @@ def query(
     address: Address = None,
 ) -> None:
     """Wait until the shard has read all that its journal holds now, then print a query's answer."""
-    from ..cluster.apps import Apps
     from ..cluster.entry import connect
 
-    with (
-        connect(address) as cluster,
-        contextlib.closing(Apps(cluster.info, cluster.client, cluster.attach_ray)) as apps,
-    ):
-        answer = apps.query_fresh(shard, method, *map(_parse, arguments or ()), timeout_s=timeout)
+    with connect(address) as cluster:
+        parsed = map(parse_argument, arguments or ())
+        answer = cluster._apps().query_fresh(shard, method, *parsed, timeout_s=timeout)
     try:
         encoded = msgspec.json.format(msgspec.json.encode(answer), indent=0)
     except (TypeError, ValueError) as error:
@@ -141,10 +137,3 @@ def query(
 
 app.command()(shards_recovery.prune)
 app.command()(shards_recovery.recover)
-
-
-def _parse(argument: str) -> Any:
-    try:
-        return msgspec.json.decode(argument)
-    except (ValueError, RecursionError):
-        return argument

@@ -1,24 +1,22 @@
 """Submitting applications, and reaching their shards. Every call blocks, and is thread-safe."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from msgspec.structs import replace
 
 from ..actors.router import Router
-from ..client.blocking import Client
 from ..consumer.api import Consumer
 from ..consumer.bundles import upload
 from ..consumer.offsets import TIMEOUT_S, Offsets, check_timeout
 from ..consumer.packing import pack
 from ..consumer.requirements import Requirements
 from ..consumer.specs import APPS_PREFIX, AppSpec, Code, Options, decode_app, validate_app
-from ..consumer.status import ShardStatus, list_processes, read_app, read_apps
+from ..consumer.status import read_app
 from ..protocol.errors import ConflictError
 from ..protocol.labels import Selector
-from ..protocol.routes import ClusterInfo
-from .apps_app import AsyncApp, check_query
+from .apps_app import check_query
 from .apps_blocking import App
 from .apps_changes import await_release, change_app, is_being_removed, new_id, resubmitted
 from .apps_checks import (
@@ -33,7 +31,10 @@ from .apps_start import Start, whole_through
 from .apps_trial import try_bundle
 from .etcd_access import open_etcd
 
-__all__ = ["App", "Apps", "AsyncApp", "ShardStatus"]
+if TYPE_CHECKING:
+    from .handle import Cluster
+
+__all__ = ["App", "Apps"]
 
 UPGRADE_S: Final = 1800.0
 
@@ -41,11 +42,15 @@ _DEFAULTS: Final = Options()
 
 
 class Apps:
-    def __init__(self, info: ClusterInfo, client: Client, attach_ray: Callable[[], str]) -> None:
-        self._store, self._client, self._attach_ray = info.store, client, attach_ray
-        self._etcd = open_etcd(info)
-        self._router = Router(self._etcd, client.core)
-        self._generation = ""
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster, self._store, self._client = cluster, cluster.store, cluster.client
+        self._etcd = open_etcd(cluster.info)
+        self.router = Router(self._etcd, cluster.client.core)
+        self._ray_job = ("", "")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that an App can be passed to a Ray task or actor, as its cluster can."""
+        return self._cluster._apps, ()
 
     def submit(
         self,
@@ -73,10 +78,8 @@ class Apps:
         validate_app(name, hot_standbys)
         check_timeout(timeout_s)
         sources, join = selector_text("sources", sources), join_texts(join)
-        options, begin = (
-            make_options(params, min_txn_s, max_txn_s, dead_letters),
-            Start.parse(start),
-        )
+        options = make_options(params, min_txn_s, max_txn_s, dead_letters)
+        begin = Start.parse(start)
         bundle = pack(consumer, requirements)
         run, etcd, client = self._client.run, self._etcd, self._client.core
         inputs = run(check_inputs(client, sources, join, options.dead_letters))
@@ -99,58 +102,56 @@ class Apps:
         async def store() -> None:
             app = await change_app(etcd, client, name, change)
             if app and stored and wait:
-                async with self._router.deadline(name, timeout_s):
+                async with self.router.deadline(name, timeout_s):
                     await await_release(etcd, client, app)
 
         run(store())
-        return App(name, self._router, self._attach)
-
-    def names(self) -> list[str]:
-        return [app.name for app in self._client.run(read_apps(self._etcd))]
+        return App(name, self)
 
     def app(self, name: str) -> App:
         if not self._client.run(is_being_removed(self._etcd, name)):  # So that it can be finished.
             self._client.run(read_app(self._etcd, name))
-        return App(name, self._router, self._attach)
+        return App(name, self)
 
     def shard(
         self, id: str, read_through: Offsets | None = None, *, timeout_s: float = TIMEOUT_S
     ) -> Any:
         """The Ray handle of the shard's primary, once that has committed those offsets."""
-        app = self._client.run(self._router.app_of(id))
-        self._attach()
+        app = self._client.run(self.router.app_of(id))
+        self.attach()
 
         async def find() -> Any:
-            async with self._router.deadline(app.name, timeout_s):
-                return await self._router.primary(app, id, read_through)
+            async with self.router.deadline(app.name, timeout_s):
+                return await self.router.primary(app, id, read_through)
 
         return self._client.run(find())
 
     def query_fresh(self, id: str, method: str, *args: Any, timeout_s: float = TIMEOUT_S) -> Any:
         """Call a query once the shard, unless paused, has committed all that its sources hold."""
-        app = self._client.run(self._router.app_of(id))
+        app = self._client.run(self.router.app_of(id))
         check_query(app, method)
-        self._attach()
+        self.attach()
 
         async def call() -> Any:
             client, heads = self._client.core, {}
-            async with self._router.deadline(app.name, timeout_s):
-                spec = await self._router.spec_of(app, id)
+            async with self.router.deadline(app.name, timeout_s):
+                spec = await self.router.spec_of(app, id)
                 for name in () if spec.paused else spec.sources:
                     source = (await client.journal(name)).spec
                     heads[name] = await whole_through(client, source, await client.head(name))
-                return await self._router.call(app, id, method, args, read_through=heads)
+                return await self.router.call(app, id, method, args, read_through=heads)
 
         return self._client.run(call())
 
-    def processes(self) -> list[dict[str, Any]]:
-        return self._client.run(list_processes(self._etcd))
-
     def close(self) -> None:
-        self._router.forget_handles()
+        self.router.forget_handles()
         self._client.run(self._etcd.close())
 
-    def _attach(self) -> None:
-        if (generation := self._attach_ray()) != self._generation:
-            self._generation = generation
-            self._router.forget_handles()
+    def attach(self) -> None:
+        """Handles work only in the Ray job that got them, which `ray.shutdown()` ends."""
+        import ray
+
+        job = self._cluster.attach_ray(), ray.get_runtime_context().get_job_id()
+        if job != self._ray_job:
+            self.router.forget_handles()
+            self._ray_job = job

@@ -4,7 +4,7 @@ import asyncio
 import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..actors.router import POLL_S, Router
 from ..consumer.offsets import TIMEOUT_S, Offsets, Published
@@ -17,15 +17,22 @@ from ..runtime.loop import shared_loop
 from . import apps_changes
 from .apps_start import Start
 
+if TYPE_CHECKING:
+    from .apps import Apps
+
 T = TypeVar("T")
 
 
 class AsyncApp:
     """Its calls may be awaited on any loop. Those that reach a shard follow fail-over."""
 
-    def __init__(self, name: str, router: Router, attach: Callable[[], None]) -> None:
+    def __init__(self, name: str, apps: "Apps") -> None:
         self.name = name
-        self._router, self._attach = router, attach
+        self._apps = apps
+
+    @property
+    def _router(self) -> Router:
+        return self._apps.router
 
     async def shards(self) -> list[str]:
         """The shards' ids, in the order of their journals' names."""
@@ -45,26 +52,28 @@ class AsyncApp:
 
         Returns the offsets of all that they have published, for the next stage's `read_through`.
         """
-        await asyncio.to_thread(self._attach)
 
         async def wait(app: AppSpec) -> Published:
             published = Published()
-            for each in (
-                await self._ask_all(app, "tidings_published", (), {}, read_through)
-            ).values():
+            answers = await self._ask_all(app, "tidings_published", (), {}, read_through)
+            for each in answers.values():
                 published |= {name: max(at, published.get(name, 0)) for name, at in each.items()}
             while not await self._standbys_ready():  # noqa: ASYNC110
                 await asyncio.sleep(POLL_S)
             return published
 
-        return await self._run(wait, timeout_s)
+        return await self._run_attached(wait, timeout_s)
 
     async def progress(self, *, timeout_s: float = TIMEOUT_S) -> dict[str, int]:
         """The committed offset in each source journal. Of one that shards share, the lowest."""
-        least: dict[str, int] = {}
-        for each in (await self._call_all("tidings_progress", (), {}, None, timeout_s)).values():
-            least |= {name: min(at, least.get(name, at)) for name, at in each.items()}
-        return least
+
+        async def progress(app: AppSpec) -> dict[str, int]:
+            least: dict[str, int] = {}
+            for each in (await self._ask_all(app, "tidings_progress", (), {}, None)).values():
+                least |= {name: min(at, least.get(name, at)) for name, at in each.items()}
+            return least
+
+        return await self._run_attached(progress, timeout_s)
 
     async def query(
         self,
@@ -77,14 +86,13 @@ class AsyncApp:
         **kwargs: Any,
     ) -> Any:
         """Call a query on the shard that reads what is published with `key`."""
-        await asyncio.to_thread(self._attach)
 
         async def query(app: AppSpec) -> Any:
             check_query(app, method)
             shard = await self._shard_for(app, key)
             return await self._router.call(app, shard, method, args, kwargs, read_through)
 
-        return await self._run(query, timeout_s)
+        return await self._run_attached(query, timeout_s)
 
     async def query_all(
         self,
@@ -96,7 +104,12 @@ class AsyncApp:
         **kwargs: Any,
     ) -> dict[str, Any]:
         """Call a query on every shard, and return the answers by shard id."""
-        return await self._call_all(method, args, kwargs, read_through, timeout_s)
+
+        async def query_all(app: AppSpec) -> dict[str, Any]:
+            check_query(app, method)
+            return await self._ask_all(app, method, args, kwargs, read_through)
+
+        return await self._run_attached(query_all, timeout_s)
 
     async def pause(self, *, timeout_s: float = TIMEOUT_S) -> None:
         """Returns once no shard takes input or ticks. Queries go on."""
@@ -114,7 +127,7 @@ class AsyncApp:
         await self._change(apps_changes.reset, begin, timeout_s=timeout_s)
 
     async def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
-        """Stop the application and delete its state. Call it again if it was interrupted."""
+        """Stop it and delete its state, except in a remote store. If interrupted, call again."""
         await self._change(apps_changes.remove, timeout_s=timeout_s)
 
     async def _change(
@@ -130,23 +143,6 @@ class AsyncApp:
             raise NotFoundError(f"{app.name} has no shard: no journal matches {app.sources!r}")
         return ids[partition_of(key, ids)]
 
-    async def _call_all(
-        self,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        read_through: Offsets | None,
-        timeout_s: float,
-    ) -> dict[str, Any]:
-        await asyncio.to_thread(self._attach)
-
-        async def call_all(app: AppSpec) -> dict[str, Any]:
-            if method != "tidings_progress":
-                check_query(app, method)
-            return await self._ask_all(app, method, args, kwargs, read_through)
-
-        return await self._run(call_all, timeout_s)
-
     async def _ask_all(
         self,
         app: AppSpec,
@@ -158,6 +154,12 @@ class AsyncApp:
         ids = await self._router.shard_ids(app)
         calls = (self._router.call(app, id, method, args, kwargs, read_through) for id in ids)
         return dict(zip(ids, await _gather(calls), strict=True))
+
+    async def _run_attached(
+        self, work: Callable[[AppSpec], Coroutine[Any, Any, T]], timeout_s: float
+    ) -> T:
+        await asyncio.to_thread(self._apps.attach)
+        return await self._run(work, timeout_s)
 
     async def _run(
         self, work: Callable[[AppSpec], Coroutine[Any, Any, T]], timeout_s: float = TIMEOUT_S
@@ -195,7 +197,10 @@ class AsyncApp:
 
 
 def warn_of_reset(name: str) -> None:
-    message = f"{name} will publish again what it published for the input that it reads again"
+    message = (
+        f"{name} will publish again what it published for the input that it reads again, and "
+        "write it again to any remote database, in which nothing is deleted"
+    )
     warnings.warn(message, stacklevel=3)
 
 

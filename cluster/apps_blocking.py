@@ -1,10 +1,8 @@
 """A submitted application, for callers that have no event loop."""
 
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..actors.router import Router
 from ..consumer.offsets import TIMEOUT_S, Offsets
 from ..consumer.status import ShardStatus
 from ..runtime.loop import shared_loop
@@ -12,14 +10,17 @@ from .apps_app import AsyncApp, warn_of_reset
 from .apps_changes import reset
 from .apps_start import Start
 
+if TYPE_CHECKING:
+    from .apps import Apps
+
 
 class App:
-    """The blocking form of AsyncApp, which is its `aio`."""
+    """The blocking form of AsyncApp, which is its `aio`. It may be passed to a Ray task."""
 
-    def __init__(self, name: str, router: Router, attach: Callable[[], None]) -> None:
+    def __init__(self, name: str, apps: "Apps") -> None:
         self.name = name
-        self.aio = AsyncApp(name, router, attach)
-        self._attach = attach
+        self.aio = AsyncApp(name, apps)
+        self._apps = apps
 
     def __repr__(self) -> str:
         return f"<App {self.name}>"
@@ -42,22 +43,22 @@ class App:
 
         Returns the offsets of all that they have published, for the next stage's `read_through`.
         """
-        self._attach()  # Ray wants its first call on the main thread.
+        self._apps.attach()  # Ray wants its first call on the main thread.
         return shared_loop().run(self.aio.wait(read_through, timeout_s=timeout_s))
 
     def progress(self, *, timeout_s: float = TIMEOUT_S) -> dict[str, int]:
         """The committed offset in each source journal."""
-        self._attach()
+        self._apps.attach()
         return shared_loop().run(self.aio.progress(timeout_s=timeout_s))
 
     def query(self, key: object, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a query on the shard for `key`. Also takes `read_through` and `timeout_s`."""
-        self._attach()
+        self._apps.attach()
         return shared_loop().run(self.aio.query(key, method, *args, **kwargs))
 
     def query_all(self, method: str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Call a query on every shard. Also takes `read_through` and `timeout_s`."""
-        self._attach()
+        self._apps.attach()
         return shared_loop().run(self.aio.query_all(method, *args, **kwargs))
 
     def pause(self, *, timeout_s: float = TIMEOUT_S) -> None:
@@ -74,5 +75,5 @@ class App:
         shared_loop().run(self.aio._change(reset, begin, timeout_s=timeout_s))
 
     def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
-        """Stop the application and delete its state. Call it again if it was interrupted."""
+        """Stop it and delete its state, except in a remote store. If interrupted, call again."""
         shared_loop().run(self.aio.remove(timeout_s=timeout_s))

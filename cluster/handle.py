@@ -220,7 +220,7 @@ class Cluster:
 
         with self._lock:
             if self._made_apps is None:
-                self._made_apps = Apps(self.info, self.client, self.attach_ray)
+                self._made_apps = Apps(self)
             return self._made_apps
 
     async def _order(self, order: str, **arguments: object) -> Any:

@@ -15,7 +15,7 @@ from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
 from . import processes
 from .etcd_access import open_etcd
 from .folder import NODE_KEY, Folder, Layout, Run, decode
-from .ray_attach import attach, head_answers
+from .ray_attach import head_answers
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ async def gather_status(client: Client, folder: Folder | None) -> Status:
         if info.brokers
         else asyncio.sleep(0),
         asyncio.sleep(0, run) if run else attempt(read_run(info), "etcd could not be asked"),
-        attempt(asyncio.to_thread(_consumer_rows, info, client), "consumers could not be listed"),
+        attempt(_consumer_rows(info), "consumers could not be listed"),
     )
     run, journals = found, listing.journals if listing else ()
     brokers = sorted(info.brokers, key=lambda broker: (broker.zone, broker.name))
@@ -177,11 +177,11 @@ def _broker_rows(brokers: Sequence[BrokerInfo]) -> list[ProcessRow]:
     ]
 
 
-def _consumer_rows(info: ClusterInfo, client: Client) -> list[ProcessRow]:
-    from .apps import Apps
+async def _consumer_rows(info: ClusterInfo) -> list[ProcessRow]:
+    from ..consumer.status import list_processes
 
-    with contextlib.closing(Apps(info, client, lambda: attach(info.ray))) as apps:
-        return apps.processes()
+    async with open_etcd(info) as etcd:
+        return await list_processes(etcd)
 
 
 def _broker_status(broker: BrokerInfo, journals: Sequence[Journal]) -> BrokerStatus:

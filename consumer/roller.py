@@ -57,8 +57,10 @@ class Roller:
                     log.warning("the upgrade of %s must wait: %s", self._id, error)
                     self._seen = None
                     await asyncio.sleep(RECHECK_S)
+                # Python 3.11's wait_for would swallow a cancellation that comes with a change.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), RECHECK_S)
+                    async with asyncio.timeout(RECHECK_S):
+                        await changed.wait()
 
     async def step(self) -> None:
         placement, leader = self._placement, self._placement.leader()

@@ -56,7 +56,7 @@ class ShardStatus(msgspec.Struct, frozen=True):
 
 class AppSummary(NamedTuple):
     name: str
-    state: str  # running, starting, paused, failed, upgrading, reverting or removing.
+    state: str  # running, starting, paused, retrying, failed, upgrading, reverting or removing.
     shards: int
     shards_up: int
     consumer: str
@@ -143,11 +143,11 @@ async def summarize_apps(etcd: Etcd) -> list[AppSummary]:
 
 def _summary(app: AppSpec, placement: Placement[ShardSpec]) -> AppSummary:
     states = [shard.state for shard in shard_statuses(app, placement)]
-    up = states.count("primary") + states.count("retrying")
+    up = states.count("primary")
     if is_rolling(app, (item.value for item in placement.items.values())):
         state = "upgrading" if app.good else "reverting"
-    elif "failed" in states:
-        state = "failed"
+    elif "failed" in states or "retrying" in states:
+        state = "failed" if "failed" in states else "retrying"
     else:
         state = "paused" if app.paused else "running" if up == len(states) else "starting"
     refusal = f"shard {app.refusal.shard}: {app.refusal.error}" if app.refusal else ""

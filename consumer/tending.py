@@ -36,7 +36,16 @@ RETRY_S: Final = 0.5
 DEATHS_FORGOTTEN_S: Final = 60.0
 DEATHS_UNTIL_PAUSE: Final = 3
 DEATH_PAUSE_S: Final = 2.0
+# Deaths in a row on this node, before it opens, after which those who wait on a shard are told.
+FALSE_STARTS_MAX: Final = 3
+FALSE_STARTS_ON_TRIAL_MAX: Final = 2
+BLOCKED_S: Final = 60.0  # A busy process that is unheard for this long gets an error.
 BUSY_SHARE_MIN: Final = 0.05  # Of one core, for a process without heartbeats to count as alive.
+
+_BLOCKED: Final = (
+    f"one call has run for over {BLOCKED_S:g} s and holds the GIL, so queries wait too: look for "
+    "a runaway regular expression or extension. `tidings shards unassign` ends the process"
+)
 
 _Connection = tuple[psutil.Process, asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -60,7 +69,7 @@ class Tender:
         self._expected: dict[str, asyncio.Future[_Connection]] = {}  # By secret.
         self._writers: dict[str, tuple[Assignment, asyncio.StreamWriter]] = {}  # By shard.
         self._deaths: list[tuple[float, str]] = []
-        self._false_starts: dict[str, str] = {}  # By shard, the launch that last died unopened.
+        self._false_starts: dict[str, tuple[str, int]] = {}  # By shard: a launch, and how many.
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -115,14 +124,15 @@ class Tender:
         """Code that crashes as it starts can say nothing, so it is said for it."""
         self._deaths.append((time.monotonic(), spec.id))
         now = self._placement.held_by(assignment.member).get(spec.id)
-        earlier = self._false_starts.pop(spec.id, None)
+        launch_id, count = self._false_starts.pop(spec.id, ("", 0))
         if last.opened or (last.phase == "standby" and not (now and now.primary)):
             return
-        self._false_starts[spec.id] = spec.launch_id
-        if earlier == spec.launch_id and self._is_on_trial(spec):
+        count = count + 1 if launch_id == spec.launch_id else 1
+        self._false_starts[spec.id] = spec.launch_id, count
+        if count >= (FALSE_STARTS_ON_TRIAL_MAX if self._is_on_trial(spec) else FALSE_STARTS_MAX):
             cause = (
-                f"its process has died twice on {assignment.member} as it started: look for a "
-                "crash in the consumer's imports, __init__ or on_open, or a lack of memory"
+                f"its process has died {count} times on {assignment.member} as it started: look "
+                "for a crash in the consumer's imports, __init__ or on_open, or a lack of memory"
             )
             await self._report(spec, assignment, Report(Health("failed", cause, stuck=True)))
             await asyncio.sleep(DEATH_PAUSE_S)
@@ -180,6 +190,8 @@ class Tender:
         async def relay() -> None:
             while True:
                 news.clear()
+                if health.opened:
+                    self._false_starts.pop(spec.id, None)
                 status = Report(health, spec.code.digest, launch.actor, process.pid)
                 await self._report(spec, assignment, status)
                 # The fault may be this node's own, such as a full disk, if a standby is well.
@@ -194,20 +206,23 @@ class Tender:
                 await news.wait()
 
         async def order() -> None:
+            nonlocal health
             # Beats are counted rather than timed, so that a pause of our own blames no one.
-            missed, last, spent_s = 0, heard, 0.0
+            missed, last, spent_s, beat_s = 0, heard, 0.0, lease_s / BEATS_PER_LEASE
             while True:
                 self.send_order(spec.id)
-                await asyncio.sleep(lease_s / BEATS_PER_LEASE)
+                await asyncio.sleep(beat_s)
                 missed, last = missed + 1 if heard == last else 0, heard
-                if missed == 1:
+                if missed % BEATS_PER_LEASE == 1:
                     spent_s = _cpu_s(process)
-                elif missed >= BEATS_PER_LEASE:
-                    # One long call that holds the GIL stops the heartbeats, but not the CPU.
-                    if _cpu_s(process) - spent_s < BUSY_SHARE_MIN * lease_s:
-                        log.warning("shard %s: process %d is silent", spec.id, process.pid)
-                        return
-                    missed = 0
+                # One long call that holds the GIL stops the heartbeats, but not the CPU.
+                lease_missed = missed and missed % BEATS_PER_LEASE == 0
+                if lease_missed and _cpu_s(process) - spent_s < BUSY_SHARE_MIN * lease_s:
+                    log.warning("shard %s: process %d is silent", spec.id, process.pid)
+                    return
+                if missed * beat_s >= BLOCKED_S and health.error != _BLOCKED:
+                    health = replace(health, error=_BLOCKED)  # Its next heartbeat clears this.
+                    news.set()
 
         self._writers[spec.id] = assignment, writer
         duties = [asyncio.create_task(duty()) for duty in (listen, relay, order)]

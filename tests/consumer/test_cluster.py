@@ -161,6 +161,9 @@ def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name)
 
     assert ray.get(ask.remote(cluster.shard(f"{name}/{name}/part-002"))) == 1
 
+    ray.shutdown()  # As also happens when this process turns to another cluster and back.
+    assert app.query_all("count", "late") == answers
+
     pids = [row["pid"] for row in cluster.processes() if row["id"].startswith(f"{name}/")]
     app.remove()
     until(lambda: all(map(is_gone, pids)))

@@ -86,7 +86,7 @@ def test_a_fix_mends_a_failed_application_and_a_crash_on_opening_is_undone(
     cluster.submit(First, name=name, sources=source)
     assert app.query("any key", "count", "be", read_through=written) == 1
 
-    with pytest.raises(ShardFailedError, match="has died twice"):
+    with pytest.raises(ShardFailedError, match="has died 2 times"):
         cluster.submit(Second, name=name, sources=source, params={"crash": True})
     assert app.query("any key", "label") == "first"
     listed = tidings_cli("apps", "list")
@@ -120,7 +120,7 @@ def test_pause_resume_reset_and_remove(cluster, name, tidings_cli, monkeypatch):
     assert (refused.returncode, "outputs repeat" in refused.stderr) == (1, True)
     assert old_files
     assert log_files(cluster, name) == old_files
-    with pytest.warns(UserWarning, match="will publish again"):
+    with pytest.warns(UserWarning, match="will publish again.*remote database"):
         app.reset(between)
     assert not set(old_files) & set(log_files(cluster, name))
     assert app.query("any key", "counts", read_through=written) == {"one": 1, "two": 1}
@@ -198,12 +198,13 @@ def test_a_write_is_read_through_two_stages_from_anywhere(cluster, name):
             return answer, inner.app(f"{name}-next").query("be", "total", "be")
 
     class Asker:
-        async def ask(self, inner):
-            return await (await inner.aio.shard(id)).total.remote("be")
+        async def ask(self, inner, app):
+            answer = await (await inner.aio.shard(id)).total.remote("be")
+            return answer, await app.aio.query("be", "total", "be")
 
     assert ray.get(ray.remote(num_cpus=0)(ask).remote(cluster.address), timeout=90) == (5, 5)
     asker = ray.remote(num_cpus=0)(Asker).remote()
-    assert ray.get(asker.ask.remote(cluster), timeout=90) == 5
+    assert ray.get(asker.ask.remote(cluster, second), timeout=90) == (5, 5)
     script = (
         f"import ray, tidings; print(ray.get(tidings.connect().shard({id!r}).total.remote('be')))"
     )
