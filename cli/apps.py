@@ -86,7 +86,10 @@ def reset(
 
     apps_start.Start.parse(start)
     with _found(name, address) as application:
-        warn(f"{name} loses its state, and its outputs repeat for all that it reads again")
+        warn(
+            f"{name} loses its state, and its outputs repeat for all that it reads again. So do "
+            "its writes to any remote database, in which nothing is deleted"
+        )
         _confirm(f"Reset {name}?", yes)
         with warnings.catch_warnings(action="ignore"):
             application.reset(start, timeout_s=timeout)
@@ -95,11 +98,11 @@ def reset(
 
 @app.command()
 def remove(name: Name, yes: Yes = False, timeout: Timeout = 120, address: Address = None) -> None:
-    """Stop an application, and delete its state from the store."""
+    """Stop an application, and delete its state. Rows in a remote database stay."""
     with _found(name, address) as application:
         _confirm(f"Remove {name}, and delete its state for good?", yes)
         application.remove(timeout_s=timeout)
-    tell(f"{name} is removed.")
+    tell(f"{name} is removed. What it has published, or written to a remote database, stays.")
 
 
 @contextlib.contextmanager

@@ -15,16 +15,10 @@ from ..allocator.placement import Placement
 from ..client.core import AsyncClient
 from ..consumer.removal import clear_removed
 from ..consumer.sources import find_sources, match_shards
-from ..consumer.specs import (
-    APPS_PREFIX,
-    REMOVED_PREFIX,
-    AppSpec,
-    ShardSpec,
-    decode_app,
-)
+from ..consumer.specs import APPS_PREFIX, REMOVED_PREFIX, AppSpec, ShardSpec, decode_app
 from ..consumer.status import current_report, is_rolling, read_app, read_placement, read_removed
 from ..consumer.versioned import encode_versioned
-from ..protocol.errors import ConflictError, NotFoundError, ShardFailedError
+from ..protocol.errors import ConflictError, InvalidError, NotFoundError, ShardFailedError
 from .apps_start import Start
 
 POLL_S: Final = 0.1
@@ -113,6 +107,13 @@ def _has_obeyed(placement: Placement[ShardSpec], spec: ShardSpec) -> bool:
 async def reset(etcd: Etcd, client: AsyncClient, name: str, start: Start) -> None:
     app = (await read_app(etcd, name)).undone()
     inputs = [s for each in (app.sources, *app.join) for s in await find_sources(client, each)]
+    if start.place == "beginning":  # Or the state would go, and the shard then stop at the gap.
+        for journal, offset in (await Start("earliest").offsets(client, inputs)).items():
+            if offset:
+                raise InvalidError(
+                    f"journal {journal} has nothing before offset {offset}, so the state of {name} "
+                    "cannot be rebuilt, and was kept. To do without that input, start at `earliest`"
+                )
     offsets = await start.offsets(client, inputs)
 
     def afresh(now: AppSpec | None) -> AppSpec:

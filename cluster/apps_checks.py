@@ -125,6 +125,11 @@ async def check_keys_stay(
     remedy = "Submit under a new name, or with force if its state does not depend on that"
     names = [spec.name for spec in await find_sources(client, sources)]
     had = {spec.name for spec in await find_sources(client, app.undone().sources)}
+    if had and not names:
+        raise InvalidError(
+            f"sources {sources!r} matches no journal, so every shard of {app.name} would stop: "
+            "correct it, or submit with force"
+        )
     if had.intersection(names) and had != set(names):
         raise InvalidError(
             f"sources would {'add' if (odd := min(had ^ set(names))) in names else 'drop'} {odd}, "

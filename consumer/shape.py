@@ -15,6 +15,7 @@ from .state import Values
 
 ERROR_CHARS_MAX: Final = 3500  # So that a status fits in its assignment.
 RESERVED_PREFIXES: Final = ("_", "tidings_")  # Of the Shard actor's own methods.
+RESERVED_KEYWORDS: Final = frozenset({"read_through", "timeout_s"})
 
 _METHODS: Final = {
     "consume": "self, txn, messages",
@@ -64,6 +65,11 @@ def shape_of(consumer: object) -> Shape:
         takes_state = inspect.isfunction(method) and _accepts(method, 2, or_more=True)
         if not takes_state or inspect.iscoroutinefunction(method):
             raise InvalidError(f"query {name}.{key} must be a plain `def {key}(self, state, ...)`")
+        if taken := RESERVED_KEYWORDS.intersection(inspect.signature(method).parameters):
+            raise InvalidError(
+                f"query {name}.{key} has a parameter {min(taken)}, which the caller's keyword "
+                "would never reach, since every query takes it: rename that parameter"
+            )
 
     message_type = _message_type(consumer)
     if isinstance(message_type, TypeVar):

@@ -192,6 +192,10 @@ def consume(self, txn, messages):
         ({"consume": lambda self, message: None}, r"def consume\(self, txn, messages\)"),
         ({"consume": consume, "size": tidings.query(lambda self: 0)}, r"size\(self, state"),
         ({"consume": consume, "_size": tidings.query(lambda self, state: 0)}, "rename it"),
+        (
+            {"consume": consume, "idle": tidings.query(lambda self, state, timeout_s=5: 0)},
+            "has a parameter timeout_s",
+        ),
         ({"consume": consume, "state_type": list[int] | set[int]}, "state_type cannot be stored"),
     ],
 )

@@ -100,6 +100,8 @@ async def test_selectors_that_part_keys_from_their_state_are_refused(plan):
     await check(sources="name=more/a")
     with pytest.raises(InvalidError, match="would read y/1 in place of x/1"):
         await check("name:prefix=y/")
+    with pytest.raises(InvalidError, match="matches no journal, so every shard"):
+        await check(sources="name=typo")
     with pytest.raises(InvalidError, match="would drop in/b"):
         await check(sources="name=in/a")
     with pytest.raises(InvalidError, match="would add more/a"):

@@ -4,7 +4,13 @@ import time
 
 import pytest
 
+from tests.cluster.helpers import wait_for
+from tidings.allocator.etcd import Etcd
+from tidings.cluster.apps_changes import change_app, reset
 from tidings.cluster.apps_start import Start
+from tidings.consumer.sources import shard_spec
+from tidings.consumer.specs import AppSpec, Code
+from tidings.consumer.status import read_app
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.fragments import Cut
 
@@ -49,3 +55,30 @@ def test_a_time_that_pruning_may_have_passed_is_refused(cluster, name):
     assert offset_in(cluster, name, after) == cut
     with pytest.raises(InvalidError, match="may be gone"):
         offset_in(cluster, name, between)
+
+
+def test_a_reset_keeps_the_state_if_the_input_to_rebuild_it_is_gone(
+    tidings_broker, tidings_etcd, name
+):
+    selector, client = tidings_broker.create(name), tidings_broker.client
+    cut = tidings_broker.publish(selector, [{"n": 1}])[name]
+    tidings_broker.flush(selector)
+    tidings_broker.publish(selector, [{"n": 2}])
+    tidings_broker.flush(selector)
+    client.run(client.core.prune(name, Cut(end=cut)))
+    wait_for(lambda: offset_in(tidings_broker, name, Start("earliest")))
+    app = AppSpec(name, name, selector, 0, Code("", "digest", "", ()))
+
+    async def check():
+        async with Etcd((tidings_etcd,)) as etcd:
+            await change_app(etcd, client.core, name, lambda _: app)
+            with pytest.raises(InvalidError, match=f"nothing before offset {cut}.*earliest"):
+                await reset(etcd, client.core, name, Start("beginning"))
+            assert await read_app(etcd, name) == app
+            await reset(etcd, client.core, name, Start("earliest"))
+            return await read_app(etcd, name)
+
+    afresh = client.run(check())
+    assert afresh.min_offsets == {name: cut}
+    # The log's name is also what a remote store knows the shard's checkpoint by.
+    assert shard_spec(afresh, name).log != shard_spec(app, name).log
