@@ -27,7 +27,7 @@ def prune(
             files = client.run(prune_log(client.core, log, bases, dry_run=dry_run))
             size = sum(file.end - file.begin for file in files)
             verb = "would prune" if dry_run else "pruned"
-            tell(f"{shard.id}: {verb} {len(files)} files, of {size:,} bytes")
+            print(f"{shard.id}: {verb} {len(files)} files, of {size:,} bytes")
 
 
 def recover(

@@ -1,12 +1,19 @@
 """`tidings submit`: start or upgrade an application."""
 
-from typing import Annotated, Any
+import time
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
-import msgspec
 import typer
 
+from ..protocol.errors import UnavailableError
 from .common import Address
 from .journals_common import tell, warn
+from .shards_common import parse_argument
+
+if TYPE_CHECKING:
+    from ..cluster.apps import App
+
+QUIET_S: Final = 30.0
 
 Start = Annotated[
     str,
@@ -78,8 +85,23 @@ def submit(
         if not (count := len(app.shards())):
             warn(f"no journal matches {sources!r} yet")
         elif wait:
-            app.wait(timeout_s=timeout)
+            await_shards(app, timeout)
     tell(f"{name} has {count} shard{'s' * (count != 1)}.")
+
+
+def await_shards(app: "App", timeout_s: float) -> None:
+    """Shows errors that might pass, such as a database out of reach, and waits on."""
+    deadline, shown = time.monotonic() + timeout_s, set[str]()
+    while (left_s := deadline - time.monotonic()) > 2 * QUIET_S:
+        try:
+            app.wait(timeout_s=QUIET_S)
+            return
+        except UnavailableError:
+            for shard in app.status():
+                for error in {replica.error for replica in shard.replicas} - shown - {""}:
+                    warn(f"still waiting for shard {shard.id}: {error}")
+                    shown.add(error)
+    app.wait(timeout_s=max(left_s, min(timeout_s, QUIET_S)))
 
 
 def _parse_params(arguments: list[str]) -> dict[str, Any]:
@@ -89,8 +111,5 @@ def _parse_params(arguments: list[str]) -> dict[str, Any]:
         if not (name and sign) or name in params:
             problem = "repeats a name" if name in params else "is not NAME=VALUE"
             raise typer.BadParameter(f"{argument!r} {problem}", param_hint="--param")
-        try:
-            params[name] = msgspec.json.decode(value)
-        except (ValueError, RecursionError):
-            params[name] = value
+        params[name] = parse_argument(value)
     return params

@@ -2,12 +2,26 @@
 
 import json
 import secrets
+from types import SimpleNamespace
 
 import grpc
+import msgspec
 import pytest
+import rocksdict
 
 from tests.cluster.helpers import wait_for
+from tests.conftest import run_tidings
 from tests.consumer.apps import Line, Relay
+from tidings.allocator.etcd import Etcd
+from tidings.cli.submit import await_shards
+from tidings.cluster.apps_changes import change_app
+from tidings.consumer.hints import Hints
+from tidings.consumer.keys import encode_key
+from tidings.consumer.recorder import Recorder
+from tidings.consumer.sources import shard_spec
+from tidings.consumer.specs import AppSpec, Code
+from tidings.consumer.status import ReplicaStatus, ShardStatus
+from tidings.protocol.errors import UnavailableError
 from tidings.protocol.proto import consumer_pb2 as pb
 from tidings.protocol.proto.consumer_pb2_grpc import ShardStub
 
@@ -149,3 +163,53 @@ def test_a_failure_is_shown_and_unassign_starts_a_fresh_process(running, shards,
     (tmp_path / "fixed").touch()
     running.await_primary(lambda primary: primary.pid != failing and primary.state == "primary")
     assert running.count("again") == 1
+
+
+def test_recover_rebuilds_the_store_and_leaves_the_primary_alone(running, shards, tmp_path):
+    running.publish("kept kept")
+    assert running.count("kept") == 2
+    pid = running.primary().pid
+    shards("recover", running.id, tmp_path)
+    state = rocksdict.Rdict(str(tmp_path)).get_column_family("tidings")
+    assert msgspec.msgpack.decode(state[encode_key("kept")]) == 2
+    assert running.app.query("any key", "pid") == pid
+
+
+def test_prune_deletes_what_precedes_the_last_two_bases(tidings_broker, tidings_etcd, tmp_path):
+    """No shard runs on these brokers, since it would prune its log by itself."""
+    name, client = f"t{secrets.token_hex(4)}", tidings_broker.client
+    app = AppSpec(name, name, tidings_broker.create(name), 0, Code("", "digest", "", ()))
+    spec = shard_spec(app, name)
+
+    async def write_bases():
+        async with Etcd((tidings_etcd,)) as etcd:
+            await change_app(etcd, client.core, name, lambda _: app)
+            for _ in range(3):
+                recorder = await Recorder.fence(client.core, spec.log)
+                base = await recorder.ship_base(0, await recorder.begin_base(), tmp_path, [])
+                await Hints(etcd, spec.hints).save(base)
+                await client.core.flush(spec.log)
+
+    def prune(*options):
+        command = ("shards", "prune", "-l", f"app={name}", "--address", tidings_broker.address)
+        return run_tidings(*command, *options).stdout, list(client.extent(spec.log).stored)
+
+    client.run(write_bases())
+    first, *rest = client.extent(spec.log).stored
+    said = f"1 files, of {first.end} bytes\n"
+    assert prune("--dry-run") == (f"{spec.id}: would prune {said}", [first, *rest])
+    assert prune() == (f"{spec.id}: pruned {said}", rest)
+
+
+def test_submit_shows_a_passing_error_once_while_it_waits(capsys):
+    replica = ReplicaStatus("broker-a", "a", True, "retrying", "no database", 0)
+    waits = iter([UnavailableError("late"), UnavailableError("late"), None])
+
+    def wait(timeout_s):
+        if error := next(waits):
+            raise error
+
+    app = SimpleNamespace(wait=wait, status=lambda: [ShardStatus("a/b", (), 0, (replica,))])
+    await_shards(app, 1800)
+    assert capsys.readouterr().err == "warning: still waiting for shard a/b: no database\n"
+    assert not list(waits)
