@@ -96,6 +96,14 @@ class StoreContract:
         session.get(b"\x01a")
         assert queried(session) == {b"\x01a": b"1"}
 
+    def test_an_earlier_primary_never_gets_its_successors_checkpoint(
+        self, open_shard: Open
+    ) -> None:
+        """Sent again late, its acknowledgements would roll back the successor's next outputs."""
+        paused = open_shard("a")
+        commit(open_shard("a"), {})
+        assert paused.checkpoint() is None
+
     def test_an_earlier_primary_changes_nothing(self, open_shard: Open) -> None:
         old = open_shard("a")
         commit(old, {b"\x01a": b"old"}, b"first")

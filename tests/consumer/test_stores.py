@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -16,10 +16,9 @@ from tidings.consumer import rocks, sqlite, stateless
 from tidings.consumer.committer import Committer
 from tidings.consumer.control import Order
 from tidings.consumer.recorder import Recorder
-from tidings.consumer.store import Place
 from tidings.protocol.errors import InvalidError, QueryError, ShardFailedError, UnavailableError
 from tidings.testing import Driver
-from tidings.testing.contract import StoreContract, commit
+from tidings.testing.contract import StoreContract
 
 LOGGED = ["rocks", "sqlite", "stateless"]
 KINDS = [*LOGGED, "postgres", "valkey"]
@@ -138,15 +137,6 @@ async def test_a_primary_that_wakes_after_its_successor_commits_nothing(one, kin
     assert await old.until(lambda: old.health.phase == "standby", WAIT_S)
     lines += await one.publish([Line("on")])
     await assert_exact(one, new, consumer, lines)
-
-
-@pytest.mark.parametrize("kind", ["postgres", "valkey"])
-def test_an_earlier_primary_never_gets_its_successors_checkpoint(kind, request, name, tmp_path):
-    """Sent again late, its acknowledgements would roll back the successor's next outputs."""
-    store, place = make_store(kind, request), Place(name, name, tmp_path)
-    with closing(store.open(place)) as paused, closing(store.open(place)) as successor:
-        commit(successor, {})
-        assert paused.checkpoint() is None
 
 
 @pytest.mark.parametrize(

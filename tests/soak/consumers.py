@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
@@ -16,7 +17,9 @@ from examples import ngrams, stream_sum
 from tests.cluster.helpers import wait_for
 from tests.databases import run_postgres, run_valkey
 from tests.soak import apps
+from tidings.client.publisher import Publisher
 from tidings.cluster.processes import resume
+from tidings.runtime.loop import shared_loop
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +54,9 @@ class ConsumerSoak:
         self.split = submit(apps.Split, self.lines, output=self.grams)
         self.tally = submit(apps.Tally, self.grams)
         self.summer = submit(apps.StreamSum, self.chunks, output=self.sums)
+        # Two brokers can be down at once, so appends may wait as long as healing may take.
+        self.client = tidings.Client(cluster.address, timeout_s=HEAL_S_MAX)
+        self.publish = partial(Publisher(self.client.core).publish_blocking, shared_loop())
         self.documents, self.expected = [], []
         self.written, self.late = {}, ([], [])
         self.producing = threading.Lock()
@@ -59,7 +65,7 @@ class ConsumerSoak:
     def run(self, faults):
         """Raises if a result is ever wrong, or the applications do not heal."""
         counts, done = Counter(), threading.Event()
-        with ThreadPoolExecutor(1) as pool:
+        with self.client, ThreadPoolExecutor(1) as pool:
             self.produce(0)
             self.check()
             producer = pool.submit(self.produce_until, done)
@@ -91,11 +97,11 @@ class ConsumerSoak:
         """Each stream spans two turns, so that it is always partly in the state."""
         with self.producing:
             documents = ngrams.make_documents(10, seed=turn)
-            self.written = self.written | self.cluster.publish(self.lines, documents)
+            self.written = self.written | self.publish(self.lines, documents)
             self.documents += documents
             chunks, sums = stream_sum.make_streams([f"{turn}-{n}" for n in range(2)], 10, turn)
             late, self.late = self.late, (chunks[10:], sums)
-            written = self.cluster.publish(self.chunks, late[0] + chunks[:10], key="stream")
+            written = self.publish(self.chunks, late[0] + chunks[:10], key="stream")
             self.written, self.expected = self.written | written, self.expected + late[1]
 
     def check(self):
