@@ -212,7 +212,7 @@ class Router:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        from ray.exceptions import RayError, RayTaskError
+        from ray.exceptions import RayError, RaySystemError, RayTaskError
 
         handle = await self._handle(actor)
         answer = asyncio.ensure_future(getattr(handle, method).remote(*args, **kwargs))
@@ -227,6 +227,11 @@ class Router:
                 raise _MovedError from None
             if isinstance(error.cause, TidingsError):
                 raise error.cause from None
+            if isinstance(error.cause, RaySystemError):
+                raise InvalidError(
+                    f"shard {shard} cannot unpickle the arguments of {method}: pass plain data, "
+                    "such as msgspec.to_builtins makes of a struct"
+                ) from error
             raise
         except RayError:
             self._handles.pop(actor, None)

@@ -140,7 +140,7 @@ class AsyncApp:
 
     async def _shard_for(self, app: AppSpec, key: object) -> str:
         if not (ids := await self._router.shard_ids(app)):
-            raise NotFoundError(f"{app.name} has no shard: no journal matches {app.sources!r}")
+            raise _no_shard(app)
         return ids[partition_of(key, ids)]
 
     async def _ask_all(
@@ -151,7 +151,8 @@ class AsyncApp:
         kwargs: dict[str, Any],
         read_through: Offsets | None,
     ) -> dict[str, Any]:
-        ids = await self._router.shard_ids(app)
+        if not (ids := await self._router.shard_ids(app)) and read_through:
+            raise _no_shard(app)  # An empty answer would claim that those offsets were read.
         calls = (self._router.call(app, id, method, args, kwargs, read_through) for id in ids)
         return dict(zip(ids, await _gather(calls), strict=True))
 
@@ -194,6 +195,10 @@ class AsyncApp:
             if not settled or ready < min(shard.hot_standbys, staying - 1):
                 return False
         return True
+
+
+def _no_shard(app: AppSpec) -> NotFoundError:
+    return NotFoundError(f"{app.name} has no shard: no journal matches {app.sources!r}")
 
 
 def warn_of_reset(name: str) -> None:

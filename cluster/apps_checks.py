@@ -1,6 +1,7 @@
 """What a submission must pass before anything is changed."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -21,6 +22,8 @@ PARAMS_BYTES_MAX: Final = 64 << 10  # Each shard's spec in etcd has a copy.
 PARAMS_DEPTH_MAX: Final = 32
 JOINS_MAX: Final = 8
 TXN_S_MAX: Final = 3600.0
+
+_BARE_WORD: Final = re.compile(r"[\w./-]+")
 
 Joins = Selector | str | Sequence[Selector | str]
 
@@ -102,6 +105,12 @@ async def check_inputs(
 ) -> list[JournalSpec]:
     """Every journal that the shards would read."""
     names = [spec.name for spec in await find_sources(client, sources)]
+    if not names and _BARE_WORD.fullmatch(sources):
+        for meant in (f"name={sources}", f"topic={sources}"):
+            if await find_sources(client, meant):
+                raise InvalidError(
+                    f"sources is a selector, and no journal has a label {sources!r}: give {meant!r}"
+                )
     pair(names, await find_joined(client, join))
     inputs = {s.name: s for each in (sources, *join) for s in await find_sources(client, each)}
     letters = await find_sources(client, dead_letters) if dead_letters else []

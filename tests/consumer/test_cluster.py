@@ -85,6 +85,13 @@ class Stream(threading.Thread):
         until(lambda: app.progress() != before)
 
 
+class Unloadable:
+    """As is a struct whose class a script defines."""
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
 @pytest.mark.parametrize("hot_standbys", [0, 1])
 def test_sigkill_of_the_primary_in_mid_stream_leaves_counts_exact(cluster, name, hot_standbys):
     source = cluster.create(f"{name}/in")
@@ -130,8 +137,10 @@ def test_a_silent_shard_is_replaced_and_shards_die_with_their_worker(cluster, na
 
 
 def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name):
+    app = cluster.submit(WordCount, name=name, sources=f"topic={name}")
+    with pytest.raises(NotFoundError, match="has no shard"):
+        app.wait({f"{name}/part-000": 1})
     source = cluster.create(name, partitions=2)
-    app = cluster.submit(WordCount, name=name, sources=source)
     words = [f"word{number}" for number in range(10)]
     written = cluster.publish(source, [Line(word) for word in words * 3], key="text")
     for word in words:
@@ -139,6 +148,8 @@ def test_queries_by_key_and_over_all_shards_including_a_later_one(cluster, name)
     assert app.query("word0", "tally", word="word0") == {"word": "word0", "count": 3}
     with pytest.raises(QueryError, match="KeyError"):
         app.query("word0", "tally", "absent")
+    with pytest.raises(InvalidError, match="cannot unpickle the arguments of count"):
+        app.query("word0", "count", Unloadable())
     with pytest.raises(NotFoundError, match="choose from count, counts"):
         app.query_all("cuont")
     with pytest.raises(NotFoundError, match=f"such as {name}/{name}/part-000"):
@@ -210,6 +221,7 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
         ({"name": "a/b"}, "application name 'a/b' is not allowed"),
         ({"hot_standbys": -1}, "hot_standbys: -1 is not allowed"),
         ({"sources": "a=(b"}, "selector"),
+        ({"sources": "NAME/in"}, r"sources is a selector.*give 'name=\w+/in'"),
         ({"sources": " "}, "would match every journal"),
         ({"params": {"a": [1, {"b": (2,)}]}}, r"params\['a'\]\[1\]\['b'\] is of type tuple"),
         ({"params": {"a": float("nan")}}, "which JSON cannot hold"),
