@@ -56,7 +56,8 @@ class World:
         await match_shards(self.etcd, self.client, self.app.key)
 
     async def assign(self, id, broker, zone, health, primary=False):
-        keys, status = Keys(self.app.prefix), encode_versioned(Report(health))
+        report = Report(health, launch_id=(await find_shard(self.etcd, id)).spec.launch_id)
+        keys, status = Keys(self.app.prefix), encode_versioned(report)
         assignment = encode_assignment(Assignment(id, broker, primary, status=status))
         member = Put(keys.member(broker), encode_member(Member(broker, zone, 8)))
         await self.etcd.txn([], [member, Put(keys.assignment(id, broker), assignment)])

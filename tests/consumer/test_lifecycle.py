@@ -38,6 +38,7 @@ def log_files(cluster, name):
     return [entry.key for entry in open_store(cluster.store).list(f"recovery/{name}-")]
 
 
+@pytest.mark.timeout(400)  # It starts six processes, one after another.
 def test_an_upgrade_keeps_counts_exact_and_queries_answered_and_a_bad_one_is_undone(cluster, name):
     source = cluster.create(name, partitions=2)
 
