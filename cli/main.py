@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import apps, attach_uuids, auth, cluster, demo, journals, shards, sql, submit
+from . import apps, attach_uuids, auth, cluster, demo, journals, pipeline, shards, sql, submit
 from .common import discard_output
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ app.command()(submit.submit)
 app.add_typer(apps.app, name="apps")
 app.add_typer(shards.app, name="shards")
 app.command()(sql.sql)
+app.add_typer(pipeline.app, name="pipeline")
 app.add_typer(auth.app, name="auth")
 
 

@@ -1,5 +1,6 @@
-"""`tidings sql`: one Spark SQL query over journals."""
+"""`tidings sql`: Spark SQL over journals, as one query or at a prompt."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -12,12 +13,18 @@ from typing import Annotated, Final
 import msgspec
 import typer
 
-from ..protocol.errors import InvalidError
+from ..protocol.errors import InvalidError, TidingsError
 from .common import Address, find_address
+from .spark_common import Conf, Master, ReadOption, check_selectors, parse_pairs
 
 TABLE_ROWS_MAX: Final = 1000  # A table is laid out in memory, and is for people.
 
 _TABLE_NAME: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_COMMENT: Final = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
+_STATEMENT: Final = re.compile(
+    rf"""((?>{_COMMENT.pattern}|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`|(?!/\*)[^;'"`])*+);""",
+    re.DOTALL,
+)
 _CONTROL: Final = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _JSON: Final = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
@@ -29,7 +36,10 @@ class Format(StrEnum):
 
 
 def sql(
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="A Spark SQL statement.")],
+    query: Annotated[
+        str | None,
+        typer.Argument(metavar="[QUERY]", help="A Spark SQL statement. With none, a prompt."),
+    ] = None,
     table: Annotated[
         list[str] | None,
         typer.Option(
@@ -41,25 +51,55 @@ def sql(
     skip_gaps: Annotated[
         bool, typer.Option("--skip-gaps", help="Read on past bytes that were lost.")
     ] = False,
+    option: ReadOption = None,
+    master: Master = None,
+    conf: Conf = None,
     address: Address = None,
 ) -> None:
     """Run a Spark SQL query over journals."""
     tables = parse_tables(table or [])
-    address = find_address(address)
-
-    from ..client.blocking import Client
-
-    # Spark takes seconds to start, so a wrong address or selector is found first.
-    with Client(address) as client:
-        for selector in tables.values():
-            client.select(selector)
+    options = {"skipGaps": str(skip_gaps), **parse_pairs(option, "--option")}
+    settings, address = parse_pairs(conf, "--conf"), find_address(address)
+    check_selectors(address, tables.values(), options)
 
     from ..pipeline.query import run_query
     from ..pipeline.session import start_spark
 
-    with start_spark(address) as spark:
-        columns, rows = run_query(spark, tables, query, skip_gaps=skip_gaps)
-        print_result(columns, rows, format)
+    prompting = query is None and sys.stdin.isatty()
+    with start_spark(address, settings, master=master) as spark:
+        for statement in [query] if query else read_statements(_lines(prompting)):
+            try:
+                print_result(*run_query(spark, tables, statement, options), format)
+            except (TidingsError, KeyboardInterrupt) as error:
+                if not prompting:
+                    raise
+                spark.sparkContext.cancelAllJobs()
+                print(f"error: {str(error) or 'interrupted'}", file=sys.stderr)
+
+
+def _lines(prompting: bool) -> Iterator[str]:
+    if not prompting:
+        yield from sys.stdin
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` editing and a history)
+    print("End each statement with a semicolon. Ctrl-D leaves.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("sql> ") + "\n"
+
+
+def read_statements(lines: Iterable[str]) -> Iterator[str]:
+    """Each as soon as its line has come. A semicolon in quotes or in a comment ends none."""
+    text = ""
+    for line in lines:
+        text += line if text else line.removeprefix("\ufeff")
+        while found := _STATEMENT.match(text):
+            if _COMMENT.sub("", found[1]).strip():
+                yield found[1].strip()
+            text = text[found.end() :]
+    if _COMMENT.sub("", text).strip():
+        yield text.strip()
 
 
 def parse_tables(arguments: Iterable[str]) -> dict[str, str]:

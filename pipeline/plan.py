@@ -42,11 +42,12 @@ class Task(msgspec.Struct, frozen=True):
     end: int
     producers: list[ProducerState]  # At `begin`, for those that write in this range.
     commits: dict[bytes, int]  # For what is pending at `end`: the clock that later commits it.
+    clocks: tuple[int, int] = (0, 0)  # The least and the greatest in the range.
 
 
 class Plan(NamedTuple):
     tasks: list[Task]
-    shape: Shape  # Of all records, if it was asked for.
+    shapes: dict[str, Shape]  # Of each journal's records, if they were asked for.
 
 
 class _Cut(NamedTuple):
@@ -55,19 +56,19 @@ class _Cut(NamedTuple):
     last: bool  # A hole or the journal's end follows.
 
 
-def make_plan(sources: Sequence[Source], *, infer: bool) -> Plan:
+def make_plan(sources: Sequence[Source], *, infer: bool, null: str = "") -> Plan:
     tasks: list[Task] = []
-    shape: Shape = {}
-    summarised = _summarise_aligned(sources, Summaries(infer=infer))
+    shapes: dict[str, Shape] = {}
+    summarised = _summarise_aligned(sources, Summaries(infer=infer, null=null))
     for _, journal in itertools.groupby(summarised, key=lambda pair: pair[0].source.spec.name):
         tasks += _fold(journal)
     for cut, summary in summarised:
+        name = cut.source.spec.name
         if infer:
-            shape = merge_shapes(shape, summary.shape)
+            shapes[name] = merge_shapes(shapes.get(name, {}), summary.shape)
         if cut.last and summary.through < cut.span.end:
-            name, offset = cut.source.spec.name, summary.through
-            log.warning("journal %s has an unfinished record at offset %d", name, offset)
-    return Plan(tasks, shape)
+            log.warning("journal %s has an unfinished record at offset %d", name, summary.through)
+    return Plan(tasks, shapes)
 
 
 def _summarise_aligned(
@@ -114,17 +115,18 @@ def _fold(summarised: Iterable[tuple[_Cut, Summary]]) -> Iterator[Task]:
     states: dict[bytes, ProducerState] = {}
     waiting: dict[bytes, list[Task]] = {}
     for (source, span, _), summary in summarised:
-        task = Task(source.narrow(span.begin, summary.through), span.begin, summary.through, [], {})
+        narrowed = source.narrow(span.begin, summary.through)
+        task = Task(narrowed, span.begin, summary.through, [], {}, summary.clocks)
         for runs in summary.runs:
-            producer = runs[0].producer
-            state = states.get(producer) or first_state(runs[0])
+            producer = runs[0][0].producer
+            state = states.get(producer) or first_state(runs[0][0])
             # What is pending from earlier ranges is for their tasks to deliver.
             task.producers.append(ProducerState(producer, state.acked, state.high))
-            for run in runs:
+            for run, offset in runs:
                 if commits(state, run):
                     for earlier in waiting.get(producer, ()):
                         earlier.commits[producer] = run.last
-                state = advance(state, run, span.begin)
+                state = advance(state, run, offset)
                 if state.begin == NOTHING_PENDING:
                     waiting.pop(producer, None)
             states[producer] = state

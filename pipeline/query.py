@@ -14,6 +14,7 @@ from pyspark.sql import types as spark_types
 
 from ..protocol import errors
 from ..protocol.errors import InvalidError, TidingsError
+from .session import summarise_if_remote
 
 MESSAGE_CHARS_MAX: Final = 2000
 
@@ -21,6 +22,7 @@ MESSAGE_CHARS_MAX: Final = 2000
 _OUR_ERROR: Final = re.compile(r"^tidings\.[\w.]+\.(\w+Error): (.*)$", re.MULTILINE)
 _ERROR_CLASS: Final = re.compile(r"\[[A-Z][A-Z0-9_.]+\] ")
 _DETAIL: Final = re.compile(r"\n\s+at |\n+JVM stacktrace:|;\n")  # Java's stack, or a query plan.
+_MAY_SCAN_AGAIN: Final = frozenset({"with", "table", "values", "lateral", "identifier"})
 
 
 class Result(NamedTuple):
@@ -29,19 +31,31 @@ class Result(NamedTuple):
 
 
 def run_query(
-    spark: SparkSession, tables: Mapping[str, str], query: str, *, skip_gaps: bool = False
+    spark: SparkSession,
+    tables: Mapping[str, str],
+    query: str,
+    options: Mapping[str, str] | None = None,
 ) -> Result:
     """`tables` gives a selector for each name. A selector is passed as an option, never as SQL."""
-    with _plain_errors():
+    with plain_errors():
         for name, selector in tables.items():
-            reader = spark.read.format("tidings").options(selector=selector, skipGaps=skip_gaps)
+            given = {"pushFilters": str(scans_once(query, name)), **(options or {})}
+            summarise_if_remote(spark, selector, given)
+            reader = spark.read.format("tidings").options(**given).option("selector", selector)
             reader.load().createOrReplaceTempView("`" + name.replace("`", "``") + "`")
         frame = spark.sql(query)
         return Result(frame.columns, _rows(frame))
 
 
+def scans_once(query: str, table: str) -> bool:
+    """Whether the text plainly shows it. Only then can the table be given Spark's filters."""
+    words = re.findall(r"\w+\b(?!`?\.\w)", query.lower())
+    once = all(words.count(word) == 1 for word in ("select", "from", table.lower()))
+    return once and words[0] == "select" and not _MAY_SCAN_AGAIN.intersection(words)
+
+
 def _rows(frame: DataFrame) -> Iterator[list[object]]:
-    with _plain_errors():
+    with plain_errors():
         types = [field.dataType for field in frame.schema]
         for row in frame.toLocalIterator(prefetchPartitions=True):
             yield [_plain(value, type) for value, type in zip(row, types, strict=True)]
@@ -68,7 +82,7 @@ def _plain(value: Any, type: spark_types.DataType) -> object:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
     except (PySparkException, Py4JError) as error:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,40 +24,70 @@ from ..cluster.discovery import find_address
 from ..cluster.programs import program
 from ..protocol.errors import ProgramError
 from .data_source import Journals
+from .executors import equip, is_local, summarise_on_executors
+from .options import ReadOptions, parse_options
 
+ADDRESS_SETTING: Final = "spark.tidings.address"
 JAVA_EXIT_WAIT_S: Final = 15.0
 LOG_TAIL_CHARS: Final = 1500
 # Spark loads 20,000 classes as it starts. With less room for them, Java collects again and again.
 JAVA_OPTIONS: Final = "-XX:MetaspaceSize=256m"
+_ON_THIS_MACHINE: Final = re.compile(r"local.*|spark://(127\.0\.0\.1|localhost):\d+")
 
 
 def register(spark: SparkSession, address: str | None = None) -> None:
-    """Make `spark.read.format("tidings")` read the cluster at `address`."""
-    spark.dataSource.register(type("Journals", (Journals,), {"address": find_address(address)}))
+    """Make `format("tidings")` read and write the cluster at `address`."""
+    # The option pushFilters needs this. It changes nothing for a source that takes no filters.
+    spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
+    address = find_address(address)
+    spark.conf.set(ADDRESS_SETTING, address)
+    equip(spark)
+    spark.dataSource.register(type("Journals", (Journals,), {"address": address}))
 
 
-def start_spark(address: str | None = None, conf: Mapping[str, str] | None = None) -> SparkSession:
-    """A session on this machine's cores that reads the cluster at `address`. End it with `stop()`.
+def summarise(spark: SparkSession, selector: str, *, null_value: str = "") -> int:
+    """Have the executors look at the fragments that no read has planned yet, so that the next
+    read's driver need not. Returns their number."""
+    return summarise_on_executors(spark, str(spark.conf.get(ADDRESS_SETTING)), selector, null_value)
 
-    It listens on loopback only, has no UI, prints no log and leaves no file behind. `conf` adds
-    to or overrides its settings. If this process has a session already, that one is used.
+
+def summarise_if_remote(spark: SparkSession, selector: str, options: Mapping[str, str]) -> None:
+    if not is_local(spark):
+        null = parse_options({**options, "selector": selector}, ReadOptions).null_value
+        summarise(spark, selector, null_value=null)
+
+
+def start_spark(
+    address: str | None = None, conf: Mapping[str, str] | None = None, *, master: str | None = None
+) -> SparkSession:
+    """A session for the cluster at `address`, on this machine's cores unless `master` is given.
+
+    It has no UI, prints no log, leaves no file behind and, if it can, listens on loopback only.
+    `conf` adds to or overrides its settings. If this process has a session already, that one is
+    used. End it with `stop()`.
     """
     address = find_address(address)
-    settings = {
-        "spark.master": "local[*]",
-        "spark.app.name": "tidings",
+    master = master or (conf or {}).get("spark.master", "local[*]")
+    is_near = _ON_THIS_MACHINE.fullmatch(master)
+    near = {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
+        "spark.sql.shuffle.partitions": str(8 * (os.cpu_count() or 1)),
+    }
+    settings = {
+        **(near if is_near else {}),
+        "spark.app.name": "tidings",
         "spark.driver.memory": "2g",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.catalogImplementation": "in-memory",
         "spark.sql.session.timeZone": "UTC",
-        "spark.sql.shuffle.partitions": str(8 * (os.cpu_count() or 1)),
         **(conf or {}),
+        "spark.master": master,
     }
-    # Spark's workers must be this interpreter, which is the one that has Tidings.
-    with _environment({"PYSPARK_PYTHON": sys.executable}):
+    # This interpreter is the one that has our dependencies, unless the workers are elsewhere.
+    python = sys.executable if is_near else os.environ.get("PYSPARK_PYTHON", "python3")
+    with _environment({"PYSPARK_PYTHON": python}):
         if SparkContext._gateway is None:
             gateway = _launch_java(settings)
             SparkContext._ensure_initialized(gateway=gateway)
@@ -96,8 +127,8 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     environment = {
         "JAVA_HOME": str(java.parents[1]),
         "SPARK_HOME": str(_spark_home(scratch)),
-        "SPARK_LOCAL_IP": settings["spark.driver.bindAddress"],
-        "SPARK_LOCAL_HOSTNAME": settings["spark.driver.host"],
+        "SPARK_LOCAL_IP": settings.get("spark.driver.bindAddress"),
+        "SPARK_LOCAL_HOSTNAME": settings.get("spark.driver.host"),
     }
     log = scratch / "spark.log"
     try:

@@ -32,15 +32,14 @@ _SCALARS: Final[dict[str, pa.DataType]] = {
 
 
 def merge_shapes(shape: Shape, other: Shape) -> Shape:
-    """The narrowest shape that holds both. It may reuse and change either."""
+    """The narrowest shape that holds both."""
     if shape == other or other == "null":
         return shape
     if shape == "null":
         return other
     if isinstance(shape, dict) and isinstance(other, dict):
-        for name, field in other.items():
-            shape[name] = merge_shapes(shape.get(name, "null"), field)
-        return shape if len(shape) <= FIELDS_MAX else "string"
+        merged = shape | {k: merge_shapes(shape.get(k, "null"), v) for k, v in other.items()}
+        return merged if len(merged) <= FIELDS_MAX else "string"
     if isinstance(shape, list) and isinstance(other, list):
         return [merge_shapes(shape[0], other[0])]
     if shape in _NUMBERS and other in _NUMBERS:

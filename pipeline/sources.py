@@ -2,21 +2,25 @@
 
 import bisect
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 
 from ..client.blocking import Client
 from ..client.core import Extent
-from ..protocol.errors import DamagedError, GapError, InvalidError, NotFoundError
+from ..protocol.errors import DamagedError, GapError, NotFoundError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.framing import framing_for
+from ..protocol.postfix import render_postfix
 from ..protocol.records import Records, Splitter
 from ..protocol.routes import Journal
-from ..protocol.specs import JSON_LINES, JournalSpec
+from ..protocol.specs import JournalSpec
 from ..storage.bucket import read_fragment
+from .formats import check_format
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
 _MISSING: Final = "have no fragment in the store, and were not pruned"
@@ -41,12 +45,18 @@ class Source(msgspec.Struct, frozen=True):
     spec: JournalSpec
     parts: tuple[Part, ...]
     address: str = ""
+    head: int = 0
+    postfix: str = ""  # The folders of a fragment begun at that moment.
+    signed: bool = True  # If not, the client finds each part when it is read.
+
+    def postfix_of(self, part: Part) -> str:
+        return part.fragment.postfix if part.fragment else self.postfix
 
     def narrow(self, begin: int, end: int) -> "Source":
         """The same source with only the parts that hold bytes of the range."""
         first = bisect.bisect_right(self.parts, begin, key=lambda part: part.end)
         after = bisect.bisect_left(self.parts, end, key=lambda part: part.begin)
-        return Source(self.spec, self.parts[first:after], self.address)
+        return replace(self, parts=self.parts[first:after])
 
 
 @functools.cache
@@ -59,19 +69,37 @@ def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) ->
     client = client_for(address)
 
     def survey(journal: Journal) -> Source:
-        if journal.spec.content_type != JSON_LINES:
-            raise InvalidError(
-                f"journal {journal.name} has content-type {journal.spec.content_type!r}, and Spark "
-                f"reads only {JSON_LINES}: narrow the selector"
-            )
+        check_format(journal.spec)
         extent = client.extent(journal.name, sign_s=SIGNATURE_S)
         parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
         if parts and parts[-1].fragment is None:
             parts = parts[:-1] + _present_tail(client, journal.name, parts[-1], skip_gaps)
-        return Source(journal.spec, parts, address)
+        return Source(journal.spec, parts, address, extent.head, _postfix_now(journal.spec))
 
     with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
         return list(pool.map(survey, client.select(selector)))
+
+
+def heads_of(address: str, selector: str) -> dict[JournalSpec, int]:
+    client = client_for(address)
+    specs = [journal.spec for journal in client.list(selector)]
+    with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
+        return dict(zip(specs, pool.map(client.head, [spec.name for spec in specs]), strict=True))
+
+
+def follow_source(address: str, spec: JournalSpec) -> Source:
+    """For a stream, which lists too often to sign a journal's whole history, and minds holes."""
+    check_format(spec)
+    client = client_for(address)
+    extent = client.extent(spec.name)
+    parts = find_parts(spec.name, extent, tail=True, skip_gaps=True)
+    if parts and parts[-1].fragment is None:
+        parts = parts[:-1] + _present_tail(client, spec.name, parts[-1], skip_gaps=True)
+    return Source(spec, parts, address, extent.head, _postfix_now(spec), signed=False)
+
+
+def _postfix_now(spec: JournalSpec) -> str:
+    return render_postfix(spec.fragment.path_postfix_template, time.time())
 
 
 def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> tuple[Part, ...]:
@@ -136,7 +164,7 @@ def read_records(source: Source, begin: int, end: int, *, finish: bool) -> Itera
 
 
 def _read_part(source: Source, part: Part, begin: int, end: int) -> Iterator[bytes]:
-    if part.fragment is None:
+    if part.fragment is None or not source.signed:
         for chunk in client_for(source.address).read(source.spec.name, begin, end=end):
             yield chunk.content
         return

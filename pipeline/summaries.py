@@ -16,9 +16,11 @@ from ..protocol.errors import NotFoundError, StoreError
 from ..protocol.framing import framing_for
 from ..protocol.records import Records
 from ..protocol.sequencer_rules import ProducerState, Run, advance, find_runs
+from ..protocol.specs import CSV, JournalSpec
 from ..protocol.uuids import Flag
 from ..storage.stores import open_store
-from .shapes import Shape, infer_shape, merge_shapes
+from .formats import shape_of
+from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
 
 log = logging.getLogger(__name__)
@@ -38,58 +40,74 @@ class Span(msgspec.Struct, frozen=True):
 
 class Summary(msgspec.Struct, frozen=True):
     through: int  # Where the last whole record ends.
-    # For each producer, runs that change any state just as its real messages do.
-    runs: list[list[Run]]
+    # For each producer, runs that change any state just as its real messages do, with offsets.
+    runs: list[list[tuple[Run, int]]]
+    clocks: tuple[int, int]  # The least and the greatest, or zeros.
     shape: Any = None  # Of all records, committed or not; None if it was not asked for.
 
 
-def summarise(begin: int, batches: Iterable[Records], *, infer: bool) -> Summary:
-    through = begin
+def summarise(
+    spec: JournalSpec, begin: int, batches: Iterable[Records], *, infer: bool, null: str = ""
+) -> Summary:
+    through, least, greatest = begin, 0, 0
     shape: Shape = {}
-    runs: dict[bytes, list[Run]] = {}
+    runs: dict[bytes, list[tuple[Run, int]]] = {}
     known: dict[bytes, ProducerState] = {}
     for records in batches:
         through = records.end
         if infer:
-            shape = merge_shapes(shape, infer_shape(records))
-        for run, _, _ in find_runs(records.stamps):
+            shape = merge_shapes(shape, shape_of(spec, records, null))
+        for run, index, _ in find_runs(records.stamps):
+            if not run.first:
+                continue
+            least, greatest = min(least or run.first, run.first), max(greatest, run.last)
+            offset = int(records.offsets[index])
             if run.producer in known:
-                known[run.producer] = advance(known[run.producer], run, begin)
-            elif run.first:
-                _extend(runs.setdefault(run.producer, []), run)
+                known[run.producer] = advance(known[run.producer], run, offset)
+            else:
+                _extend(runs.setdefault(run.producer, []), run, offset)
                 if run.flag == Flag.ACK_TXN:
                     known[run.producer] = ProducerState(run.producer, run.last, run.last)
     for producer, state in known.items():
-        runs[producer].append(Run(producer, Flag.ACK_TXN, state.acked, state.acked))
+        runs[producer].append((Run(producer, Flag.ACK_TXN, state.acked, state.acked), begin))
         if state.high > state.acked:
-            runs[producer].append(Run(producer, Flag.CONTINUE_TXN, state.high, state.high))
-    return Summary(through, list(runs.values()), shape if infer else None)
+            pending = Run(producer, Flag.CONTINUE_TXN, state.high, state.high)
+            runs[producer].append((pending, state.begin))
+    return Summary(through, list(runs.values()), (least, greatest), shape if infer else None)
 
 
-def _extend(runs: list[Run], run: Run) -> None:
-    if runs and runs[-1].flag == run.flag and runs[-1].last < run.first:
-        runs[-1] = Run(run.producer, run.flag, runs[-1].first, run.last)
+def _extend(runs: list[tuple[Run, int]], run: Run, offset: int) -> None:
+    if runs and (last := runs[-1][0]).flag == run.flag and last.last < run.first:
+        runs[-1] = Run(run.producer, run.flag, last.first, run.last), runs[-1][1]
     else:
-        runs.append(run)
+        runs.append((run, offset))
 
 
 class Summaries:
     """Summaries by way of the store. It is only a cache, so a reader need not be let into it."""
 
-    def __init__(self, *, infer: bool) -> None:
-        self._infer = infer
+    def __init__(self, *, infer: bool, null: str = "") -> None:
+        self._infer, self._null = infer, null
         self._unreadable: set[str] = set()
         self._unwritable: set[str] = set()
 
     def get(self, source: Source, span: Span) -> Summary:
-        place = _place(source.narrow(span.begin, span.end), span)
-        summary = self._load(*place) if place else None
-        if summary is None or (self._infer and summary.shape is None):
-            batches = read_records(source, span.begin, span.end, finish=span.finish)
-            summary = summarise(span.begin, batches, infer=self._infer)
-            if place:
-                self._save(*place, summary)
+        if (summary := self.cached(source, span)) is None:
+            self.keep(source, span, summary := self.make(source, span))
         return summary
+
+    def cached(self, source: Source, span: Span) -> Summary | None:
+        place = _place(source, span, self._null)
+        summary = self._load(*place) if place else None
+        return None if summary and self._infer and summary.shape is None else summary
+
+    def make(self, source: Source, span: Span) -> Summary:
+        batches = read_records(source, span.begin, span.end, finish=span.finish)
+        return summarise(source.spec, span.begin, batches, infer=self._infer, null=self._null)
+
+    def keep(self, source: Source, span: Span, summary: Summary) -> None:
+        if place := _place(source, span, self._null):
+            self._save(*place, summary)
 
     def _load(self, store: str, key: str) -> Summary | None:
         if store in self._unreadable:
@@ -119,12 +137,14 @@ class Summaries:
             self._unwritable.add(store)
 
 
-def _place(source: Source, span: Span) -> tuple[str, str] | None:
+def _place(source: Source, span: Span, null: str) -> tuple[str, str] | None:
     """A store, and a key that names all that the summary depends on. The tail has none."""
-    fragments = [part.fragment for part in source.parts if part.fragment]
-    if len(fragments) < len(source.parts):
+    parts = source.narrow(span.begin, span.end).parts
+    fragments = [part.fragment for part in parts if part.fragment]
+    if len(fragments) < len(parts):
         return None
-    facts = (framing_for(source.spec).identity, span, [fragment.name for fragment in fragments])
+    reading = framing_for(source.spec).identity, null if source.spec.content_type == CSV else ""
+    facts = (reading, span, [fragment.name for fragment in fragments])
     digest = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:40]
     name = f"{span.begin:016x}-{span.end:016x}-{digest}.summary"
     return fragments[-1].store, f"{CACHE_PREFIX}{source.spec.name}/{name}"

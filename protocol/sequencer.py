@@ -86,7 +86,7 @@ class Replay:
         self.begin, self.end = state.begin, end
         self.read_through = state.begin
         self._producer = state.producer
-        self._high = 0  # The record at `begin` is pending, so it sets the clock to rise from.
+        self._high = state.acked  # Duplicates of settled messages may come first.
         self._release = release
 
     def feed(self, records: Records) -> Iterator[Batch]:

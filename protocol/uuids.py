@@ -52,6 +52,10 @@ def clock_at(unix_ns: int) -> int:
     return (unix_ns // 100 + _UNIX_EPOCH_100NS) << 4
 
 
+def unix_micros(clocks: Clocks) -> NDArray[np.int64]:
+    return ((clocks >> 4).astype(np.int64) - _UNIX_EPOCH_100NS) // 10
+
+
 class Producer:
     """An identity and a clock that only rises, whatever the wall clock does."""
 

@@ -7,7 +7,8 @@ import pytest
 
 import tidings
 from tests.conftest import run_tidings
-from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result
+from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result, read_statements
+from tidings.pipeline.query import scans_once
 from tidings.protocol.errors import InvalidError
 
 COLUMNS = ["text", "n", "other"]
@@ -80,3 +81,24 @@ def test_a_table_says_when_it_is_cut_short(capsys):
     out, err = printed(capsys, Format.TABLE, ["n"], [[n] for n in range(TABLE_ROWS_MAX + 1)])
     assert out.split()[-1] == str(TABLE_ROWS_MAX - 1)
     assert f"first {TABLE_ROWS_MAX} rows" in err
+
+
+def test_a_semicolon_in_quotes_or_a_comment_ends_no_statement():
+    first = "select ';\\'', \";\n\", `;` -- it's;\n/* ;\n' */ from t"
+    text = f"\ufeff{first}; ;select 2;\r\n-- done;\nselect 3\n"
+    statements = list(read_statements(text.splitlines(keepends=True)))
+    assert statements == [first, "select 2", "-- done;\nselect 3"]
+
+
+@pytest.mark.parametrize(
+    ("query", "once"),
+    [
+        ("SELECT t.n FROM t JOIN u USING (n) WHERE t.date > '2030-01-01'", True),
+        ("select * from t a, `T` b", False),
+        ("select * from t where n in (select n from u)", False),
+        ("with x as (table t) select * from x, x y", False),
+        ("create temporary view v as select * from t", False),
+    ],
+)
+def test_filters_are_pushed_only_to_a_table_that_is_plainly_scanned_once(query, once):
+    assert scans_once(query, "t") == once

@@ -1,8 +1,15 @@
-"""Journals written straight into a store, with no broker."""
+"""Journals to read, and the calls that Spark would make to read them."""
 
+import pickle
+
+import pyarrow as pa
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+
+from tidings.pipeline.data_source import Journals
 from tidings.pipeline.sources import Part, Source
-from tidings.protocol.specs import Codec, JournalSpec
+from tidings.protocol.specs import Codec, FragmentSpec, JournalSpec
 from tidings.storage.bucket import write_fragment
+from tidings.storage.spec_copies import write_copy
 
 
 def stored(directory, pieces, name="some/journal", begin=0, codec=Codec.ZSTANDARD):
@@ -14,3 +21,46 @@ def stored(directory, pieces, name="some/journal", begin=0, codec=Codec.ZSTANDAR
         parts.append(Part(begin, end, fragment))
         begin = end
     return Source(JournalSpec(name=name), tuple(parts))
+
+
+def journal(cluster, name, *fragments, tail=b"", **fields):
+    """A journal whose store holds `fragments`. Returns its selector."""
+    selector = cluster.create(name, flush_interval="1h", **fields)
+    for content in fragments:
+        cluster.client.append(name, content)
+        cluster.client.flush(name)
+    if tail:
+        cluster.client.append(name, tail)
+    return selector
+
+
+def dated(store, name, days, codec=Codec.ZSTANDARD, **fields):
+    """A journal in a store alone, with a fragment for each day of January 2030."""
+    template = FragmentSpec(compression_codec=codec, path_postfix_template="date=%Y-%m-%d", stores=(store,))
+    write_copy(JournalSpec(name, fragment=template, **fields))
+    begin = 0
+    for day, piece in enumerate(days, 1):
+        end = begin + len(piece)
+        write_fragment(store, name, begin, end, [piece], codec, f"date=2030-01-{day:02}")
+        begin = end
+
+
+def open_source(address, selector, schema=None, **options):
+    """The data source and its schema, as Spark's planner would have them, with no Java."""
+    texts = {name: str(value) for name, value in options.items()}
+    source = Journals({"address": address, "selector": selector, **texts})
+    schema = from_arrow_schema(pa.schema(schema)) if schema else source.schema()
+    return pickle.loads(pickle.dumps(source)), schema
+
+
+def run_tasks(reader, partitions, schema):
+    reader, partitions = pickle.loads(pickle.dumps((reader, partitions)))
+    batches = [batch for partition in partitions for batch in reader.read(partition)]
+    return pa.Table.from_batches(batches, to_arrow_schema(schema, timezone="UTC"))
+
+
+def load(address, selector, schema=None, filters=(), **options):
+    source, schema = open_source(address, selector, schema, pushFilters=bool(filters), **options)
+    reader = source.reader(schema)
+    reader.pushFilters(list(filters))
+    return run_tasks(reader, reader.partitions(), schema)

@@ -29,7 +29,7 @@ from tidings.pipeline.summaries import summarise
 from tidings.protocol.errors import DamagedError, GapError
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.framing_json import JsonLines
-from tidings.protocol.specs import Codec
+from tidings.protocol.specs import Codec, JournalSpec
 from tidings.runtime.loop import shared_loop
 
 
@@ -69,7 +69,9 @@ def transactions(count):
 def test_a_summary_does_not_grow_with_the_number_of_transactions():
     def size(count):
         records = JsonLines().split(journal_of(transactions(count)), 0)
-        return len(msgspec.msgpack.encode(summarise(0, [records], infer=False).runs))
+        return len(
+            msgspec.msgpack.encode(summarise(JournalSpec("a/b"), 0, [records], infer=False).runs)
+        )
 
     assert size(1000) == size(2)
 
@@ -123,8 +125,10 @@ def test_the_schema_has_a_field_that_only_the_last_record_has(tmp_path):
     first = stored(tmp_path, [b'{"a":1}\n', b'{"a":2.5}\n{"late"', b":true}"])
     second = stored(tmp_path, [b'{"b":"x"}\n'], name="other/journal")
     make_plan([first], infer=False)  # Leaves summaries that have no shape.
-    shape = make_plan([first, second], infer=True).shape
-    assert shape == {"a": "double", "late": "boolean", "b": "string"}
+    assert make_plan([first, second], infer=True).shapes == {
+        "some/journal": {"a": "double", "late": "boolean"},
+        "other/journal": {"b": "string"},
+    }
 
 
 def test_a_missing_or_damaged_fragment_is_named(tmp_path):

@@ -2,32 +2,31 @@
 
 import datetime
 import os
+import shutil
 from decimal import Decimal
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import duckdb
 import psutil
 import pytest
 from pyspark.errors import PySparkException
 
-import tidings
-from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, reference
+from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, line, reference
+from tests.pipeline.journals import dated, journal
+from tidings.pipeline.lake import lake_statements
+from tidings.pipeline.options import ReadOptions
 from tidings.pipeline.query import run_query
 from tidings.pipeline.session import _launch_java, start_spark
+from tidings.pipeline.tables import update_table
 from tidings.protocol.errors import (
+    ConflictError,
     DamagedError,
     GapError,
     InvalidError,
     NotFoundError,
     ProgramError,
 )
-
-
-@pytest.fixture(scope="module")
-def cluster(brokers):
-    """Real brokers, without the Ray that reading has no use for."""
-    with tidings.connect(brokers.address) as connected:
-        yield connected
 
 
 @pytest.fixture(scope="module")
@@ -44,17 +43,6 @@ def query(spark, selector, statement):
     return list(run_query(spark, {"t": selector}, statement).rows)
 
 
-def journal(cluster, name, *fragments, tail=b""):
-    """A journal whose store holds `fragments`. Returns its selector."""
-    selector = cluster.create(name, flush_interval="1h")
-    for content in fragments:
-        cluster.client.append(name, content)
-        cluster.client.flush(name)
-    if tail:
-        cluster.client.append(name, tail)
-    return selector
-
-
 def test_published_messages_are_a_table_that_stays_as_it_was_loaded(spark, cluster):
     selector = cluster.create("spark/clicks", partitions=3)
     clicks = [{"user": f"user-{n % 7}", "n": n} for n in range(30_000)]
@@ -64,7 +52,7 @@ def test_published_messages_are_a_table_that_stays_as_it_was_loaded(spark, clust
 
     frame = reader(spark, selector).load()
     cluster.publish(selector, [{"user": "later", "other": 1}])
-    types = {"user": "string", "n": "bigint", "page": "struct<id:bigint>"}
+    types = {"user": "string", "n": "bigint", "page": "struct<id:bigint>", "topic": "string"}
     assert dict(frame.dtypes) == types
     totals = frame.selectExpr("count(*)", "count(distinct n)", "sum(n)", "max(page.id)").first()
     assert tuple(totals) == (30_001, 30_000, sum(range(30_000)), 1)
@@ -191,3 +179,96 @@ def test_java_is_started_without_fork_handlers_and_its_failure_is_quoted():
     with pytest.raises(ProgramError, match=r"(?s)Spark did not start on .*-Xmxnonsense"):
         _launch_java(settings)
     assert forks == []
+
+
+def test_filters_prune_in_a_query_and_never_leak_between_scans(spark, tmp_path):
+    store = tmp_path.as_uri() + "/"
+    dated(store, "some/days", [b'{"n":1}\n', b'{"n":2}\n'])
+    first, options = "select n from t where date = '2030-01-01'", {"address": store}
+
+    def numbers(statement):
+        return sorted(
+            n for (n,) in run_query(spark, {"t": "name=some/days"}, statement, options).rows
+        )
+
+    assert numbers(f"{first} union all select n from t") == [1, 1, 2]
+    next(tmp_path.glob("some/days/date=2030-01-02/*")).write_bytes(b"damaged")
+    assert numbers(first) == [1]
+
+
+def test_a_job_shows_all_of_its_rows_or_none(spark, cluster, name):
+    selector = cluster.create(name, partitions=2)
+
+    def write(value):
+        frame = spark.range(0, 4, 1, 2).selectExpr("id", f"{value} as value")
+        frame.write.format("tidings").options(selector=selector, key="id").mode("append").save()
+
+    with pytest.raises(PySparkException, match="Division by zero"):
+        write("1 div (3 - id)")
+    write("named_struct('at', timestamp'2030-01-02', 'tags', map('a', id))")
+    assert sorted(cluster.read(selector), key=lambda row: row["id"]) == [
+        {"id": n, "value": {"at": "2030-01-02T00:00:00Z", "tags": {"a": n}}} for n in range(4)
+    ]
+
+
+def test_a_stream_whose_last_batch_is_run_again_writes_each_row_once(
+    spark, cluster, name, tmp_path
+):
+    source = journal(cluster, f"{name}/in", b'{"n":1}\n', tail=b'{"n":2}\n')
+    target = cluster.create(f"{name}/out")
+
+    def run():
+        frame = spark.readStream.format("tidings").options(selector=source, maxBytesPerTrigger=1)
+        writer = frame.load().writeStream.format("tidings").trigger(availableNow=True)
+        writer.start(selector=target, checkpointLocation=str(tmp_path)).awaitTermination()
+
+    run()
+    for path in tmp_path.glob("commits/*1*"):  # As if the driver had died before it noted that.
+        path.unlink()
+    cluster.publish(source, [{"n": 3}])
+    run()
+    assert [row["n"] for row in cluster.read(target)] == [1, 2, 3]
+    assert b"".join(c.content for c in cluster.client.read(f"{name}/out")).count(b'"n":2') == 2
+
+
+def test_a_clean_table_takes_late_records_under_their_own_dates(spark, cluster, name, tmp_path):
+    selector, path = cluster.create(name), tmp_path / "the table"
+
+    def update(**partitions):
+        update_table(spark, selector, str(path), partition_by=partitions or {"y": "year(at)"})
+
+    cluster.publish(selector, [{"at": "1999-01-01", "n": 1}])
+    cluster.client.append(name, line(Message(1, CONTINUE, 1), 9))
+    update()
+    (written,) = path.glob("y=1999/*.parquet")
+    shutil.copy(written, written.with_name("part-of-a-failed-run.parquet"))
+    cluster.publish(selector, [{"at": "2030-01-01", "n": 2, "late": True}])
+    update()
+    files = "read_parquet(?, hive_partitioning = true, union_by_name = true)"
+    rows = duckdb.execute(f"select y, n, late from {files} order by n", [f"{path}/*/*.parquet"])
+    assert rows.fetchall() == [(1999, 1, None), (2030, 2, True)]
+    with pytest.raises(ConflictError, match="Give the same again"):
+        update(n="n")
+    cluster.publish(selector, [{"n": 2.5}])
+    with pytest.raises(ConflictError, match="field 'n' was bigint and is now double"):
+        update()
+
+
+def test_sparks_own_readers_scan_and_follow_the_bucket(spark, tmp_path):
+    store = (tmp_path / "store").as_uri() + "/"
+    days = [line(Message(1, CONTINUE, 1), 1), line(Message(1, ACK, 2), 0), b'{"n":2}\n']
+    dated(store, "web/a", days[:2])
+    for statement in lake_statements(ReadOptions("name=web/a", store), "lake", "spark"):
+        spark.sql(statement)
+    one_day = spark.sql("select n from lake where date = '2030-01-01'")
+    assert one_day.collect() == [(1,)]
+    assert "2030-01-02" not in one_day._jdf.queryExecution().executedPlan().toString()
+
+    frame = spark.readStream.schema("n int, date date").json(str(tmp_path / "store/web/a"))
+    following = frame.writeStream.format("memory").queryName("followed").start()
+    following.processAllAvailable()
+    dated(store, "web/a", days)
+    following.processAllAvailable()
+    following.stop()
+    rows = spark.sql("select n, day(date) from followed order by date").collect()
+    assert rows == [(1, 1), (None, 2), (2, 3)]

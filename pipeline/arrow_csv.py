@@ -1,0 +1,74 @@
+"""CSV records as Arrow tables of text, and the types that such text can be read as."""
+
+import io
+from typing import Any, Final
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from ..protocol.framing_csv import Csv
+from ..protocol.records import RecordError
+
+# Digits with a leading zero are a code, and too many for a bigint an id. Both stay text.
+_INTEGER: Final = r"-?(0|[1-9]\d{0,17})"
+_PATTERNS: Final = {
+    "boolean": r"^(true|false|True|False|TRUE|FALSE)$",
+    "bigint": rf"^{_INTEGER}$",
+    "double": rf"^({_INTEGER}(\.\d*)?|-?\.\d+)([eE][-+]?\d{{1,2}})?$",
+}
+
+
+def position_name(index: int) -> str:
+    return f"_c{index}"
+
+
+def read_texts(framing: Csv, content: bytes, width: int, null: str) -> pa.Table:
+    """Columns named by position. `width` is 0 without a schema. Raises RecordError."""
+    stamped = framing.split(content, 0).stamps.clocks != 0
+    if width and (stamped.all() or not stamped.any()):
+        names = [position_name(index) for index in range(width)]
+        table = _parse(content, ["uuid"] * bool(stamped.any()) + names, null)
+        if table is not None and table.num_rows == len(stamped):
+            return table.select(names)
+    rows = framing.decode(content, list[str])
+    if not width and any(not row for row in rows):
+        raise RecordError("it has nothing but a UUID")
+    columns = {
+        position_name(at): pa.array(
+            [row[at] if at < len(row) and row[at] not in ("", null) else None for row in rows],
+            pa.string(),
+        )
+        for at in range(max(map(len, rows), default=width))
+    }
+    return pa.table(columns)
+
+
+def _parse(content: bytes, names: list[str], null: str) -> pa.Table | None:
+    try:
+        return pyarrow.csv.read_csv(
+            io.BytesIO(content),
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=len(content) + 1
+            ),
+            pyarrow.csv.ParseOptions(newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=["", null],
+                strings_can_be_null=True,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+
+
+def shape_of_texts(texts: Any) -> str:
+    if texts.null_count == len(texts):
+        return "null"
+    values = pc.unique(texts)
+    fitting = (
+        shape
+        for shape, pattern in _PATTERNS.items()
+        if pc.all(pc.match_substring_regex(values, pattern)).as_py()
+    )
+    return next(fitting, "string")

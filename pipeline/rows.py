@@ -1,0 +1,99 @@
+"""A task's committed records as the Arrow batches of one Spark schema."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..protocol.errors import InvalidError
+from ..protocol.framing import framing_for
+from ..protocol.framing_json import UUID_FIELD
+from ..protocol.records import RecordError
+from ..protocol.sequencer import Batch
+from ..protocol.specs import JournalSpec
+from ..protocol.uuids import unix_micros
+from .arrow_typed import TIMESTAMP
+from .formats import Read, reader_for, sift
+from .options import ReadOptions
+from .places import OFFSET, POSITIONS, PUBLISHED, Places
+from .plan import Task, read_task
+
+
+class Rows:
+    def __init__(self, schema: pa.Schema, places: Places, options: ReadOptions) -> None:
+        self.schema, self.places, self._options = schema, places, options
+        self._corrupt = options.column_name_of_corrupt_record * (options.mode == "permissive")
+        reserved = POSITIONS | {self._corrupt: pa.string()}
+        for field in schema:
+            if reserved.get(field.name, field.type) != field.type:
+                raise InvalidError(
+                    "declare these columns as _journal string, _offset bigint, _published "
+                    f"timestamp, {options.column_name_of_corrupt_record} string."
+                )
+        own = [field for field in schema if field.name not in reserved | places.types]
+        # Arrow needs a column to count rows by.
+        self._own = pa.schema(own or [pa.field(UUID_FIELD, pa.string())])
+
+    def read(self, tasks: Sequence[Task]) -> Iterator[pa.RecordBatch]:
+        for task in tasks:
+            spec = task.source.spec
+            read = reader_for(spec, self._own, self._options.null_value)
+            constants = self.places.values(task.source, self.schema)
+            for batch in read_task(task):
+                if batch.count:
+                    yield from self._table(spec, read, batch, constants).to_batches()
+
+    def _table(
+        self, spec: JournalSpec, read: Read, batch: Batch, constants: dict[str, Any]
+    ) -> pa.Table:
+        options, names = self._options, self.schema.names
+        table, malformed = self._parse(spec, read, batch)
+        columns: dict[str, Any] = dict(zip(table.column_names, table.columns, strict=True))
+        columns |= {name: pa.repeat(value, batch.count) for name, value in constants.items()}
+        columns[OFFSET] = pa.array(batch.offsets)
+        columns[self._corrupt] = malformed
+        keep = [pc.is_null(malformed)] if options.mode == "dropmalformed" else []
+        if PUBLISHED in names or options.since or options.until:
+            clocks = framing_for(spec).split(batch.content, 0).stamps.clocks
+            columns[PUBLISHED] = pa.array(unix_micros(clocks), TIMESTAMP, mask=clocks == 0)
+            keep += _within(columns[PUBLISHED], options.since, options.until)
+        table = pa.table({name: columns[name] for name in names or [OFFSET]})
+        if keep:
+            table = table.filter(np.logical_and.reduce(keep))
+        return table.cast(self.schema) if names else table.select([])
+
+    def _parse(self, spec: JournalSpec, read: Read, batch: Batch) -> tuple[pa.Table, Any]:
+        """A row for each record, and the text of each that is malformed."""
+        try:
+            return read(batch.content), pa.nulls(batch.count, pa.string())
+        except RecordError:
+            bounds = framing_for(spec).split(batch.content, 0).bounds
+        blank = pa.Table.from_pylist([{}], self._own)
+        tables, texts = list[pa.Table](), list[str | None]()
+        for found in sift(read, batch.content, bounds):
+            if isinstance(found, pa.Table):
+                tables.append(found)
+                texts += [None] * found.num_rows
+                continue
+            at = len(texts)
+            if self._options.mode == "failfast":
+                where = f"journal {batch.journal} at offset {batch.offset_of(at)}"
+                raise InvalidError(
+                    f"{where}: {found}. To read past it, set the option mode to PERMISSIVE or "
+                    "DROPMALFORMED."
+                )
+            record = batch.content[bounds[at] : bounds[at + 1]]
+            tables.append(blank)
+            texts.append(record.decode(errors="backslashreplace").rstrip("\r\n"))
+        return pa.concat_tables(tables).combine_chunks(), pa.array(texts, pa.string())
+
+
+def _within(
+    times: Any, since: datetime.datetime | None, until: datetime.datetime | None
+) -> Iterator[Any]:
+    for test, bound in ((pc.greater_equal, since), (pc.less, until)):
+        if bound:
+            yield test(times, pa.scalar(bound, TIMESTAMP)).fill_null(False)

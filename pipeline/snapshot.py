@@ -1,0 +1,54 @@
+"""Some journals as they are at one moment: their schema, and the tasks that read them."""
+
+import pyarrow as pa
+
+from ..protocol.errors import InvalidError
+from .formats import merge_schemas
+from .options import ReadOptions
+from .places import POSITIONS, Places
+from .plan import Plan, Task, make_plan
+from .rows import Rows
+from .sources import list_sources
+
+
+class Snapshot:
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.sources = list_sources(
+            options.address, options.selector, tail=options.tail, skip_gaps=options.skip_gaps
+        )
+        self.inferred: Plan | None = None  # The plan that the table's schema came from.
+        self._places = Places(self.sources, options)
+        self._plan: Plan | None = None
+
+    def infer_schema(self) -> pa.Schema:
+        options, fields = self.options, self._find_fields()
+        self.inferred = self._plan
+        corrupt = {options.column_name_of_corrupt_record: pa.string()}
+        added = POSITIONS | (corrupt if options.mode == "permissive" else {})
+        if clash := added.keys() & set(fields.names):
+            raise InvalidError(
+                f"records of {options.selector!r} have a field {min(clash)}, which is the name of "
+                "a column that Tidings adds. Give a schema without it."
+            )
+        if not fields.names:  # If malformed records are why, this raises.
+            for _ in Rows(fields, self._places, options).read(self.tasks()):
+                pass
+        if not options.positions:
+            added = {name: type for name, type in added.items() if name not in POSITIONS}
+        return pa.schema([*fields, *pa.schema(self._places.types | added)])
+
+    def rows(self, schema: pa.Schema) -> Rows:
+        # Only the records can tell whether such a name means their own field.
+        if self._plan is None and self._places.types.keys() & set(schema.names):
+            self._find_fields()
+        return Rows(schema, self._places, self.options)
+
+    def tasks(self) -> list[Task]:
+        return (self._plan or make_plan(self.sources, infer=False)).tasks
+
+    def _find_fields(self) -> pa.Schema:
+        self._plan = make_plan(self.sources, infer=True, null=self.options.null_value)
+        fields = merge_schemas([source.spec for source in self.sources], self._plan.shapes)
+        self._places.yield_to(fields.names)
+        return fields

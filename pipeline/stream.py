@@ -1,0 +1,155 @@
+"""`spark.readStream.format("tidings")`. An offset is a cursor for each journal."""
+
+import base64
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+
+import msgspec
+import pyarrow as pa
+from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
+from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
+
+from ..protocol.errors import DamagedError, GapError, InvalidError
+from ..protocol.specs import JournalSpec
+from .formats import merge_schemas
+from .plan import Task, group_tasks
+from .pruning import choose_tasks
+from .rows import Rows
+from .shapes import Shape, merge_shapes
+from .snapshot import Snapshot
+from .sources import Source, client_for, follow_source, heads_of
+from .steps import Cursor, Walk, jump, resume
+from .summaries import Summaries
+
+OFFSET_VERSION: Final = 1
+
+Offset = dict[str, Any]
+
+
+def encode_offset(cursors: Mapping[str, Cursor]) -> Offset:
+    journals = {
+        name: base64.b64encode(msgspec.msgpack.encode(cursor)).decode()
+        for name, cursor in sorted(cursors.items())
+    }
+    return {"version": OFFSET_VERSION, "journals": journals}
+
+
+def decode_offset(offset: Offset) -> dict[str, Cursor]:
+    if offset.get("version") != OFFSET_VERSION:
+        raise DamagedError(
+            f"the checkpoint's offsets have format {offset.get('version')}, and this release reads "
+            f"only {OFFSET_VERSION}. Upgrade Tidings, or give the query a checkpoint of its own."
+        )
+    return {
+        name: msgspec.msgpack.decode(base64.b64decode(text), type=Cursor)
+        for name, text in offset["journals"].items()
+    }
+
+
+class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
+    def __init__(self, snapshot: Snapshot, rows: Rows) -> None:
+        self._rows, self._options = rows, snapshot.options
+        self._specs = {source.spec.name: source.spec for source in snapshot.sources}
+        self._shapes = snapshot.inferred.shapes if snapshot.inferred else None
+        self._summaries = Summaries(infer=self._shapes is not None, null=self._options.null_value)
+        self._ends: dict[JournalSpec, int] | None = None  # For availableNow.
+        self._planned: tuple[Offset, Offset, list[Task]] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_rows": self._rows}
+
+    def initialOffset(self) -> Offset:
+        heads = self._heads() if self._options.start == "head" else {}
+        return encode_offset({spec.name: jump(None, head) for spec, head in heads.items()})
+
+    def getDefaultReadLimit(self) -> ReadLimit:
+        return ReadMaxBytes(self._options.max_bytes_per_trigger)
+
+    def prepareForTriggerAvailableNow(self) -> None:
+        self._ends = self._heads()
+
+    def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
+        cursors, heads = decode_offset(start), self._heads() if self._ends is None else self._ends
+        behind = {spec: head for spec, head in heads.items() if _lags(spec, cursors, head)}
+        most = limit.max_bytes if isinstance(limit, ReadMaxBytes) else float("inf")
+        tasks: list[Task] = []
+        shapes: dict[str, Shape] = {}
+        for spec, head in behind.items():
+            source, left = self._source(spec), most / len(behind)
+            cursor = resume(source, cursors.get(spec.name), skip_gaps=self._options.skip_gaps)
+            walk = Walk(source, cursor, self._summaries)
+            for task, shape in walk.steps(head):
+                tasks.append(task)
+                shapes[spec.name] = merge_shapes(shapes.get(spec.name, {}), shape)
+                if (left := left - (task.end - task.begin)) <= 0:
+                    break
+            cursors[spec.name] = walk.cursor
+        self._check_fields(list(behind), shapes)
+        end = encode_offset(cursors)
+        self._planned = start, end, tasks
+        return end
+
+    def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
+        planned = self._planned
+        tasks = planned[2] if planned and planned[:2] == (start, end) else self._replan(start, end)
+        chosen = choose_tasks(tasks, self._rows, self._options, ())
+        return [InputPartition(group) for group in group_tasks(chosen, os.cpu_count() or 1) or [[]]]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        return self._rows.read(partition.value)
+
+    def _replan(self, start: Offset, end: Offset) -> list[Task]:
+        """After a restart. The parts may have changed since, but not what commits in them."""
+        tasks, before = list[Task](), decode_offset(start)
+        for name, after in decode_offset(end).items():
+            cursor, through = before.get(name), after.position.read_through
+            if cursor is None or cursor.origin != after.origin:
+                cursor = jump(cursor, after.origin)
+            if cursor.position.read_through == through:
+                continue
+            source = self._source(client_for(self._options.address).journal(name).spec)
+            walk = Walk(source, cursor, self._summaries)
+            tasks += [step.task for step in walk.steps(through)]
+            if (reached := walk.cursor.position.read_through) < through and (
+                not self._options.skip_gaps
+            ):
+                raise GapError(
+                    f"journal {name}: bytes from {reached} were pruned or lost, and the stream's "
+                    "last batch needs them. Restore them, or set the option skipGaps=true.",
+                    through,
+                )
+        return tasks
+
+    def _heads(self) -> dict[JournalSpec, int]:
+        return heads_of(self._options.address, self._options.selector)
+
+    def _source(self, spec: JournalSpec) -> Source:
+        return follow_source(self._options.address, spec)
+
+    def _check_fields(self, specs: Sequence[JournalSpec], found: Mapping[str, Shape]) -> None:
+        """An inferred schema must go on holding all that the records have."""
+        if self._shapes is None or not found:
+            return
+        known = merge_schemas(list(self._specs.values()), self._shapes)
+        shapes = dict(self._shapes)
+        for name, shape in found.items():
+            shapes[name] = merge_shapes(shapes.get(name, {}), shape)
+        all_specs = self._specs | {spec.name: spec for spec in specs}
+        for field in merge_schemas(list(all_specs.values()), shapes):
+            if field.name not in known.names or known.field(field.name).type != field.type:
+                raise InvalidError(
+                    f"new records have a field {field.name!r} of type {field.type}, which the "
+                    "stream's inferred schema lacks. Start the query again from its checkpoint "
+                    "to take it in, or give a schema to leave it out."
+                )
+
+
+def _lags(spec: JournalSpec, cursors: Mapping[str, Cursor], head: int) -> bool:
+    at = cursors[spec.name].position.read_through if spec.name in cursors else 0
+    if head < at:
+        raise DamagedError(
+            f"journal {spec.name} ends at {head}, and the stream has read it through {at}. If it "
+            "was deleted and created again, give the query a new checkpoint."
+        )
+    return head > at

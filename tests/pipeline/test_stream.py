@@ -1,0 +1,196 @@
+"""The streaming source and the sinks, called as Spark calls them."""
+
+import itertools
+import json
+from unittest import mock
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from tests.histories import (
+    ACK,
+    CONTINUE,
+    Message,
+    cut,
+    cut_points,
+    histories,
+    journal_of,
+    line,
+    numbers,
+    reference,
+)
+from tests.pipeline.journals import journal, open_source, run_tasks
+from tidings.client.publisher import Publisher
+from tidings.pipeline import sources
+from tidings.pipeline.data_source import Journals
+from tidings.pipeline.plan import read_task
+from tidings.pipeline.sources import Part, Source
+from tidings.pipeline.steps import Walk, jump
+from tidings.pipeline.stream import decode_offset, encode_offset
+from tidings.pipeline.summaries import Summaries
+from tidings.protocol.errors import ConflictError, DamagedError, GapError, InvalidError
+from tidings.protocol.fragments import Cut
+from tidings.protocol.specs import JournalSpec
+
+
+@settings(max_examples=300, deadline=None)
+@given(histories(), cut_points, cut_points, st.sampled_from([0, 1 << 20]))
+def test_any_batches_deliver_what_a_sequential_read_does_in_its_order(history, parts, ends, held):
+    content, cursor, delivered = journal_of(history), jump(None, 0), []
+    edges = itertools.accumulate(map(len, cut(content, parts)), initial=0)
+    source = Source(JournalSpec("a/b"), tuple(itertools.starmap(Part, itertools.pairwise(edges))))
+    with mock.patch.object(sources, "_read_part", lambda _, __, begin, end: [content[begin:end]]):
+        for end in itertools.accumulate(map(len, cut(content, ends))):
+            walk = Walk(source, cursor, Summaries(infer=False))
+            for task, _ in walk.steps(end):
+                batches = read_task(task, held_bytes_max=held)
+                delivered += numbers(b"".join(batch.content for batch in batches))
+            cursor = decode_offset(encode_offset({"a/b": walk.cursor}))["a/b"]
+    assert delivered == reference(history)
+
+
+class Query:
+    def __init__(self, cluster, selector, schema=None, **options):
+        self.open = lambda **more: open_source(cluster.address, selector, schema, **options | more)
+        self.restart()
+        self.offsets = [self.reader.initialOffset()]
+
+    def restart(self, **options):
+        source, self.schema = self.open(**options)
+        self.reader = source.streamReader(self.schema)
+
+    def step(self):
+        end = self.reader.latestOffset(self.offsets[-1], self.reader.getDefaultReadLimit())
+        self.offsets.append(json.loads(json.dumps(end)))
+        return self.last_batch()
+
+    def last_batch(self):
+        partitions = self.reader.partitions(*self.offsets[-2:])
+        return run_tasks(self.reader, partitions, self.schema)["n"].to_pylist()
+
+
+def records(*values):
+    return [b'{"n":%d}\n' % n for n in values]
+
+
+def test_a_stream_goes_from_history_into_the_tail_and_finds_new_journals(cluster, name):
+    journal(cluster, f"{name}/a", *records(1, 2), tail=line(Message(1, CONTINUE, 1), 3))
+    query = Query(cluster, f"prefix={name}/", maxBytesPerTrigger=1)
+    assert [query.step() for _ in range(4)] == [[1], [2], [], []]
+    assert query.offsets[-1] == query.offsets[-2]
+    cluster.client.append(f"{name}/a", line(Message(1, ACK, 2), 0) + b'{"n":')
+    journal(cluster, f"{name}/b", tail=b'{"n":4}\n')
+    assert query.step() == [3, 4]
+    cluster.client.append(f"{name}/a", b"5}\n")
+    cluster.flush(f"prefix={name}/")
+    query.restart()
+    assert query.last_batch() == [3, 4]
+    assert query.step() == [5]
+
+
+def test_available_now_ends_where_the_journals_did_and_head_starts_there(cluster, name):
+    selector = journal(cluster, name, *records(1, 2))
+    query, late = Query(cluster, selector), Query(cluster, selector, start="head")
+    query.reader.prepareForTriggerAvailableNow()
+    cluster.publish(selector, [{"n": 3}])
+    assert (query.step(), query.step(), late.step()) == ([1, 2], [], [3])
+
+
+def test_input_pruned_under_a_checkpoint_is_passed_only_on_request(cluster, name):
+    query = Query(cluster, journal(cluster, name, *records(1, 2, 3)), maxBytesPerTrigger=1)
+    assert query.step() == [1]
+    cluster.client.run(cluster.client.core.prune(name, Cut(end=16)))
+    with pytest.raises(GapError, match=f"{name}: bytes 8 to 16 were pruned.*skipGaps"):
+        query.step()
+    query.restart()
+    with pytest.raises(GapError, match="last batch needs them"):
+        query.last_batch()
+    query.restart(skipGaps=True)
+    assert query.step() == [3]
+    query.restart()
+    assert query.last_batch() == [3]
+    assert Query(cluster, f"name={name}").step() == [3]
+
+
+@pytest.mark.parametrize("late", [{"n": 2, "more": 1}, {"n": 2.5}])
+def test_a_field_or_type_that_an_inferred_schema_lacks_stops_the_stream(cluster, name, late):
+    query = Query(cluster, selector := journal(cluster, name, *records(1)))
+    assert query.step() == [1]
+    cluster.publish(selector, [late])
+    with pytest.raises(InvalidError, match=f"a field '{[*late][-1]}'.*Start the query again"):
+        query.step()
+    query.restart()
+    assert query.step() == [late["n"]]
+
+
+def test_a_checkpoint_of_another_format_or_journal_is_refused(cluster, name):
+    query = Query(cluster, journal(cluster, name, *records(1)))
+    query.offsets.append(encode_offset({name: jump(None, 99)}))
+    with pytest.raises(DamagedError, match="ends at 8, and the stream has read it through 99"):
+        query.step()
+    query.offsets.append({"version": 2})
+    with pytest.raises(DamagedError, match="format 2"):
+        query.step()
+
+
+def sink(cluster, selector, stream=False, **options):
+    source = Journals({"address": cluster.address, "selector": selector, **options})
+    make = source.streamWriter if stream else source.writer
+    return make(from_arrow_schema(pa.schema({"n": pa.int64()})), False)
+
+
+def attempt(writer, *values, query=None):
+    written = writer.write(iter([pa.record_batch({"n": values})]))
+    written.query = query
+    return written
+
+
+def committed(cluster, selector):
+    return sorted(each["n"] for each in cluster.read(selector))
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": "n", "labels": {"content-type": "text/csv"}}])
+def test_only_the_attempts_that_spark_commits_are_seen(cluster, name, fields):
+    selector = cluster.create(name, partitions=2, **fields)
+    writer = sink(cluster, selector, key="n")
+    chosen = [attempt(writer, 1, 2), attempt(writer, 1, 2), attempt(writer, 3)][1:]
+    assert committed(cluster, selector) == []
+    writer.commit(chosen)
+    assert list(map(int, committed(cluster, selector))) == [1, 2, 3]
+    cluster.publish(selector, [{"n": 3}], key="n")
+    homes = [committed(cluster, f"name={name}/part-00{n}") for n in (0, 1)]
+    assert sorted(list(map(int, home)).count(3) for home in homes) == [0, 2]
+
+
+def test_a_batch_that_is_run_again_adds_nothing_and_completes_the_first(cluster, name):
+    selector = cluster.create(name, partitions=2)
+    writer = sink(cluster, selector, stream=True)
+    writer.commit([attempt(writer, 1, query="one")], 0)
+    with mock.patch.object(Publisher, "acknowledge", side_effect=EOFError), pytest.raises(EOFError):
+        writer.commit([attempt(writer, 2, 3, query="one")], 1)
+    assert committed(cluster, selector) == [1]
+    for _ in range(2):
+        writer.commit([attempt(writer, 3, query="one"), attempt(writer, 2, query="one")], 1)
+    writer.commit([attempt(writer, 4, query="another")], 1)
+    with pytest.raises(ConflictError, match="batch 0 cannot commit, since batch 1"):
+        writer.commit([attempt(writer, 1, query="one")], 0)
+    assert committed(cluster, selector) == [1, 2, 3, 4]
+
+
+def test_a_job_with_an_id_writes_once(cluster, name):
+    selector = cluster.create(name)
+    for job, n in [("2030-01-01", 1), ("2030-01-01", 1), ("2030-01-02", 2)]:
+        writer = sink(cluster, selector, jobId=job)
+        writer.commit([attempt(writer, n)])
+    assert committed(cluster, selector) == [1, 2]
+
+
+def test_a_sink_refuses_what_it_cannot_write(cluster, name):
+    selector = cluster.create(name, schema="other", labels={"content-type": "text/csv"})
+    with pytest.raises(InvalidError, match="the key 'user' is none of the columns"):
+        sink(cluster, selector, key="user")
+    with pytest.raises(InvalidError, match=r"the row \{'n': 1\} was refused.*no column"):
+        attempt(sink(cluster, selector), 1)
