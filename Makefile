@@ -14,13 +14,14 @@ export DEMO_INPUT := $(value INPUT)
 export DEMO_STORE := $(value STORE)
 unexport INPUT STORE
 
-.PHONY: help install demo test lint bench soak simulate interop clouds fuzz constraints
+.PHONY: help install demo test lint bench soak simulate pipeline interop clouds fuzz constraints
 
 help:
 	@echo "make demo [INPUT=path] [STORE=url]   count words through journals, a consumer and Spark"
 	@echo "make test                            lint, types and every test"
 	@echo "make install                         put the tidings command in $(BIN)"
 	@echo "make bench | soak | simulate         benchmarks | real faults | simulated faults"
+	@echo "make pipeline                        whole Spark pipelines, one on a cluster with kills"
 	@echo "make interop GAZETTE=folder          test beside the gazctl and gazette there"
 	@echo "make clouds | fuzz                   GCS and Azure on their emulators | fuzz the parsers"
 	@echo "make constraints                     pin what pyproject.toml now needs"
@@ -50,6 +51,9 @@ soak: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulator $(ARGS)
+
+pipeline: .venv/installed-dev
+	$(BIN)/python -m pytest tests/pipeline/end_to_end.py $(ARGS)
 
 interop: .venv/installed-dev
 	$(BIN)/python -m pytest tests/interop/against_gazette.py $(ARGS)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, appends, consumer, failover, journals, large, recovery, shard
+from bench import allocator, appends, consumer, failover, journals, lake, large, recovery, shard
 from bench.report import Report
 from tests.environment import isolate
 
@@ -31,12 +31,13 @@ ON_A_CLUSTER = {
     "journals": journals.measure,
     "large": large.measure,
 }
-PARTS = [*ON_A_CLUSTER, "recovery", "allocator"]
+ON_THEIR_OWN = {"recovery": recovery.measure, "lake": lake.measure}
+PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, "allocator"]
 
 
 def measure(part, folder):
-    if part == "recovery":
-        return recovery.measure(folder)
+    if part in ON_THEIR_OWN:
+        return ON_THEIR_OWN[part](folder)
     with tidings.local(Path(folder, "cluster"), lease_s=failover.LEASE_S) as cluster:
         return ON_A_CLUSTER[part](cluster, folder)
 

@@ -36,7 +36,9 @@ def journal(cluster, name, *fragments, tail=b"", **fields):
 
 def dated(store, name, days, codec=Codec.ZSTANDARD, **fields):
     """A journal in a store alone, with a fragment for each day of January 2030."""
-    template = FragmentSpec(compression_codec=codec, path_postfix_template="date=%Y-%m-%d", stores=(store,))
+    template = FragmentSpec(
+        compression_codec=codec, path_postfix_template="date=%Y-%m-%d", stores=(store,)
+    )
     write_copy(JournalSpec(name, fragment=template, **fields))
     begin = 0
     for day, piece in enumerate(days, 1):

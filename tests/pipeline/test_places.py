@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import re
 
 import pyarrow as pa
 import pytest
@@ -11,9 +12,11 @@ from pyspark.sql import datasource as spark
 
 from tests.histories import ACK, CONTINUE, HOUR, Message, line
 from tests.pipeline.journals import dated, load
+from tests.soak.store_proxy import StoreProxy
 from tidings.pipeline import sources
 from tidings.pipeline.pruning import may_pass
 from tidings.protocol.errors import InvalidError
+from tidings.runtime.loop import shared_loop
 
 DAYS = [datetime.date(2030, 1, day) for day in (1, 2, 3)]
 FIRST_AT = datetime.datetime(2023, 11, 14, 22, 13, 20, 1, tzinfo=datetime.UTC)
@@ -62,6 +65,23 @@ def test_a_filter_opens_only_the_fragments_that_it_can_pass(store, monkeypatch, 
     )
     assert load(store, "app=web", **choice)["n"].to_pylist() == numbers
     assert len(opened) == len(numbers)
+
+
+def test_s3_is_asked_for_one_days_fragments_only(s3_server, s3_store):
+    door = StoreProxy(s3_server.port)
+    store = s3_store.replace(s3_server.endpoint, shared_loop().run(door.start("127.0.0.1")))
+
+    def days_opened(**options):
+        door.heard = []
+        load(store, "name=web/days", **options)
+        return re.findall(rb"GET \S*/date(?:=|%3D)2030-01-(\d\d)/", b"".join(door.heard))
+
+    try:
+        dated(store, "web/days", [b'{"n":1}\n'] * 3)
+        assert len(days_opened()) == 6  # To summarise each, and to read it.
+        assert days_opened(filters=[spark.EqualTo(("date",), DAYS[1])]) == [b"02"]
+    finally:
+        shared_loop().run(door.close())
 
 
 def test_times_are_those_of_publishing_and_bound_each_row(store):

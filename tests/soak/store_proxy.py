@@ -10,6 +10,7 @@ FAULTS = ("refuse", "lose answers", "stall")
 class StoreProxy:
     def __init__(self, port):
         self.fault = None
+        self.heard = None  # Give it a list, to collect what callers send.
         self._port = port
         self._links = set()
 
@@ -40,5 +41,7 @@ class StoreProxy:
                     return
                 if self.fault == "lose answers" and not caller:
                     return
+                if caller and self.heard is not None:
+                    self.heard.append(content)
                 writer.write(content)
                 await writer.drain()

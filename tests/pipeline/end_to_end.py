@@ -1,0 +1,168 @@
+"""`make pipeline`: whole pipelines, by the commands that a user would run. They take minutes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import duckdb
+import psutil
+import pytest
+
+import tidings
+from examples.flights import data_file
+from tests.cluster.helpers import kill, living, wait_for
+from tests.conftest import TIDINGS, run_tidings
+from tests.pipeline.standalone import Standalone
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+WAIT_S = 900
+DOUBLER = """
+import sys
+source, target, checkpoint = sys.argv[1:]
+numbers = spark.readStream.format("tidings").schema("n long").option("selector", source).load()
+writer = numbers.selectExpr("n", "2 * n as twice").writeStream.format("tidings")
+writer.start(selector=target, key="n", checkpointLocation=checkpoint).awaitTermination()
+"""
+
+pytestmark = pytest.mark.timeout(WAIT_S)
+
+
+@pytest.fixture
+def standalone(tmp_path):
+    with contextlib.closing(Standalone(tmp_path)) as started:
+        yield started
+
+
+def succeed(cluster, *arguments, **options):
+    environment = {"TIDINGS_ADDRESS": cluster.address}
+    done = run_tidings(*arguments, env=environment, timeout=WAIT_S, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_flights_are_the_same_in_every_view(tmp_path, s3_store):
+    with zipfile.ZipFile(data_file()) as archive:
+        original = archive.extract("flights.csv", tmp_path)
+    db = duckdb.connect()
+    db.read_csv(original, na_values="NA").create_view("flights")
+    carriers = "select carrier, count(*) n, sum(arr_delay) late from flights group by 1 order by 1"
+    expected = db.sql(carriers).fetchall()
+
+    with tidings.local(tmp_path / "cluster", store=s3_store) as cluster:
+        printed = succeed(cluster, "pipeline", "run", EXAMPLES / "flights_lake.py")
+        assert printed.splitlines() == [
+            "336,776 flights in the live view",
+            "336,776 flights in 1,095 days of an airport",
+        ]
+        for airport in ("EWR", "JFK", "LGA"):
+            view = cluster.app("departures").query_all("carriers")[
+                f"departures/departures/{airport}"
+            ]
+            means = (
+                "select carrier, count(*), avg(arr_delay) from flights where origin = ? group by 1"
+            )
+            rows = db.execute(means, [airport]).fetchall()
+            assert sorted(view) == [[c, n, pytest.approx(mean)] for c, n, mean in sorted(rows)]
+        [days] = cluster.app("daily-departures").query_all("days").values()
+        daily = (
+            "select origin, make_date(year, month, day)::text, count(*),"
+            " coalesce(sum(arr_delay), 0) from flights group by all order by all"
+        )
+        assert list(map(tuple, days)) == db.sql(daily).fetchall()
+        table = ["pipeline", "table", tmp_path / "table", "-l", "app=departures"]
+        succeed(cluster, *table, "--partition-by", "month")
+
+    from_bucket = ["sql", "--address", s3_store, "--table", "flights=app=departures"]
+    lines = succeed(cluster, *from_bucket, "--format", "json", input=f"{carriers};\n").splitlines()
+    assert [tuple(json.loads(line).values()) for line in lines] == expected
+    db.read_parquet(f"{tmp_path}/table/month=*/*.parquet").create_view("flights", replace=True)
+    assert db.sql(carriers).fetchall() == expected
+
+
+def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, standalone, tmp_path):
+    source, target = (cluster.create(f"doubler/{side}", partitions=2) for side in ("in", "out"))
+    (job := tmp_path / "job.py").write_text(DOUBLER)
+    command = [*TIDINGS, "pipeline", "run", "--master", standalone.url, "--conf"]
+    command += ["spark.executor.memory=512m", job, source, target, tmp_path / "checkpoint"]
+    done, drivers = threading.Event(), []
+
+    def produce():
+        count = 0
+        while not done.wait(0.05):
+            cluster.publish(source, [{"n": count + n} for n in range(20)])
+            count += 20
+        return count
+
+    def start_driver():
+        with (tmp_path / "driver.log").open("a") as log:
+            environment = {**os.environ, "TIDINGS_ADDRESS": cluster.address}
+            drivers.append(
+                psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            )
+
+    def kill_driver():
+        kill(drivers[-1], *drivers[-1].children(recursive=True))
+
+    def committed():
+        assert living(drivers[-1:]), (tmp_path / "driver.log").read_text()
+        return [(row["n"], row["twice"]) for row in cluster.read(target)]
+
+    def wait_until_writing():
+        """Returns once a batch has committed and the next has rows pending."""
+        before = len(committed())
+        wait_for(lambda: len(committed()) > before)
+        wait_for(lambda: written() > len(committed()))
+
+    def written():
+        names = [journal.name for journal in cluster.client.list(target)]
+        return sum(c.content.count(b"twice") for n in names for c in cluster.client.read(n))
+
+    with ThreadPoolExecutor(1) as pool:
+        produced = pool.submit(produce)
+        try:
+            start_driver()
+            for _ in range(2):
+                wait_until_writing()
+                executor = wait_for(standalone.executors)[0]
+                kill(executor, *executor.children(recursive=True))
+                wait_until_writing()
+                kill_driver()
+                start_driver()
+            done.set()
+            count = produced.result()
+            wait_for(lambda: len(committed()) >= count)
+            assert sorted(committed()) == [(n, 2 * n) for n in range(count)]
+            assert written() > count, "no kill came between a write and its commit"
+        finally:
+            done.set()
+            kill_driver()
+
+
+def test_executors_get_our_code_and_summarise_for_the_driver(
+    cluster, standalone, s3_store, tmp_path
+):
+    selector = cluster.create("remote/numbers", stores=[s3_store])
+    cluster.publish(selector, [{"n": 1}, {"n": 2}])
+    cluster.flush(selector)
+    (job := tmp_path / "job.py").write_text(
+        "from tidings.pipeline.session import summarise\n"
+        f"print([summarise(spark, {selector!r}) for _ in range(2)])\n"
+        "where = spark.sparkContext.range(1).map(lambda _: __import__('tidings').__file__)\n"
+        "print(where.first().split('/')[-3])\n"
+        f"frame = spark.read.format('tidings').option('selector', {selector!r}).load()\n"
+        "print(frame.groupBy().sum().first()[0])\n"
+        "frame.explain(True)\n"
+    )
+    master = ["--master", standalone.url, "--conf", "spark.executor.memory=512m"]
+    printed = succeed(cluster, "pipeline", "run", *master, job)
+    assert printed.splitlines()[:3] == ["[1, 0]", "tidings.zip", "3"]
+    logs = [path.read_text() for path in tmp_path.glob("worker-*/*/*/stderr")]
+    assert logs
+    for text in [printed, *logs]:
+        assert "Signature" not in text
+        assert os.environ["AWS_SECRET_ACCESS_KEY"] not in text
