@@ -145,7 +145,8 @@ class Gazette:
     async def _next(self, reply: Awaitable[object], endpoint: str) -> object:
         """Gazette allows few pings, so a paused broker looks like an idle journal."""
         try:
-            return await asyncio.wait_for(reply, self._router.timeout_s)
+            async with asyncio.timeout(self._router.timeout_s):
+                return await reply
         except TimeoutError:
             self._connection.leave(endpoint)
             raise UnavailableError(f"the broker at {endpoint} does not answer") from None

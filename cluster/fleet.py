@@ -102,7 +102,8 @@ class Fleet:
         for plan in list(self._layout.brokers):
             directory = self._directory(self._layout.address_of(plan))
             try:
-                info = await asyncio.wait_for(directory.describe(), DESCRIBE_WAIT_S)
+                async with asyncio.timeout(DESCRIBE_WAIT_S):
+                    info = await directory.describe()
             except (TimeoutError, UnavailableError):
                 return f"{plan.name} does not answer"
             finally:

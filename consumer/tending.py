@@ -164,7 +164,8 @@ class Tender:
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(TimeoutError, psutil.Error):
-            hello = await asyncio.wait_for(receive(reader, Hello), HELLO_S_MAX)
+            async with asyncio.timeout(HELLO_S_MAX):
+                hello = await receive(reader, Hello)
             if hello and (connected := self._expected.get(hello.secret)) and not connected.done():
                 connected.set_result((psutil.Process(hello.pid), reader, writer))
                 return
