@@ -33,6 +33,8 @@ class Day(msgspec.Struct):
 
 
 class Days(tidings.Consumer[Day]):
+    state_type = tuple[int, int]
+
     def consume(self, txn, days):
         for each in days:
             flights, late = txn.state.get((each.airport, each.day), (0, 0))

@@ -15,15 +15,15 @@ from tidings.storage.bucket import read_fragment, take_inventory
 DEADLINE_S = 120
 
 
-def wait_for(condition):
+def wait_for(condition, deadline_s=DEADLINE_S):
     """Return the condition's first true value. An unavailable cluster counts as not yet."""
-    deadline = time.monotonic() + DEADLINE_S
+    deadline = time.monotonic() + deadline_s
     while time.monotonic() < deadline:
         with contextlib.suppress(UnavailableError):
             if found := condition():
                 return found
         time.sleep(0.1)
-    raise AssertionError(f"still false after {DEADLINE_S} s: {condition}")
+    raise AssertionError(f"still false after {deadline_s} s: {condition}")
 
 
 def pids(rows, role):

@@ -115,7 +115,7 @@ def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, st
     def wait_until_writing():
         """Returns once a batch has committed and the next has rows pending."""
         before = len(committed())
-        wait_for(lambda: len(committed()) > before)
+        wait_for(lambda: len(committed()) > before, WAIT_S)
         wait_for(lambda: written() > len(committed()))
 
     def written():
@@ -135,7 +135,7 @@ def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, st
                 start_driver()
             done.set()
             count = produced.result()
-            wait_for(lambda: len(committed()) >= count)
+            wait_for(lambda: len(committed()) >= count, WAIT_S)
             assert sorted(committed()) == [(n, 2 * n) for n in range(count)]
             assert written() > count, "no kill came between a write and its commit"
         finally:
