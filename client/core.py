@@ -5,6 +5,7 @@ import builtins
 import io
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
+from math import inf
 from random import Random, SystemRandom
 from typing import TYPE_CHECKING, BinaryIO, Final, Self
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 __all__ = ["AsyncClient", "Chunk", "Extent"]
 
 TIMEOUT_S: Final = 30.0
+PARTITIONS_FRESH_S: Final = 0.1  # A listing takes several times as long as a small append.
 
 
 class Extent(msgspec.Struct, frozen=True):
@@ -72,6 +74,7 @@ class AsyncClient:
         self._router = Router(directory, zone, timeout_s, random or SystemRandom(), caller)
         self._connection: Connection | None = None
         self._writers: dict[str, Writer] = {}
+        self._partitions: tuple[Selector | str, float, builtins.list[JournalSpec]] = "", -inf, []
         self._closed = False
 
     @staticmethod
@@ -125,6 +128,16 @@ class AsyncClient:
             hint = f"a bare word asks for a label; for a journal, use name={text} or prefix={text}/"
         raise NotFoundError(f"no journal matches the selector {text!r}: {hint}")
 
+    async def partitions(self, selector: Selector | str) -> builtins.list[JournalSpec]:
+        """As `select`, but for another client's changes of the last moment."""
+        last, now = self._partitions, asyncio.get_running_loop().time()
+        if last[0] == selector and now - last[1] < PARTITIONS_FRESH_S:
+            return last[2]
+        specs = [journal.spec for journal in await self.select(selector)]
+        if self._partitions is last:  # Or a change of ours has come between.
+            self._partitions = selector, now, specs
+        return specs
+
     async def journal(self, name: str) -> Journal:
         """Its spec and route, at most a few seconds old."""
         return (await self._router.resolve(name, ROUTE_FRESH_S))[0]
@@ -139,6 +152,7 @@ class AsyncClient:
 
     async def _change(self, changes: builtins.list[Change]) -> int:
         revision = await self.directory.apply(changes)
+        self._partitions = "", -inf, []
         for change in changes:
             self._router.forget(change.name)
         return revision

@@ -136,7 +136,7 @@ class Publisher:
         self, selector: Selector | str, source: Source, key: Key | None, mapping: Mapping
     ) -> dict[str, int]:
         check_mapping(mapping, key)
-        specs = [journal.spec for journal in await self._client.select(selector)]
+        specs = await self._client.partitions(selector)
         appends = _Appends()
         try:
             await self._write_all(specs, source, key, mapping, appends, pending=False)

@@ -20,6 +20,9 @@ class MemoryClient:
     async def select(self, selector):
         return [types.SimpleNamespace(spec=spec) for spec in self.specs]
 
+    async def partitions(self, selector):
+        return self.specs
+
     async def journal(self, name):
         return types.SimpleNamespace(spec=JournalSpec(name=name))
 

@@ -12,6 +12,7 @@ from tests.consumer.test_runtime import WAIT_S, Shard
 from tests.protocol.formats import ORDER_V1, Order, Prefixed
 from tidings.allocator.etcd import Etcd
 from tidings.client.committed import decode_batch, read_committed
+from tidings.client.core import PARTITIONS_FRESH_S
 from tidings.client.publisher import Publisher
 from tidings.consumer.sources import log_spec
 from tidings.pipeline.plan import make_plan, read_task
@@ -46,6 +47,22 @@ async def test_a_tailing_reader_sees_what_parallel_tasks_publish_once(client):
         ends = await publisher.acknowledge({"messages/deleted": b"{}\n"} | publisher.ack_intents())
     assert ends == {spec.name: await client.head(spec.name)}
     assert sorted(seen) == list(range(-1, 20_000))
+
+
+async def test_publishing_follows_its_own_changes_at_once_and_others_soon(brokers, client):
+    publisher, selector = Publisher(client), "prefix=growing/"
+
+    async def written():
+        return len(await publisher.publish(selector, [{}] * 3))
+
+    for count in (1, 2):
+        await client.apply(make_spec(f"growing/{count}"))
+        assert await written() == count
+        await client.partitions(selector)
+    async with tidings.AsyncClient.connect(brokers.address) as other:
+        await other.apply(make_spec("growing/3"))
+    await asyncio.sleep(2 * PARTITIONS_FRESH_S)
+    assert await written() == 3
 
 
 async def test_a_plan_reads_history_from_s3_and_the_tail_from_a_broker(brokers, client, s3_store):
