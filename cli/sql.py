@@ -68,6 +68,8 @@ def sql(
     prompting = query is None and sys.stdin.isatty()
     with start_spark(address, settings, master=master) as spark:
         for statement in [query] if query else read_statements(_lines(prompting)):
+            if not statement.lower().startswith("select"):  # A view could hide a second scan.
+                options.setdefault("pushFilters", "false")
             try:
                 print_result(*run_query(spark, tables, statement, options), format)
             except (TidingsError, KeyboardInterrupt) as error:

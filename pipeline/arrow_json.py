@@ -48,6 +48,7 @@ class JsonTables:
         self._schema = schema
         self._parsed = pa.schema([field.with_type(_parsed_type(field)) for field in schema])
         self._record = pa.struct(self._parsed)
+        self._has_decimals = "decimal" in str(self._record)
 
     def read(self, content: bytes) -> pa.Table:
         """One row for each line. Raises RecordError for the first that is malformed."""
@@ -72,6 +73,8 @@ class JsonTables:
 
     def _parse(self, content: bytes) -> pa.Table:
         table = parse_lines(content, self._parsed)
+        if self._has_decimals:  # Arrow's parser lets too many digits through.
+            table.validate(full=True)
         return table if self._parsed == self._schema else table.cast(self._schema)
 
     def _parse_or_blame(self, lines: list[bytes], index: int) -> pa.Table:

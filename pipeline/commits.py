@@ -4,7 +4,7 @@ A batch commits when its acknowledgements are recorded here. If Spark then runs 
 recorded ones are written again, which is harmless, and the repeat's own never are.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Final
 
@@ -24,14 +24,14 @@ _RECORD_START: Final = b'{"version":'
 
 class Commit(msgspec.Struct, frozen=True):
     batch: int
+    selector: str
     intents: dict[str, bytes]
 
 
 async def commit_once(
     client: AsyncClient,
     writer: str,
-    batch: int,
-    intents: Mapping[str, bytes],
+    new: Commit,
     targets: Sequence[JournalSpec],
 ) -> None:
     name = PREFIX + writer
@@ -41,14 +41,19 @@ async def commit_once(
         replication = max(spec.replication for spec in targets)
         await client.apply(JournalSpec(name, replication, fsync=any(s.fsync for s in targets)))
         head = await client.head(name)
-    commit = await _last_commit(client, name, head)
+    commit, batch = await _last_commit(client, name, head), new.batch
+    if commit and commit.batch == batch and commit.selector != new.selector:
+        raise ConflictError(
+            f"{writer} has written this to {commit.selector!r} already. To write it to "
+            f"{new.selector!r} too, give another jobId or checkpoint."
+        )
     if commit and commit.batch > batch:
         raise ConflictError(
             f"batch {batch} cannot commit, since batch {commit.batch} of the same query has. "
             "Either it runs twice, or its checkpoint was put back: use the latest, or a new one."
         )
     if commit is None or commit.batch < batch:
-        commit = Commit(batch, dict(intents))
+        commit = new
         try:
             await client.append(name, encode_versioned(commit) + b"\n", Terms(offset=head))
         except OffsetMismatchError:

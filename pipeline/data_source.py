@@ -35,9 +35,10 @@ class Journals(DataSource):
         super().__init__(options)
         # Listed now, so that every action on a DataFrame sees the same messages. Spark does not
         # say yet whether it will read or write, and a write has no use for a failure here.
-        self._snapshot: Snapshot | Exception | None
+        self._snapshot: Snapshot | Exception | None = None
         try:
-            self._snapshot = Snapshot(self._parse(ReadOptions))
+            if "checkpointLocation" not in options:  # Or it is plainly a sink.
+                self._snapshot = Snapshot(self._parse(ReadOptions))
         except Exception as error:
             self._snapshot = error
 
@@ -68,7 +69,7 @@ class Journals(DataSource):
     def _loaded(self) -> Snapshot:
         if isinstance(self._snapshot, Exception):
             raise self._snapshot
-        assert self._snapshot
+        self._snapshot = self._snapshot or Snapshot(self._parse(ReadOptions))
         return self._snapshot
 
     def _taken(self) -> Snapshot:

@@ -1,6 +1,7 @@
 """A journal's records as Arrow tables, whatever its format, and the schema of several journals."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
@@ -41,10 +42,16 @@ def reader_for(spec: JournalSpec, schema: pa.Schema, null: str) -> Read:
         return JsonTables(schema).read
     if spec.content_type == CSV:
         names = _csv_names(spec)
+        if not names and not any(re.fullmatch(r"_c\d+", name) for name in schema.names):
+            names = _by_position(schema.names)  # As Spark's own reader does.
 
         def read_csv(content: bytes) -> pa.Table:
             texts = _read_texts(spec, null, content)
-            return _conform(texts.rename_columns(names), texts.num_rows, schema)
+            return _conform(
+                texts.rename_columns([names.get(x, x) for x in texts.column_names]),
+                texts.num_rows,
+                schema,
+            )
 
         return read_csv
     record = record_column(spec)
@@ -115,6 +122,10 @@ def merge_schemas(specs: Sequence[JournalSpec], shapes: Mapping[str, Shape]) -> 
 
 def _csv_names(spec: JournalSpec) -> dict[str, str]:
     columns = parse_columns(spec.schema) if spec.content_type == CSV and spec.schema else ()
+    return _by_position(columns)
+
+
+def _by_position(columns: Sequence[str]) -> dict[str, str]:
     return {position_name(index): name for index, name in enumerate(columns)}
 
 

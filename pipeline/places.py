@@ -11,7 +11,7 @@ from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
 from .arrow_typed import TIMESTAMP
 from .options import ReadOptions
-from .sources import Source
+from .sources import Part, Source
 
 JOURNAL, OFFSET, PUBLISHED = "_journal", "_offset", "_published"
 POSITIONS: Final[dict[str, pa.DataType]] = {
@@ -55,14 +55,14 @@ class Places:
                 'means the time of arrival. Set the option columnPrefix, say to "_", to have both.'
             )
 
-    def values(self, source: Source, schema: pa.Schema) -> dict[str, Any]:
-        """What the schema's columns hold for all records that end in the source's last part."""
+    def values(self, source: Source, part: Part, schema: pa.Schema) -> dict[str, Any]:
+        """What the schema's columns hold for all records that begin in the part."""
         labels = self._labels(source.spec)
         given: dict[str, object] = {JOURNAL: source.spec.name}
         for name, type in self.labels.items():
             values = labels.get(name)
             given[name] = values if pa.types.is_list(type) or not values else values[0]
-        folders = self._folders(source.postfix_of(source.parts[-1]))
+        folders = self._folders(source.postfix_of(part))
         given |= {name: folders.get(name) for name in self.folders}
         return {
             field.name: _scalar(given[field.name], field) for field in schema if field.name in given

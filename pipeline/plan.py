@@ -114,7 +114,7 @@ def _fold(summarised: Iterable[tuple[_Cut, Summary]]) -> Iterator[Task]:
     """One journal's tasks. Each is complete only when the fold has ended."""
     states: dict[bytes, ProducerState] = {}
     waiting: dict[bytes, list[Task]] = {}
-    for (source, span, _), summary in summarised:
+    for (source, span, last), summary in summarised:
         narrowed = source.narrow(span.begin, summary.through)
         task = Task(narrowed, span.begin, summary.through, [], {}, summary.clocks)
         for runs in summary.runs:
@@ -134,6 +134,13 @@ def _fold(summarised: Iterable[tuple[_Cut, Summary]]) -> Iterator[Task]:
                 waiting.setdefault(producer, []).append(task)
         if task.begin < task.end:
             yield task
+        if last:
+            states, waiting = {producer: settled(each) for producer, each in states.items()}, {}
+
+
+def settled(state: ProducerState) -> ProducerState:
+    """Past a hole, which may have held the rollback of what was pending."""
+    return ProducerState(state.producer, state.acked, state.acked)
 
 
 def read_task(task: Task, *, held_bytes_max: int = HELD_BYTES_MAX) -> Iterator[Batch]:

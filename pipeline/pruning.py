@@ -11,9 +11,10 @@ from ..protocol.errors import InvalidError
 from ..protocol.labels import Selector
 from ..protocol.uuids import unix_micros
 from .options import ReadOptions
-from .places import OFFSET, PUBLISHED, folders_of
+from .places import OFFSET, PUBLISHED
 from .plan import Task
 from .rows import Rows
+from .sources import Part
 
 _EPOCH: Final = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
@@ -33,21 +34,19 @@ def choose_tasks(
     if options.until:
         filters.append(spark.LessThan((PUBLISHED,), options.until))
 
-    def is_wanted(task: Task) -> bool:
-        if not where.matches(folders_of(task.source.postfix_of(task.source.parts[-1]))):
-            return False
-        ranges = _ranges(task, rows) if filters else {}
-        return all(may_pass(filter, ranges) for filter in filters)
+    def is_wanted(task: Task, part: Part) -> bool:
+        ranges = _ranges(task, part, rows) if filters else {}
+        return rows.wants(task.source, part) and all(may_pass(each, ranges) for each in filters)
 
-    return list(filter(is_wanted, tasks))
+    return [task for task in tasks if any(is_wanted(task, part) for part in task.source.parts)]
 
 
-def _ranges(task: Task, rows: Rows) -> dict[str, tuple[Any, Any]]:
-    values = rows.places.values(task.source, rows.schema)
+def _ranges(task: Task, part: Part, rows: Rows) -> dict[str, tuple[Any, Any]]:
+    values = rows.places.values(task.source, part, rows.schema)
     ranges = {name: (value.as_py(),) * 2 for name, value in values.items()}
     micros = unix_micros(np.array(task.clocks, np.uint64)).tolist()
     first, last = (_EPOCH + datetime.timedelta(microseconds=each) for each in micros)
-    return ranges | {OFFSET: (task.begin, task.end - 1), PUBLISHED: (first, last)}
+    return ranges | {OFFSET: (part.begin, part.end - 1), PUBLISHED: (first, last)}
 
 
 def may_pass(filter: Any, ranges: dict[str, tuple[Any, Any]]) -> bool:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from ..protocol.errors import InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.framing_json import UUID_FIELD
+from ..protocol.labels import Selector
 from ..protocol.records import RecordError
 from ..protocol.sequencer import Batch
 from ..protocol.specs import JournalSpec
@@ -18,15 +19,17 @@ from ..protocol.uuids import unix_micros
 from .arrow_typed import TIMESTAMP
 from .formats import Read, reader_for, sift
 from .options import ReadOptions
-from .places import OFFSET, POSITIONS, PUBLISHED, Places
+from .places import OFFSET, POSITIONS, PUBLISHED, Places, folders_of
 from .plan import Task, read_task
+from .sources import Part, Source
 
 
 class Rows:
     def __init__(self, schema: pa.Schema, places: Places, options: ReadOptions) -> None:
         self.schema, self.places, self._options = schema, places, options
-        self._corrupt = options.column_name_of_corrupt_record * (options.mode == "permissive")
-        reserved = POSITIONS | {self._corrupt: pa.string()}
+        self._corrupt = [options.column_name_of_corrupt_record] * (options.mode == "permissive")
+        self._where = Selector.parse(options.where)
+        reserved = POSITIONS | dict.fromkeys(self._corrupt, pa.string())
         for field in schema:
             if reserved.get(field.name, field.type) != field.type:
                 raise InvalidError(
@@ -37,25 +40,33 @@ class Rows:
         # Arrow needs a column to count rows by.
         self._own = pa.schema(own or [pa.field(UUID_FIELD, pa.string())])
 
+    def wants(self, source: Source, part: Part) -> bool:
+        return self._where.matches(folders_of(source.postfix_of(part)))
+
     def read(self, tasks: Sequence[Task]) -> Iterator[pa.RecordBatch]:
         for task in tasks:
-            spec = task.source.spec
-            read = reader_for(spec, self._own, self._options.null_value)
-            constants = self.places.values(task.source, self.schema)
+            source = task.source
+            read = reader_for(source.spec, self._own, self._options.null_value)
             for batch in read_task(task):
                 if batch.count:
-                    yield from self._table(spec, read, batch, constants).to_batches()
+                    yield from self._table(source, read, batch).to_batches()
 
-    def _table(
-        self, spec: JournalSpec, read: Read, batch: Batch, constants: dict[str, Any]
-    ) -> pa.Table:
-        options, names = self._options, self.schema.names
+    def _table(self, source: Source, read: Read, batch: Batch) -> pa.Table:
+        options, names, spec = self._options, self.schema.names, source.spec
         table, malformed = self._parse(spec, read, batch)
         columns: dict[str, Any] = dict(zip(table.column_names, table.columns, strict=True))
-        columns |= {name: pa.repeat(value, batch.count) for name, value in constants.items()}
+        parts = source.narrow(int(batch.offsets.min()), int(batch.offsets.max()) + 1).parts
+        part_of = np.searchsorted([part.end for part in parts], batch.offsets, "right")
+        values = [self.places.values(source, part, self.schema) for part in parts]
+        for name, first in values[0].items():
+            columns[name] = pa.array([each[name].as_py() for each in values], first.type).take(
+                part_of
+            )
         columns[OFFSET] = pa.array(batch.offsets)
-        columns[self._corrupt] = malformed
-        keep = [pc.is_null(malformed)] if options.mode == "dropmalformed" else []
+        columns |= dict.fromkeys(self._corrupt, malformed)
+        keep: list[Any] = [pc.is_null(malformed)] if options.mode == "dropmalformed" else []
+        if options.where:
+            keep.append(np.array([self.wants(source, part) for part in parts])[part_of])
         if PUBLISHED in names or options.since or options.until:
             clocks = framing_for(spec).split(batch.content, 0).stamps.clocks
             columns[PUBLISHED] = pa.array(unix_micros(clocks), TIMESTAMP, mask=clocks == 0)

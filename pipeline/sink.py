@@ -22,7 +22,8 @@ from ..protocol.framing import framing_for
 from ..protocol.mappings import check_mapping
 from ..protocol.names import check_word
 from ..protocol.records import RecordError
-from .commits import commit_once
+from ..protocol.specs import CSV, PROTOBUF
+from .commits import Commit, commit_once
 from .options import WriteOptions
 from .sources import client_for
 
@@ -50,6 +51,8 @@ class _Sink:
         self._specs = [each.spec for each in client_for(options.address).select(options.selector)]
         for spec in self._specs:
             framing_for(spec)
+            if spec.content_type in (CSV, PROTOBUF) and not spec.schema:
+                raise InvalidError(f"journal {spec.name} cannot take rows: give it a `schema`.")
 
     def write(self, iterator: Iterator[Any]) -> WriterCommitMessage:
         options, client = self._options, client_for(self._options.address)
@@ -75,7 +78,8 @@ class _Sink:
                 intents[journal] = intents.get(journal, b"") + intent
         client = client_for(self._options.address)
         if writer:
-            client.run(commit_once(client.core, writer, batch, intents, self._specs))
+            commit = Commit(batch, self._options.selector, intents)
+            client.run(commit_once(client.core, writer, commit, self._specs))
         else:
             client.run(Publisher(client.core).acknowledge(intents))
 

@@ -1,8 +1,10 @@
 """Some journals as they are at one moment: their schema, and the tasks that read them."""
 
+from functools import partial
+
 import pyarrow as pa
 
-from ..protocol.errors import InvalidError
+from ..protocol.errors import GapError, InvalidError
 from .formats import merge_schemas
 from .options import ReadOptions
 from .places import POSITIONS, Places
@@ -14,9 +16,12 @@ from .sources import list_sources
 class Snapshot:
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
-        self.sources = list_sources(
-            options.address, options.selector, tail=options.tail, skip_gaps=options.skip_gaps
-        )
+        listing = partial(list_sources, options.address, options.selector, tail=options.tail)
+        self._gap: GapError | None = None  # It is no fault of a stream that is past it.
+        try:
+            self.sources = listing(skip_gaps=options.skip_gaps)
+        except GapError as gap:
+            self.sources, self._gap = listing(skip_gaps=True), gap
         self.inferred: Plan | None = None  # The plan that the table's schema came from.
         self._places = Places(self.sources, options)
         self._plan: Plan | None = None
@@ -45,6 +50,8 @@ class Snapshot:
         return Rows(schema, self._places, self.options)
 
     def tasks(self) -> list[Task]:
+        if self._gap:
+            raise self._gap
         return (self._plan or make_plan(self.sources, infer=False)).tasks
 
     def _find_fields(self) -> pa.Schema:

@@ -45,7 +45,6 @@ class Source(msgspec.Struct, frozen=True):
     spec: JournalSpec
     parts: tuple[Part, ...]
     address: str = ""
-    head: int = 0
     postfix: str = ""  # The folders of a fragment begun at that moment.
     signed: bool = True  # If not, the client finds each part when it is read.
 
@@ -69,12 +68,7 @@ def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) ->
     client = client_for(address)
 
     def survey(journal: Journal) -> Source:
-        check_format(journal.spec)
-        extent = client.extent(journal.name, sign_s=SIGNATURE_S)
-        parts = find_parts(journal.name, extent, tail=tail, skip_gaps=skip_gaps)
-        if parts and parts[-1].fragment is None:
-            parts = parts[:-1] + _present_tail(client, journal.name, parts[-1], skip_gaps)
-        return Source(journal.spec, parts, address, extent.head, _postfix_now(journal.spec))
+        return _survey(address, journal.spec, tail=tail, skip_gaps=skip_gaps, signed=True)
 
     with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
         return list(pool.map(survey, client.select(selector)))
@@ -89,17 +83,20 @@ def heads_of(address: str, selector: str) -> dict[JournalSpec, int]:
 
 def follow_source(address: str, spec: JournalSpec) -> Source:
     """For a stream, which lists too often to sign a journal's whole history, and minds holes."""
+    return _survey(address, spec, tail=True, skip_gaps=True, signed=False)
+
+
+def _survey(
+    address: str, spec: JournalSpec, *, tail: bool, skip_gaps: bool, signed: bool
+) -> Source:
     check_format(spec)
     client = client_for(address)
-    extent = client.extent(spec.name)
-    parts = find_parts(spec.name, extent, tail=True, skip_gaps=True)
+    extent = client.extent(spec.name, sign_s=SIGNATURE_S if signed else 0)
+    parts = find_parts(spec.name, extent, tail=tail, skip_gaps=skip_gaps)
     if parts and parts[-1].fragment is None:
-        parts = parts[:-1] + _present_tail(client, spec.name, parts[-1], skip_gaps=True)
-    return Source(spec, parts, address, extent.head, _postfix_now(spec), signed=False)
-
-
-def _postfix_now(spec: JournalSpec) -> str:
-    return render_postfix(spec.fragment.path_postfix_template, time.time())
+        parts = parts[:-1] + _present_tail(client, spec.name, parts[-1], skip_gaps)
+    postfix = render_postfix(spec.fragment.path_postfix_template, time.time())
+    return Source(spec, parts, address, postfix, signed)
 
 
 def find_parts(journal: str, extent: Extent, *, tail: bool, skip_gaps: bool) -> tuple[Part, ...]:

@@ -4,6 +4,7 @@ So a step needs nothing from later ones. It starts with its producers' states, a
 that was open then is read again from where it began, once it commits.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,17 +13,21 @@ import msgspec
 from ..protocol.errors import GapError
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState, advance, first_state
 from ..protocol.sequencer_states import Position, ProducerStates
-from .plan import Task
+from .plan import Task, settled
 from .shapes import Shape
-from .sources import Source
+from .sources import Part, Source
 from .summaries import Span, Summaries
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True):
     """How far a stream has read a journal. Spark keeps it in the query's checkpoint."""
 
-    origin: int  # Since where it has skipped nothing.
+    origin: int  # Where it began.
     position: Position
+
+    @classmethod
+    def at(cls, origin: int) -> "Cursor":
+        return cls(origin, Position(origin))
 
 
 class Step(NamedTuple):
@@ -30,34 +35,14 @@ class Step(NamedTuple):
     shape: Shape
 
 
-def resume(source: Source, cursor: Cursor | None, *, skip_gaps: bool) -> Cursor:
-    """The cursor, moved past a hole if it is at one and may be."""
-    at = cursor.position.read_through if cursor else 0
-    following = next((max(part.begin, at) for part in source.parts if part.end > at), source.head)
-    if cursor and following <= at:
-        return cursor
-    if cursor and not skip_gaps:
-        raise GapError(
-            f"journal {source.spec.name}: bytes {at} to {following} were pruned or lost before "
-            "the stream read them. Restore them, or go on without them by the option "
-            "skipGaps=true.",
-            following,
-        )
-    return jump(cursor, following)
-
-
-def jump(cursor: Cursor | None, origin: int) -> Cursor:
-    """What was pending is given up, since the rest of it may have been in the hole."""
-    states = cursor.position.producers if cursor else ()
-    settled = tuple(ProducerState(state.producer, state.acked, state.acked) for state in states)
-    return Cursor(origin, Position(origin, settled))
-
-
 class Walk:
-    """Goes through a source a part at a time, up to `end` or a hole."""
+    """Goes through a source a part at a time."""
 
-    def __init__(self, source: Source, cursor: Cursor, summaries: Summaries) -> None:
+    def __init__(
+        self, source: Source, cursor: Cursor, summaries: Summaries, *, skip_gaps: bool = False
+    ) -> None:
         self._source, self._origin, self._summaries = source, cursor.origin, summaries
+        self._skip_gaps = skip_gaps
         self._through = cursor.position.read_through
         self._states = ProducerStates(cursor.position.producers)
 
@@ -68,12 +53,23 @@ class Walk:
 
     def steps(self, end: int) -> Iterator[Step]:
         reached = self._through
-        for part in self._source.narrow(reached, end).parts:
+        for part in (*self._source.narrow(reached, end).parts, Part(end, end)):
             if part.begin > reached:
-                return
+                self._pass(reached, part.begin)
+                self._states = ProducerStates(map(settled, self.cursor.position.producers))
+                self._through = part.begin
             reached = min(part.end, end)
-            if step := self._step(Span(self._through, reached)):
+            if part.begin < reached and (step := self._step(Span(self._through, reached))):
                 yield step
+
+    def _pass(self, begin: int, end: int) -> None:
+        if not self._skip_gaps:
+            raise GapError(
+                f"journal {self._source.spec.name}: bytes {begin} to {end} were pruned or lost, "
+                "and the stream needs them. Restore them, or go on without them by the option "
+                "skipGaps=true.",
+                end,
+            )
 
     def _step(self, span: Span) -> Step | None:
         summary = self._summaries.get(self._source, span)
@@ -82,12 +78,25 @@ class Walk:
         before = []
         for runs in summary.runs:
             state = self._states.get(runs[0][0].producer) or first_state(runs[0][0])
-            before.append(state)
+            before.append(state := self._replayable(state, span.begin))
             for run, offset in runs:
                 state = advance(state, run, offset)
             self._states.put(state)
         self._through = summary.through
-        begins = [state.begin for state in before if state.begin != NOTHING_PENDING]
-        source = self._source.narrow(min(begins, default=span.begin), summary.through)
-        task = Task(source, span.begin, summary.through, before, {}, summary.clocks)
+        pending = [state for state in before if state.begin != NOTHING_PENDING]
+        begin = min((state.begin for state in pending), default=span.begin)
+        clocks = min([summary.clocks[0], *(state.acked for state in pending)]), summary.clocks[1]
+        source = self._source.narrow(begin, summary.through)
+        task = Task(source, span.begin, summary.through, before, {}, clocks)
         return Step(task, summary.shape or {})
+
+    def _replayable(self, state: ProducerState, end: int) -> ProducerState:
+        """The state, less its open transaction if some of that is gone."""
+        if state.begin == NOTHING_PENDING:
+            return state
+        parts = (Part(0, state.begin), *self._source.narrow(state.begin, end).parts, Part(end, end))
+        for part, after in itertools.pairwise(parts):
+            if after.begin > part.end:
+                self._pass(part.end, after.begin)
+                return settled(state)
+        return state

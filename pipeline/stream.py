@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
 
-from ..protocol.errors import DamagedError, GapError, InvalidError
+from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.specs import JournalSpec
 from .formats import merge_schemas
 from .plan import Task, group_tasks
@@ -19,7 +19,7 @@ from .rows import Rows
 from .shapes import Shape, merge_shapes
 from .snapshot import Snapshot
 from .sources import Source, client_for, follow_source, heads_of
-from .steps import Cursor, Walk, jump, resume
+from .steps import Cursor, Walk
 from .summaries import Summaries
 
 OFFSET_VERSION: Final = 1
@@ -61,7 +61,7 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def initialOffset(self) -> Offset:
         heads = self._heads() if self._options.start == "head" else {}
-        return encode_offset({spec.name: jump(None, head) for spec, head in heads.items()})
+        return encode_offset({spec.name: Cursor.at(head) for spec, head in heads.items()})
 
     def getDefaultReadLimit(self) -> ReadLimit:
         return ReadMaxBytes(self._options.max_bytes_per_trigger)
@@ -70,15 +70,18 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self._ends = self._heads()
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
-        cursors, heads = decode_offset(start), self._heads() if self._ends is None else self._ends
+        heads = self._heads()
+        # An empty journal has a cursor too, so that it cannot be pruned unnoticed.
+        cursors = {spec.name: Cursor.at(0) for spec, head in heads.items() if not head}
+        cursors |= decode_offset(start)
         behind = {spec: head for spec, head in heads.items() if _lags(spec, cursors, head)}
         most = limit.max_bytes if isinstance(limit, ReadMaxBytes) else float("inf")
         tasks: list[Task] = []
         shapes: dict[str, Shape] = {}
         for spec, head in behind.items():
             source, left = self._source(spec), most / len(behind)
-            cursor = resume(source, cursors.get(spec.name), skip_gaps=self._options.skip_gaps)
-            walk = Walk(source, cursor, self._summaries)
+            first = Cursor.at(source.parts[0].begin if source.parts else head)
+            walk = self._walk(source, cursors.get(spec.name, first))
             for task, shape in walk.steps(head):
                 tasks.append(task)
                 shapes[spec.name] = merge_shapes(shapes.get(spec.name, {}), shape)
@@ -103,25 +106,18 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         """After a restart. The parts may have changed since, but not what commits in them."""
         tasks, before = list[Task](), decode_offset(start)
         for name, after in decode_offset(end).items():
-            cursor, through = before.get(name), after.position.read_through
-            if cursor is None or cursor.origin != after.origin:
-                cursor = jump(cursor, after.origin)
-            if cursor.position.read_through == through:
-                continue
-            source = self._source(client_for(self._options.address).journal(name).spec)
-            walk = Walk(source, cursor, self._summaries)
-            tasks += [step.task for step in walk.steps(through)]
-            if (reached := walk.cursor.position.read_through) < through and (
-                not self._options.skip_gaps
-            ):
-                raise GapError(
-                    f"journal {name}: bytes from {reached} were pruned or lost, and the stream's "
-                    "last batch needs them. Restore them, or set the option skipGaps=true.",
-                    through,
-                )
+            cursor, through = before.get(name, Cursor.at(after.origin)), after.position.read_through
+            if cursor.position.read_through < through:
+                source = self._source(client_for(self._options.address).journal(name).spec)
+                tasks += [step.task for step in self._walk(source, cursor).steps(through)]
         return tasks
 
+    def _walk(self, source: Source, cursor: Cursor) -> Walk:
+        return Walk(source, cursor, self._summaries, skip_gaps=self._options.skip_gaps)
+
     def _heads(self) -> dict[JournalSpec, int]:
+        if self._ends is not None:
+            return self._ends
         return heads_of(self._options.address, self._options.selector)
 
     def _source(self, spec: JournalSpec) -> Source:

@@ -1,7 +1,8 @@
 """A Parquet table of committed records, which each run brings up to date."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,13 +11,14 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import ArrayType, DataType, StructType
 
 from ..consumer.versioned import decode_versioned, encode_versioned
-from ..protocol.errors import ConflictError, InvalidError
+from ..protocol.errors import ConflictError, DamagedError, InvalidError
 from .session import summarise_if_remote
 
 OWN_FOLDER: Final = "_tidings"  # Spark and Hive pass over a name with an underscore.
 
 
 class Definition(msgspec.Struct, frozen=True):
+    path: str
     selector: str
     partition_by: list[tuple[str, str]]
     schema: dict[str, Any]
@@ -35,19 +37,20 @@ def update_table(
 
     `partition_by` gives a Spark SQL expression for each partition column.
     """
-    path = path.rstrip("/") if "://" in path else str(Path(path).absolute())
+    path = path.rstrip("/") if "://" in path else str(Path(path).resolve())
     folder, partitions = _Folder(spark, path), dict(partition_by or {})
     summarise_if_remote(spark, selector, options or {})
     reader = spark.readStream.format("tidings").options(**{"columnPrefix": "_", **(options or {})})
     frame = (reader.schema(schema) if schema else reader).option("selector", selector).load()
     frame = _with_partitions(frame, partitions)
-    _define(folder, Definition(selector, list(partitions.items()), frame.schema.jsonValue()))
+    _define(folder, Definition(path, selector, [*partitions.items()], frame.schema.jsonValue()))
     began_ms = time.time() * 1000
     writer = frame.writeStream.format("parquet").partitionBy(*partitions)
     writer = writer.option("checkpointLocation", f"{path}/{OWN_FOLDER}/checkpoint")
     writer.trigger(availableNow=True).start(path).awaitTermination()
     # Spark's readers go by its log of files, but other engines would count a failed run's too.
-    folder.sweep(set(spark.read.schema(frame.schema).parquet(path).inputFiles()), began_ms)
+    committed = spark.read.schema(frame.schema).parquet(path).inputFiles()
+    folder.sweep(len(partitions), committed, began_ms)
 
 
 def _with_partitions(frame: DataFrame, partitions: Mapping[str, str]) -> DataFrame:
@@ -68,6 +71,11 @@ def _define(folder: "_Folder", new: Definition) -> None:
         old = decode_versioned(stored, Definition, "the table's definition")
         if old == new:
             return
+        if old.path != new.path:
+            raise ConflictError(
+                f"this table was made at {old.path}, and Spark's log names its files by that path. "
+                "Put it back there, or build it anew in another folder."
+            )
         if (old.selector, old.partition_by) != (new.selector, new.partition_by):
             raise ConflictError(
                 f"the table at {folder.path} holds {old.selector!r}, partitioned by "
@@ -130,14 +138,21 @@ class _Folder:
             stream.close()
         self._files.rename(partial, self._path(name))
 
-    def sweep(self, keep: set[str], before_ms: float) -> None:
+    def sweep(self, depth: int, keep: Iterable[str], before_ms: float) -> None:
         """A newer file may belong to a run beside this one, and yet be committed."""
-        uri = self._java.java.net.URI
-        kept = {uri(each).getPath() for each in keep}
-        found = self._files.listFiles(self._path(""), True)
+        kept = {self._java.java.net.URI(each).getPath() for each in keep}
+        own = re.compile(r"([^/]+=[^/]*/)" * depth + r"part-[^/]*\.parquet")
+        root = self._files.makeQualified(self._path("")).toUri().getPath().rstrip("/") + "/"
+        found, files = self._files.listFiles(self._path(""), True), {}
         while found.hasNext():
             status = found.next()
-            name = status.getPath().toUri().getPath()
-            left = name.endswith(".parquet") and name not in kept
-            if left and status.getModificationTime() < before_ms:
-                self._files.delete(status.getPath(), False)
+            files[status.getPath().toUri().getPath()] = status
+        if not kept <= files.keys():
+            raise DamagedError(
+                f"the table's file {min(kept - files.keys())} is missing. Restore it, or build the "
+                "table anew in another folder."
+            )
+        for name in files.keys() - kept:
+            is_old = files[name].getModificationTime() < before_ms
+            if is_old and own.fullmatch(name.removeprefix(root)):
+                self._files.delete(files[name].getPath(), False)

@@ -60,6 +60,7 @@ def test_csv_times_and_renamed_or_unnamed_columns(cluster, name):
     content = b"2030-01-02 12:00:00\n2030-01-02T13:00:00+01:00\n"
     selector = journal(cluster, name, content, **AS_CSV)
     assert load(cluster.address, selector).column_names == ["_c0"]
+    assert load(cluster.address, selector, {"mine": pa.string()})["mine"].null_count == 0
     for column in ("at", "when"):
         cluster.create(name, schema=column, **AS_CSV)
         assert load(cluster.address, selector).column_names == [column]
@@ -150,6 +151,13 @@ def test_malformed_records_follow_the_mode(cluster, name, form, lines):
     assert every["id"].to_pylist() == [1, None, 2, None, 3]
     bad = lines[3].decode(errors="backslashreplace")
     assert every["_corrupt_record"].to_pylist() == [None, lines[1].decode(), None, bad, None]
+
+
+def test_an_empty_name_is_a_field_and_too_many_digits_are_malformed(cluster, name):
+    selector = journal(cluster, name, b'{"":1.5}\n{"":12345}\n')
+    assert load(cluster.address, selector)[""].to_pylist() == [1.5, 12345]
+    with pytest.raises(InvalidError, match=r"at offset 9: field '' holds .12345"):
+        load(cluster.address, selector, {"": pa.decimal128(5, 2)})
 
 
 def test_a_format_that_spark_lacks_is_named(cluster, name):

@@ -148,6 +148,13 @@ def test_a_record_is_not_joined_across_a_hole(tmp_path, caplog):
     assert "unfinished record at offset 8" in caplog.text
 
 
+def test_what_was_pending_before_a_hole_is_not_committed_after_it(tmp_path):
+    before = stored(tmp_path, [line(Message(1, CONTINUE, 1), 1)])
+    rest = line(Message(1, CONTINUE, 2), 2) + line(Message(1, ACK, 3), 0)
+    after = stored(tmp_path, [rest], begin=500)
+    assert read_plan(Source(before.spec, before.parts + after.parts)) == [2]
+
+
 def ranges(files, markers, head, tail=True, skip_gaps=False):
     fragments = tuple(Fragment("a/journal", *file, bytes(20), Codec.NONE) for file in files)
     extent = Extent(fragments, (), tuple(Marker(*marker) for marker in markers), head)

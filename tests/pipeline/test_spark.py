@@ -242,8 +242,13 @@ def test_a_clean_table_takes_late_records_under_their_own_dates(spark, cluster, 
     update()
     (written,) = path.glob("y=1999/*.parquet")
     shutil.copy(written, written.with_name("part-of-a-failed-run.parquet"))
+    users = shutil.copy(written, path / "part-of-the-users.parquet")
     cluster.publish(selector, [{"at": "2030-01-01", "n": 2, "late": True}])
     update()
+    assert users.exists()
+    moved = shutil.copytree(path, tmp_path / "moved")
+    with pytest.raises(ConflictError, match="Put it back there"):
+        update_table(spark, selector, str(moved), partition_by={"y": "year(at)"})
     files = "read_parquet(?, hive_partitioning = true, union_by_name = true)"
     rows = duckdb.execute(f"select y, n, late from {files} order by n", [f"{path}/*/*.parquet"])
     assert rows.fetchall() == [(1999, 1, None), (2030, 2, True)]

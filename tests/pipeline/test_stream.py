@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import types
 from unittest import mock
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from tests.histories import (
     ACK,
     CONTINUE,
+    HOUR,
     Message,
     cut,
     cut_points,
@@ -22,13 +24,13 @@ from tests.histories import (
     numbers,
     reference,
 )
-from tests.pipeline.journals import journal, open_source, run_tasks
+from tests.pipeline.journals import dated, journal, open_source, run_tasks
 from tidings.client.publisher import Publisher
 from tidings.pipeline import sources
 from tidings.pipeline.data_source import Journals
 from tidings.pipeline.plan import read_task
 from tidings.pipeline.sources import Part, Source
-from tidings.pipeline.steps import Walk, jump
+from tidings.pipeline.steps import Cursor, Walk
 from tidings.pipeline.stream import decode_offset, encode_offset
 from tidings.pipeline.summaries import Summaries
 from tidings.protocol.errors import ConflictError, DamagedError, GapError, InvalidError
@@ -39,7 +41,7 @@ from tidings.protocol.specs import JournalSpec
 @settings(max_examples=300, deadline=None)
 @given(histories(), cut_points, cut_points, st.sampled_from([0, 1 << 20]))
 def test_any_batches_deliver_what_a_sequential_read_does_in_its_order(history, parts, ends, held):
-    content, cursor, delivered = journal_of(history), jump(None, 0), []
+    content, cursor, delivered = journal_of(history), Cursor.at(0), []
     edges = itertools.accumulate(map(len, cut(content, parts)), initial=0)
     source = Source(JournalSpec("a/b"), tuple(itertools.starmap(Part, itertools.pairwise(edges))))
     with mock.patch.object(sources, "_read_part", lambda _, __, begin, end: [content[begin:end]]):
@@ -106,13 +108,55 @@ def test_input_pruned_under_a_checkpoint_is_passed_only_on_request(cluster, name
     with pytest.raises(GapError, match=f"{name}: bytes 8 to 16 were pruned.*skipGaps"):
         query.step()
     query.restart()
-    with pytest.raises(GapError, match="last batch needs them"):
+    with pytest.raises(GapError, match="bytes 0 to 8 were pruned"):
         query.last_batch()
     query.restart(skipGaps=True)
     assert query.step() == [3]
-    query.restart()
+    query.restart(skipGaps=True)
     assert query.last_batch() == [3]
     assert Query(cluster, f"name={name}").step() == [3]
+
+
+def prune(cluster, name, index):
+    fragment = cluster.client.extent(name).stored[index]
+    cluster.client.run(cluster.client.core.prune(name, Cut(fragment.begin, fragment.end)))
+
+
+def test_a_batch_that_is_run_again_past_a_hole_keeps_the_rest(cluster, name):
+    query = Query(cluster, journal(cluster, name, *records(1, 2, 3)))
+    assert query.step() == [1, 2, 3]
+    prune(cluster, name, 0)
+    query.restart(skipGaps=True)
+    assert query.last_batch() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("read", "unread", "pruned"),
+    [
+        ([], records(1, 3), 0),
+        ([b'{"n"'], [b":2}\n", *records(3)], 1),
+        ([line(Message(1, CONTINUE, 1), 1)], [line(Message(1, ACK, 2), 0), *records(3)], 0),
+    ],
+    ids=["empty at first", "in a record", "in a transaction"],
+)
+def test_no_hole_is_passed_or_waited_at_in_silence(cluster, name, read, unread, pruned):
+    query = Query(cluster, journal(cluster, name, *read), {"n": pa.int64()})
+    assert query.step() == []
+    journal(cluster, name, *unread)
+    prune(cluster, name, pruned)
+    with pytest.raises(GapError, match="skipGaps"):
+        query.step()
+    query.restart(skipGaps=True)
+    assert query.step() == [3]
+
+
+def test_a_row_keeps_its_own_folder_and_time_when_it_commits_later(tmp_path):
+    store = types.SimpleNamespace(address=tmp_path.as_uri() + "/")
+    days = [line(Message(1, CONTINUE, 1), 1), line(Message(1, ACK, HOUR), 0), *records(2)]
+    dated(store.address, "a/days", days)
+    assert Query(store, "name=a/days", where="date=2030-01-01").step() == [1]
+    assert Query(store, "name=a/days", where="date!=2030-01-01").step() == [2]
+    assert Query(store, "name=a/days", until="2023-11-14T22:30").step() == [1]
 
 
 @pytest.mark.parametrize("late", [{"n": 2, "more": 1}, {"n": 2.5}])
@@ -128,7 +172,7 @@ def test_a_field_or_type_that_an_inferred_schema_lacks_stops_the_stream(cluster,
 
 def test_a_checkpoint_of_another_format_or_journal_is_refused(cluster, name):
     query = Query(cluster, journal(cluster, name, *records(1)))
-    query.offsets.append(encode_offset({name: jump(None, 99)}))
+    query.offsets.append(encode_offset({name: Cursor.at(99)}))
     with pytest.raises(DamagedError, match="ends at 8, and the stream has read it through 99"):
         query.step()
     query.offsets.append({"version": 2})
@@ -185,6 +229,9 @@ def test_a_job_with_an_id_writes_once(cluster, name):
     for job, n in [("2030-01-01", 1), ("2030-01-01", 1), ("2030-01-02", 2)]:
         writer = sink(cluster, selector, jobId=job)
         writer.commit([attempt(writer, n)])
+    other = sink(cluster, cluster.create(f"{name}-other"), jobId="2030-01-01")
+    with pytest.raises(ConflictError, match="give another jobId"):
+        other.commit([attempt(other, 1)])
     assert committed(cluster, selector) == [1, 2]
 
 
