@@ -27,6 +27,7 @@ from .records import (
 )
 
 APPEND_BYTES: Final = 8 << 20  # A larger commit takes several appends, and counts at the last.
+SMALL_FILE_BYTES: Final = 4 << 20
 
 
 class Recorder:
@@ -69,8 +70,17 @@ class Recorder:
 
     async def begin_base(self) -> int:
         """Call it between commits. Returns the base's `resume`."""
+        self._forget_small_files(self.written // 2)
         self.written = 0
         return (await self._append(Begin())).begin
+
+    def _forget_small_files(self, budget: int) -> None:
+        """Shipped again, a small file no longer keeps a whole fragment from being pruned."""
+        for file in sorted(self._logged.values(), key=lambda file: file.size):
+            if file.size > min(budget, SMALL_FILE_BYTES):
+                return
+            budget -= file.size
+            del self._logged[file.name]
 
     async def ship_base(
         self, number: int, resume: int, folder: Path, files: Sequence[BaseFile]

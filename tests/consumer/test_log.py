@@ -9,7 +9,7 @@ import pytest
 
 from tidings.consumer import recorder as recording
 from tidings.consumer.hints import Hints
-from tidings.consumer.player import Player
+from tidings.consumer.player import Player, read_base
 from tidings.consumer.recorder import Recorder
 from tidings.consumer.records import Base, Begin, Chunk, Commit, Fence, Parser, Write, frame
 from tidings.consumer.rocks import RocksDB
@@ -211,6 +211,16 @@ async def test_a_base_ships_only_its_new_tables(log):
     hint = await primary.base()
     assert primary.recorder.end - before < 100_000
     assert set(await log.contents(hint)) == {b"large", b"small"}
+
+
+async def test_a_small_old_table_keeps_no_old_part_of_the_log(log):
+    primary = await log.lead()
+    await primary.commit({b"old": b"small"})
+    await primary.base()
+    await primary.commit({b"new": (large := bytes(range(256)) * 400)})
+    base = await read_base(log.client, log.name, await primary.base())
+    assert min(file.begin for file in base.files) > base.resume
+    assert await log.contents() == {b"old": b"small", b"new": large}
 
 
 async def test_lost_registers_are_noticed(log):
