@@ -113,6 +113,7 @@ class Membership:
         try:
             async with asyncio.timeout(timeout_s):
                 await self.update(replace(self.member, exiting=True))
+                await self._placement.mirror.wait_revision(self._announced, timeout_s)
                 while self._wanted and _is_draining(self._placement, self.member.name):
                     changed.clear()
                     await changed.wait()

@@ -5,7 +5,7 @@ import grpc
 import pytest
 from msgspec.structs import replace
 
-from tests.allocator.live import LONG_LEASE_S, until
+from tests.allocator.live import LONG_LEASE_S, Node, until
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.allocator.membership import Membership, expel, report, shun, unassign
 from tidings.allocator.placement import Member
@@ -169,6 +169,19 @@ async def test_unassigning_very_many_removes_all_but_those_made_since(site):
     assert {(a.item, a.member) for a in site.assignments()} == {
         (a.item, a.member) for a in old[::100]
     }
+
+
+async def test_a_member_whose_watch_lags_does_not_take_itself_for_drained(site):
+    await site.member("a1")
+    site.nodes.append(node := Node(Etcd(site.endpoints), site.prefix))
+    await node.mirror.load()
+    await node.join("b1")
+    await site.items(1, 2)
+    await until(site.complete)
+    draining = asyncio.create_task(node.membership.drain(LONG_LEASE_S))
+    await until(lambda: site.placement.members["b1"].exiting)
+    node.spawn(node.mirror.run())
+    assert await draining is False
 
 
 async def test_a_shun_moves_an_item_and_then_lapses(site):
