@@ -67,7 +67,7 @@ def test_the_flights_are_the_same_in_every_view(tmp_path, s3_store):
                 "select carrier, count(*), avg(arr_delay) from flights where origin = ? group by 1"
             )
             rows = db.execute(means, [airport]).fetchall()
-            assert sorted(view) == [[c, n, pytest.approx(mean)] for c, n, mean in sorted(rows)]
+            assert sorted(view) == [(c, n, pytest.approx(mean)) for c, n, mean in sorted(rows)]
         [days] = cluster.app("daily-departures").query_all("days").values()
         daily = (
             "select origin, make_date(year, month, day)::text, count(*),"

@@ -130,13 +130,15 @@ class Soak:
 
         async def one_after_another():
             for name in names:
+                if self._bug:  # A fault shows a bug only if it meets appends.
+                    await self._await_progress()
                 log.info("%s", name)
                 self.counts[name] += 1
                 await getattr(faults, name)()
                 await asyncio.sleep(self.random.uniform(0, 3 * self.lease_s))
 
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(FAULTS_AT_ONCE):
+            for _ in range(1 if self._bug else FAULTS_AT_ONCE):
                 tasks.create_task(one_after_another())
 
     async def _cut_off(self, workload):
