@@ -1,5 +1,6 @@
 """A read-committed aggregate over 2 GB of JSON lines, beside Spark's own reader on those files."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -82,6 +83,7 @@ def measure(folder):
     fragments = -(-SIZE // FRAGMENT_BYTES) + 1  # Each falls a little short.
     sizes = {"whole": fragments, "tenth": fragments // 10}
     counts = {n: write_journal(store, n, size, FRAGMENT_BYTES, events) for n, size in sizes.items()}
+    os.environ.pop("JAVA_TOOL_OPTIONS", None)  # Those for tests would slow Spark's own reader.
     with start_spark(store) as spark:
 
         def ours(name):
