@@ -108,13 +108,15 @@ class Membership:
 
         Returns whether they took it all, and returns early once they have no room for the rest.
         """
-        changed = asyncio.Event()
-        stop_observing = self._placement.observe(lambda _items, _members: changed.set())
+        changed, mirror = asyncio.Event(), self._placement.mirror
+        stop_observing = mirror.observe(lambda _events: changed.set())
         try:
             async with asyncio.timeout(timeout_s):
                 await self.update(replace(self.member, exiting=True))
-                await self._placement.mirror.wait_revision(self._announced, timeout_s)
-                while self._wanted and _is_draining(self._placement, self.member.name):
+                while self._wanted and (
+                    mirror.revision < self._announced
+                    or _is_draining(self._placement, self.member.name)
+                ):
                     changed.clear()
                     await changed.wait()
         except (TimeoutError, UnavailableError, ConflictError):
