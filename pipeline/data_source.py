@@ -1,6 +1,5 @@
 """`format("tidings")`: journals as Spark's tables, streams and sinks."""
 
-import os
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import ClassVar, TypeVar
 
@@ -12,8 +11,7 @@ from pyspark.sql.types import StructType
 
 from ..cluster.discovery import find_address
 from .options import Options, ReadOptions, WriteOptions, parse_options
-from .plan import Task, group_tasks
-from .pruning import choose_tasks
+from .pruning import choose_partitions
 from .rows import Rows
 from .sink import BatchSink, StreamSink
 from .snapshot import Snapshot
@@ -88,12 +86,10 @@ class _Table(DataSourceReader):
 
     def partitions(self) -> Sequence[InputPartition]:
         snapshot = self._snapshot
-        tasks = choose_tasks(snapshot.tasks(), self._rows, snapshot.options, self._filters)
-        return [InputPartition(group) for group in group_tasks(tasks, os.cpu_count() or 1) or [[]]]
+        return choose_partitions(snapshot.tasks(), self._rows, snapshot.options, self._filters)
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        tasks: list[Task] = partition.value
-        return self._rows.read(tasks)
+        return self._rows.read(partition.value)
 
 
 class _FilteringTable(_Table):

@@ -1,6 +1,7 @@
 """Leaves out the tasks that can hold no wanted row. Spark still tests each row that it gets."""
 
 import datetime
+import os
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -12,16 +13,16 @@ from ..protocol.labels import Selector
 from ..protocol.uuids import unix_micros
 from .options import ReadOptions
 from .places import OFFSET, PUBLISHED
-from .plan import Task
+from .plan import Task, group_tasks
 from .rows import Rows
 from .sources import Part
 
 _EPOCH: Final = datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
-def choose_tasks(
+def choose_partitions(
     tasks: Sequence[Task], rows: Rows, options: ReadOptions, filters: Sequence[spark.Filter]
-) -> list[Task]:
+) -> list[spark.InputPartition]:
     where, filters = Selector.parse(options.where), [*filters]
     folders = {name.removeprefix(options.column_prefix) for name in rows.places.folders}
     if unknown := {term.name for term in (*where.include, *where.exclude)} - folders:
@@ -38,7 +39,8 @@ def choose_tasks(
         ranges = _ranges(task, part, rows) if filters else {}
         return rows.wants(task.source, part) and all(may_pass(each, ranges) for each in filters)
 
-    return [task for task in tasks if any(is_wanted(task, part) for part in task.source.parts)]
+    chosen = [task for task in tasks if any(is_wanted(task, part) for part in task.source.parts)]
+    return list(map(spark.InputPartition, group_tasks(chosen, os.cpu_count() or 1) or [[]]))
 
 
 def _ranges(task: Task, part: Part, rows: Rows) -> dict[str, tuple[Any, Any]]:

@@ -1,7 +1,6 @@
 """`spark.readStream.format("tidings")`. An offset is a cursor for each journal."""
 
 import base64
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
@@ -13,8 +12,8 @@ from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTr
 from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.specs import JournalSpec
 from .formats import merge_schemas
-from .plan import Task, group_tasks
-from .pruning import choose_tasks
+from .plan import Task
+from .pruning import choose_partitions
 from .rows import Rows
 from .shapes import Shape, merge_shapes
 from .snapshot import Snapshot
@@ -96,8 +95,7 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
         planned = self._planned
         tasks = planned[2] if planned and planned[:2] == (start, end) else self._replan(start, end)
-        chosen = choose_tasks(tasks, self._rows, self._options, ())
-        return [InputPartition(group) for group in group_tasks(chosen, os.cpu_count() or 1) or [[]]]
+        return choose_partitions(tasks, self._rows, self._options, ())
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         return self._rows.read(partition.value)
