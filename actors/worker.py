@@ -22,8 +22,10 @@ from ..protocol.errors import TidingsError, UnavailableError
 from ..runtime.logs import start_logging
 from ..runtime.loop import LoopThread
 from ..runtime.settings import RAY_NAMESPACE, Settings
+from .head import head_answers
 from .shard import shard_class
 from .shell import exit_process, start_here
+from .stand_in import start_stand_in
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,8 @@ class Worker:
 
 
 async def _launch_shard(launch: Launch) -> object:
+    if not await asyncio.to_thread(head_answers, launch.settings.ray):
+        return await start_stand_in(launch)
     return await _start(shard_class(launch.spec.code), launch, name=launch.actor)
 
 
@@ -71,7 +75,7 @@ async def _start(actor: type, *arguments: object, **options: object) -> Any:
 
 async def keep_workers(settings: Settings) -> None:
     """Keep a Worker for each application beside this broker, until cancelled. They outlive it."""
-    etcd = Etcd(settings.etcd, settings.etcd_tls)
+    etcd = Etcd.of(settings)
     mirror = Mirror(etcd, APPS_PREFIX)
     changed = asyncio.Event()
     mirror.observe(lambda _: changed.set())

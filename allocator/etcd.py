@@ -5,12 +5,14 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, Final, NamedTuple, Self
 
 import grpc
 from etcd3 import etcdrpc
 
 from ..protocol.errors import InvalidError, UnavailableError
+from ..runtime.settings import Settings
 from ..runtime.tls import Tls
 from .keyspace import Check, Delete, KeyValue, Outcome, Put, Unwritten, Write
 
@@ -68,17 +70,28 @@ class Etcd:
     """Bound to the loop that first uses it. Every call ends in time or raises UnavailableError."""
 
     def __init__(
-        self, endpoints: Sequence[str], tls: Tls | None = None, *, timeout_s: float = CALL_TIMEOUT_S
+        self,
+        endpoints: Sequence[str],
+        tls: Tls | None = None,
+        *,
+        timeout_s: float = CALL_TIMEOUT_S,
+        roster: str = "",
     ) -> None:
+        """`roster` is a file of endpoints, which is read again whenever one of them fails."""
         if isinstance(endpoints, str) or not endpoints:
             raise InvalidError(f"etcd endpoints must be a list of host:port, not {endpoints!r}")
-        self.endpoints = tuple(address.rpartition("://")[2] for address in endpoints)
+        self.endpoints = _without_schemes(endpoints)
+        self._roster = roster
         self._tls = tls or (Tls() if any(a.startswith("https:") for a in endpoints) else None)
         self.identity = Identity()  # Of the last reply.
         self._timeout_s = timeout_s
         self._opened: dict[str, _Endpoint] = {}
         self._current = 0
         self._closed = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.etcd, settings.etcd_tls, roster=settings.etcd_roster)
 
     async def __aenter__(self) -> Self:
         return self
@@ -243,7 +256,20 @@ class Etcd:
     def _pass_over(self, failed: _Endpoint) -> None:
         # Calls that fail together must move us on by one member, not by one each.
         if self.endpoints[self._current] == failed.address:
-            self._current = (self._current + 1) % len(self.endpoints)
+            self.endpoints = _without_schemes(read_roster(self._roster)) or self.endpoints
+            at = self.endpoints.index(failed.address) if failed.address in self.endpoints else -1
+            self._current = (at + 1) % len(self.endpoints)
+
+
+def read_roster(path: str | Path) -> tuple[str, ...]:
+    try:
+        return tuple(Path(path).read_text().split()) if path else ()
+    except OSError:
+        return ()
+
+
+def _without_schemes(endpoints: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(address.rpartition("://")[2] for address in endpoints))
 
 
 def _refusal(code: grpc.StatusCode, said: str) -> Exception | None:

@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec.structs import astuple
 
-from ..allocator.etcd import Check, Delete, Put
+from ..allocator.etcd import Check, Delete, Put, read_roster
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
 from ..protocol.errors import ConflictError, TidingsError
 from ..protocol.labels import Selector
@@ -87,9 +87,13 @@ class LocalDirectory:
 
     async def describe(self) -> ClusterInfo:
         """Needs no etcd, so that it can help to find out what is wrong."""
-        own = self._settings
-        tls = astuple(own.etcd_tls) if own.etcd_tls else ()
-        return ClusterInfo(own.address, own.store, own.etcd, own.ray, self._catalog.brokers(), tls)
+        own, brokers = self._settings, self._catalog.brokers()
+        scheme = "https://" if own.security.tls else ""
+        addresses = dict.fromkeys([*own.address.split(","), *(scheme + b.grpc for b in brokers)])
+        # A certificate for the nodes' own etcd comes from the secret, not from their files.
+        tls = astuple(own.etcd_tls) if own.etcd_tls and not own.etcd_roster else ()
+        etcd = read_roster(own.etcd_roster) or own.etcd
+        return ClusterInfo(",".join(addresses), own.store, etcd, own.ray, brokers, tls)
 
     async def close(self) -> None:
         """The catalog is its broker's to close."""

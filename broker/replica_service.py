@@ -125,7 +125,7 @@ class ReplicaService:
                 pools.append(ThreadPoolExecutor(size, "tidings-replica"))
                 stack.callback(pools[-1].shutdown, wait=False, cancel_futures=True)
             machine = Machine(disk, random.SystemRandom(), time.time, *pools)
-            etcd = Etcd(settings.etcd, settings.etcd_tls)
+            etcd = Etcd.of(settings)
             stack.push_async_callback(etcd.close)
             id = f"{settings.name}-{self._slot}-{machine.random.getrandbits(32):08x}"
             self.server = ReplicaServer(Node(settings, self._slot, id, machine, Catalog(etcd)))

@@ -49,7 +49,7 @@ class BrokerService:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._ended.set)
             settings.security.check(settings.host)
-            catalog = Catalog(Etcd(settings.etcd, settings.etcd_tls))
+            catalog = Catalog(Etcd.of(settings))
             stack.push_async_callback(catalog.etcd.close)
             await catalog.load()
             directory, caller = LocalDirectory(catalog, settings), settings.security.broker()

@@ -67,7 +67,7 @@ def new_cert(
     ] = None,
 ) -> None:
     """Write cert.pem, key.pem and ca.pem, the authority that signed them, to a new folder."""
-    from ..cluster.certificates import issue
+    from ..runtime.certificates import issue
 
     if folder.exists() and any(folder.iterdir()):
         raise ConflictError(f"{folder} holds files already: name a new folder")

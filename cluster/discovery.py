@@ -1,15 +1,14 @@
 """Which cluster a command or `connect()` means."""
 
-import os
-
 from ..protocol.errors import NotFoundError
+from ..runtime.config import setting
 from . import processes
 from .folder import Folder, Run
 
 
 def find_address(address: str | None) -> str:
-    """`address`, else $TIDINGS_ADDRESS, else that of the cluster that a bare `up` started."""
-    if found := address or os.environ.get("TIDINGS_ADDRESS"):
+    """`address`, else the setting, else that of the cluster that a bare `up` started."""
+    if found := address or setting("address"):
         return found
     if run := live_run(Folder.default()):
         return run.address

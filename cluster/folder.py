@@ -9,10 +9,11 @@ from typing import Final, TypeVar
 import msgspec
 
 from ..protocol.errors import DamagedError, InvalidError
+from ..runtime.certificates import files_in
+from ..runtime.config import data_home
 from ..runtime.security import Security
 from ..runtime.settings import ETCD_ROOT
 from ..runtime.tls import Tls
-from .certificates import files_in
 
 FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
@@ -116,7 +117,7 @@ class Folder:
     @classmethod
     def default(cls) -> "Folder":
         """Where a bare `tidings up` keeps its cluster."""
-        return cls(Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "tidings", "default"))
+        return cls(data_home() / "default")
 
     def try_lock(self) -> int | None:
         """A descriptor that holds the lock until it is closed, or None if another does."""

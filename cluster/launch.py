@@ -17,10 +17,10 @@ from typing import Final
 import msgspec
 
 from ..protocol.errors import ConflictError, NotFoundError, StoreError, UnavailableError
-from ..runtime import control
+from ..runtime import certificates, control
 from ..runtime.logs import last_words, log_path
 from ..runtime.loop import shared_loop
-from . import brokers, certificates, processes
+from . import brokers, processes
 from .folder import HOST, Folder, Run
 from .layout import Request, check_running, plan_layout
 

@@ -5,30 +5,15 @@ Ray lets a process belong to one cluster at a time.
 
 import logging
 import os
-import socket
 import threading
-from typing import Final
 
+from ..actors.head import head_answers
 from ..protocol.errors import ConflictError, UnavailableError
 from ..runtime.settings import RAY_NAMESPACE
 from .folder import HOST
 
-PROBE_WAIT_S: Final = 3.0
-_HTTP2_PREFACE: Final = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-
 _lock = threading.Lock()
 _attached = ""  # The head that we, and not the user, attached this process to.
-
-
-def head_answers(address: str) -> bool:
-    """A paused head still accepts connections, but does not greet them as a gRPC server does."""
-    host, _, port = address.rpartition(":")
-    try:
-        with socket.create_connection((host, int(port)), PROBE_WAIT_S) as connection:
-            connection.sendall(_HTTP2_PREFACE)
-            return bool(connection.recv(1))
-    except OSError:
-        return False
 
 
 def require_head(address: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeVar
 import msgspec
 import psutil
 
+from ..actors.head import head_answers
 from ..client.blocking import Client
 from ..protocol.errors import NotAllowedError, TidingsError, UnavailableError
 from ..protocol.labels import Selector
@@ -15,7 +16,6 @@ from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
 from . import processes
 from .etcd_access import open_etcd
 from .folder import NODE_KEY, Folder, Layout, Run, decode
-from .ray_attach import head_answers
 
 T = TypeVar("T")
 

@@ -32,7 +32,7 @@ class ShardService:
             AsyncClient.connect(
                 settings.address, settings.zone, credentials=settings.security.credentials()
             ),
-            Hints(Etcd(settings.etcd, settings.etcd_tls), spec.hints),
+            Hints(Etcd.of(settings), spec.hints),
             Path(launch.folder),
         )
 

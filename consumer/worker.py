@@ -43,7 +43,7 @@ class WorkerService:
     def __init__(self, settings: Settings, app: AppSpec, launcher: Launcher) -> None:
         self._settings, self._app = settings, app
         self._folder = WorkerFolder(settings, app.id)
-        self._etcd = Etcd(settings.etcd, settings.etcd_tls)
+        self._etcd = Etcd.of(settings)
         self._client = AsyncClient.connect(
             settings.address, settings.zone, credentials=settings.security.credentials()
         )

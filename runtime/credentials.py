@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Final, Self
 
 from ..protocol.errors import InvalidError
 from ..protocol.labels import Selector
+from .config import setting
+from .secret import Secret
 from .tls import Tls
 from .tokens import CLIENT_RIGHTS, TOKEN_BYTES_MAX, Keys, Right
 
@@ -23,19 +25,22 @@ TOKEN_REUSE_S: Final = 60.0
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials:
-    """A token, or else keys to sign one's own; and the PEM files for an `https://` address."""
+    """A token, or else keys to sign one's own; and the PEM files for an `https://` address.
+
+    The secret of a cluster of nodes stands in for the keys and the authority.
+    """
 
     auth_token: str = field(default="", repr=False)
     auth_keys_file: str | os.PathLike[str] = ""
     trusted_ca_file: str | os.PathLike[str] = ""
     cert_file: str | os.PathLike[str] = ""
     cert_key_file: str | os.PathLike[str] = ""
+    secret_file: str | os.PathLike[str] = ""
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Each field from its name in capitals, after `TIDINGS_`."""
-        names = [each.name for each in fields(cls)]
-        return cls(**{name: os.environ.get(f"TIDINGS_{name.upper()}", "") for name in names})
+        """Each field from its name in capitals, after `TIDINGS_`, or else the settings file."""
+        return cls(**{each.name: setting(each.name) for each in fields(cls)})
 
 
 class Caller:
@@ -51,7 +56,13 @@ class Caller:
         if len(self._token) > TOKEN_BYTES_MAX or not re.fullmatch(r"[!-~]*", self._token):
             raise InvalidError("the token is not one: give what `tidings auth token` printed")
         self._keys = Keys.load("" if self._token else os.fspath(given.auth_keys_file))
-        files = (given.cert_file, given.cert_key_file, given.trusted_ca_file)
+        authority = given.trusted_ca_file
+        if given.secret_file and secure:  # Nothing that is derived from it travels in the clear.
+            secret = Secret.load(given.secret_file)
+            authority = authority or secret.operator_tls().ca_file
+            if not (self._token or self._keys):
+                self._keys = Keys((secret.key,), admit_anyone=False)
+        files = given.cert_file, given.cert_key_file, authority
         self._tls = Tls(*(os.fspath(path) for path in files))
 
     def token(self) -> str:

@@ -15,9 +15,10 @@ BRIEF_JAVA = (
 def isolate():
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
-    for name in ("TIDINGS_ADDRESS", "RAY_ADDRESS"):
+    for name in ("TIDINGS_ADDRESS", "TIDINGS_SECRET_FILE", "RAY_ADDRESS"):
         os.environ.pop(name, None)
     os.environ.update(
+        TIDINGS_SETTINGS=os.devnull,
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",

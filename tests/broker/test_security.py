@@ -22,7 +22,6 @@ from tests.broker.test_grpc_door import END
 from tests.brokers import run_brokers
 from tidings.broker import grpc_limits
 from tidings.client.core import AsyncClient
-from tidings.cluster.certificates import issue
 from tidings.protocol import frames
 from tidings.protocol.errors import (
     InvalidError,
@@ -38,6 +37,7 @@ from tidings.protocol.proto import journal_pb2 as pb
 from tidings.protocol.proto.journal_pb2_grpc import JournalStub
 from tidings.protocol.spec_fields import make_spec
 from tidings.runtime import tokens
+from tidings.runtime.certificates import issue
 from tidings.runtime.credentials import Caller, Credentials
 from tidings.runtime.dialer import Dialer
 from tidings.runtime.security import Security

@@ -18,7 +18,6 @@ import ray
 import tidings
 from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words, make_lines
 from tidings.allocator.etcd import Etcd
-from tidings.cluster.certificates import issue
 from tidings.protocol.errors import (
     InvalidError,
     NotFoundError,
@@ -26,6 +25,7 @@ from tidings.protocol.errors import (
     ShardFailedError,
     UnavailableError,
 )
+from tidings.runtime.certificates import issue
 from tidings.runtime.tokens import new_key
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "wordcount.py"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-from ..runtime.tls import Tls
+from .tls import Tls
 
 VALID_DAYS: Final = 3650
 
@@ -18,6 +18,17 @@ def files_in(folder: Path) -> Tls:
 
 def issue(folder: Path, hosts: Sequence[str]) -> Tls:
     """The authority's key is thrown away, so it never signs anything else."""
+    tls = files_in(folder)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    paths = tls.ca_file, tls.cert_file, tls.key_file
+    for path, content in zip(paths, make_pems(hosts, os.urandom(32)), strict=True):
+        with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(content)
+    return tls
+
+
+def make_pems(hosts: Sequence[str], seed: bytes) -> tuple[bytes, bytes, bytes]:
+    """An authority, a certificate and its key. Authorities from one seed trust the same."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -32,7 +43,9 @@ def issue(folder: Path, hosts: Sequence[str]) -> Tls:
         except ValueError:
             return x509.DNSName(host)
 
-    signer, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    # 31 bytes always lie below the order of the curve.
+    signer = ec.derive_private_key(int.from_bytes(seed[:31]) + 1, ec.SECP256R1())
+    key = ec.generate_private_key(ec.SECP256R1())
     authority, now = name("Tidings authority"), datetime.datetime.now(datetime.UTC)
 
     def sign(
@@ -57,18 +70,12 @@ def issue(folder: Path, hosts: Sequence[str]) -> Tls:
     signs_certificates = x509.KeyUsage(*(index == 5 for index in range(9)))
     ends = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     names = x509.SubjectAlternativeName(list(map(alternative, hosts)))
-    tls = files_in(folder)
-    contents = {
-        tls.ca_file: sign(authority, signer, signs_certificates),
-        tls.cert_file: sign(name("Tidings"), key, names, x509.ExtendedKeyUsage(ends)),
-        tls.key_file: key.private_bytes(
+    return (
+        sign(authority, signer, signs_certificates),
+        sign(name("Tidings"), key, names, x509.ExtendedKeyUsage(ends)),
+        key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         ),
-    }
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    for path, content in contents.items():
-        with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(content)
-    return tls
+    )
