@@ -1,17 +1,14 @@
-"""`tidings up`, `down` and `status`."""
+"""`tidings up` and `down`."""
 
-import json
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..protocol.errors import NotFoundError
-from .common import Address, find_address
+from .status import Json, show, warn
 
 if TYPE_CHECKING:
     from ..cluster.folder import Folder
-    from ..cluster.status import Status
 
 Directory = Annotated[
     str | None,
@@ -22,7 +19,6 @@ Directory = Annotated[
         show_default=False,
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 
 
 def _file(help: str) -> Any:
@@ -86,6 +82,7 @@ def up(
     """
     from ..cluster import launch
     from ..cluster.layout import Request
+    from ..cluster.status import status_of
     from ..protocol.durations import parse_duration
     from ..runtime.security import Security, is_loopback
 
@@ -109,15 +106,15 @@ def up(
     if sys.stderr.isatty():
         print(f"Starting the cluster in {folder.path} ...", file=sys.stderr)
     started = launch.start(folder, request)
-    found = _status(started.run.address, folder)
-    _show(found, as_json)
+    found = status_of(started.run.address, folder)
+    show(found, as_json)
     if (layout := folder.layout()) and not is_loopback(layout.host):
         if not layout.security.tls:
-            _warn("without --cert-file, tokens and journals cross the network in the clear.")
+            warn("without --cert-file, tokens and journals cross the network in the clear.")
         if layout.security.keys().admit_anyone and not layout.security.client_ca_file:
-            _warn(f"anyone who can reach {layout.host} can read and delete every journal.")
+            warn(f"anyone who can reach {layout.host} can read and delete every journal.")
     if len(found.brokers) == 1:
-        _warn("with one broker, a journal takes appends only if its spec says `replication: 1`.")
+        warn("with one broker, a journal takes appends only if its spec says `replication: 1`.")
     if dir is not None and not as_json:
         print(f"\nFor other commands to find it: export TIDINGS_ADDRESS={found.address}")
 
@@ -131,66 +128,10 @@ def down(dir: Directory = None) -> None:
         return
     print(f"The cluster in {folder.path} was not running.", file=sys.stderr)
     if (layout := folder.layout()) and not layout.uploaded:
-        _warn(
-            "it did not stop cleanly, so the store may lack some bytes until it is started again."
-        )
-
-
-def status(
-    address: Address = None,
-    dir: Annotated[
-        str | None, typer.Option("--dir", metavar="FOLDER", help="A local cluster's folder.")
-    ] = None,
-    as_json: Json = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 if there is a warning.")] = False,
-) -> None:
-    """Show the brokers by zone, and what needs attention."""
-    from ..cluster.discovery import live_run
-
-    if dir is None:
-        found = _status(find_address(address), None)
-    elif address is not None:
-        raise typer.BadParameter("give --dir or --address, not both")
-    elif run := live_run(folder := _folder(dir)):
-        found = _status(run.address, folder)
-    else:
-        raise NotFoundError(f"no cluster is running in {folder.path}. Start it with `tidings up`.")
-    _show(found, as_json)
-    if check and found.warnings:
-        raise typer.Exit(1)
+        warn("it did not stop cleanly, so the store may lack some bytes until it is started again.")
 
 
 def _folder(dir: str | None) -> "Folder":
     from ..cluster.folder import Folder
 
     return Folder.default() if dir is None else Folder(dir)
-
-
-def _status(address: str, folder: "Folder | None") -> "Status":
-    from ..cluster.status import status_of
-
-    return status_of(address, folder)
-
-
-def _warn(warning: str) -> None:
-    sys.stdout.flush()
-    print(f"warning: {warning}", file=sys.stderr)
-
-
-def _show(found: "Status", as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(found.as_json()))
-    else:
-        shards = {row["id"] for row in found.processes if row["role"] == "shard"}
-        print(f"address   {found.address}\nstore     {found.store}")
-        print(f"journals  {found.journals}\nshards    {len(shards)}\n")
-        rows = [("ZONE", "BROKER", "ENDPOINT", "PID", "REPLICAS", "PRIMARIES", "STATE")]
-        for each in found.brokers:
-            numbers = str(each.pid), str(each.replicas), str(each.primaries)
-            state = "draining" if each.exiting else "up"
-            rows.append((each.zone, each.name, each.grpc, *numbers, state))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
-    for warning in found.warnings:
-        _warn(warning)

@@ -9,7 +9,19 @@ import sys
 import typer
 
 from ..protocol.errors import TidingsError
-from . import apps, attach_uuids, auth, cluster, demo, journals, pipeline, shards, sql, submit
+from . import (
+    apps,
+    attach_uuids,
+    auth,
+    cluster,
+    demo,
+    journals,
+    pipeline,
+    shards,
+    sql,
+    status,
+    submit,
+)
 from .common import discard_output
 
 app = typer.Typer(
@@ -30,7 +42,7 @@ def root() -> None:
 app.command()(demo.demo)
 app.command()(cluster.up)
 app.command()(cluster.down)
-app.command()(cluster.status)
+app.command()(status.status)
 app.add_typer(journals.app, name="journals")
 app.command()(attach_uuids.attach_uuids)
 app.command()(submit.submit)
