@@ -8,8 +8,9 @@ from typing import Any, Final
 
 import grpc
 
-from ..broker.extension import Door
+from ..broker.extension import Door, ShardGauge
 from ..broker.grpc_replies import Context, aborting, authorization
+from ..broker.vitals import Consumers
 from ..consumer.editing import Editor
 from ..consumer.hints import Hints
 from ..consumer.listing import (
@@ -41,6 +42,7 @@ from ..protocol.routes import Peer, Route
 from ..protocol.shard_specs import ShardView
 from ..runtime.tokens import Grant, Right
 from .shard_stats import Stats
+from .shard_vitals import ShardGauges, list_consumers
 
 SERVICE: Final = "consumer.Shard"
 SHARDS_PER_TURN: Final = 128  # Then other calls get the loop.
@@ -60,10 +62,11 @@ _CODES: Final = {
 
 class ShardCalls:
     def __init__(self, door: Door) -> None:
-        self._catalog, self._client, self._gate, self._headers = door
+        self._catalog, self._client, self._gate, self._headers, settings = door
         self._etcd = door.catalog.etcd
         self._stats = Stats(self._etcd, door.client)
         self._editor = Editor(self._etcd, door.client, self._stats.progress)
+        self._gauges = ShardGauges(settings, door.client)
 
     def serve(self, server: grpc.aio.Server) -> str:
         calls: Any = SimpleNamespace(
@@ -79,6 +82,12 @@ class ShardCalls:
     async def check_steps(self, steps: Sequence[Step]) -> None:
         journals = [item.value for item in self._catalog.placement.items.values()]
         await check_partitions(self._etcd, self._client, steps, journals)
+
+    async def list_consumers(self) -> Consumers:
+        return await list_consumers(self._etcd)
+
+    async def gauge_shards(self) -> tuple[ShardGauge, ...]:
+        return await self._gauges.read()
 
     async def stat(self, request: pb.StatRequest, context: Context) -> pb.StatResponse:
         async with aborting(context):

@@ -3,16 +3,18 @@
 import asyncio
 import functools
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from collections.abc import Set as AbstractSet
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, Final
 
 from ..protocol.errors import InvalidError, UnavailableError
 from .decision import decide
 from .etcd import RETRY_PAUSE_S, Etcd, LeaseLostError
-from .keyspace import Txn
+from .keyspace import Put, Txn
 from .membership import Membership
 from .mirror import Mirror
 from .placement import Placement, State
@@ -23,6 +25,16 @@ TXNS_IN_FLIGHT_MAX: Final = 8  # etcd syncs its log once for all that arrive tog
 REFUSED_PAUSE_S: Final = 1.0
 
 
+@dataclass
+class Allocations:
+    """What one member has done while it led."""
+
+    rounds: int = 0
+    seconds: float = 0.0  # Spent deciding.
+    added: int = 0
+    removed: int = 0
+
+
 async def allocate(
     etcd: Etcd,
     placement: Placement[Any],
@@ -30,6 +42,7 @@ async def allocate(
     *,
     ready_at_once: bool,
     balance_primaries: bool = True,
+    counts: Allocations | None = None,
 ) -> None:
     """Run until cancelled. Every member does, and the oldest acts.
 
@@ -40,7 +53,7 @@ async def allocate(
     )
     # A thread, so that the loop goes on renewing leases; our own, so that it is never busy.
     thread = ThreadPoolExecutor(1, "allocator")
-    leader = _Leader(etcd, placement, membership, policy, thread)
+    leader = _Leader(etcd, placement, membership, policy, thread, counts or Allocations())
     stop_observing = placement.observe(leader.on_change)
     try:
         await leader.run()
@@ -57,6 +70,7 @@ class _Leader:
         membership: Membership,
         policy: Callable[[State], list[Txn]],
         thread: Executor,
+        counts: Allocations,
     ) -> None:
         assert isinstance(placement.mirror, Mirror), "a leader must be able to wait for etcd"
         self._etcd = etcd
@@ -65,6 +79,7 @@ class _Leader:
         self._membership = membership
         self._policy = policy
         self._thread = thread
+        self._counts = counts
         self._changed = asyncio.Event()
         self._member_left = False
         self._members: frozenset[int] = (
@@ -109,7 +124,10 @@ class _Leader:
         """Returns whether there was anything to do."""
         self._members, self._member_left = self._present(), False
         loop, state = asyncio.get_running_loop(), self._placement.state()
+        began = time.monotonic()
         queue = deque(await loop.run_in_executor(self._thread, self._policy, state))
+        self._counts.rounds += 1
+        self._counts.seconds += time.monotonic() - began
         if not queue:
             return False
         revisions: list[int] = []
@@ -119,8 +137,14 @@ class _Leader:
             # A fail-over does not wait for the rest of a long round.
             while queue and not errors:
                 txn = queue.popleft()
+                puts = [op for op in txn.ops if isinstance(op, Put)]
+                added = sum(self._mirror.get(op.key) is None for op in puts)
                 try:
-                    revisions.append((await self._etcd.txn(txn.checks, txn.ops)).revision)
+                    outcome = await self._etcd.txn(txn.checks, txn.ops)
+                    revisions.append(outcome.revision)
+                    if outcome.succeeded:
+                        self._counts.added += added
+                        self._counts.removed += len(txn.ops) - len(puts)
                 except (UnavailableError, InvalidError) as error:
                     errors.append(error)
                 if self._member_left:

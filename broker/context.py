@@ -45,7 +45,9 @@ class Context:
     spools: dict[int, Spool] = field(default_factory=dict)  # Of all journals here, by epoch id.
     backlog_bytes: int = 0  # Of all journals here.
     read_bytes: int = 0
+    commits: int = 0
     commit_bytes: int = 0
+    persisted: int = 0  # Files that have left the disk, having been seen in the store.
     hurry: bool = False
     stopping: bool = False
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import grpc
+import msgspec
 
 from ..client.core import AsyncClient
 from ..protocol.changes import Step
+from ..runtime.settings import Settings
 from .catalog import Catalog
 from .gate import Gate
 from .grpc_replies import Headers
+from .vitals import Consumers
 
 
 class Door(NamedTuple):
@@ -19,6 +22,17 @@ class Door(NamedTuple):
     client: AsyncClient
     gate: Gate
     headers: Headers
+    settings: Settings
+
+
+class ShardGauge(msgspec.Struct, frozen=True):
+    """A shard that is led beside this broker. Its counts start again with its process."""
+
+    id: str
+    lag_bytes: int | None
+    transactions: int
+    messages: int
+    read_bytes: int
 
 
 class Extension(Protocol):
@@ -27,6 +41,12 @@ class Extension(Protocol):
 
     async def check_steps(self, steps: Sequence[Step]) -> None:
         """Raise to refuse an apply of journals."""
+
+    async def list_consumers(self) -> Consumers:
+        """Those of the whole cluster."""
+
+    async def gauge_shards(self) -> tuple[ShardGauge, ...]:
+        """Within a few seconds, and without raising."""
 
 
 Extend = Callable[[Door], Extension]

@@ -1,6 +1,7 @@
 """Read and ListFragments over gRPC."""
 
 import asyncio
+from collections import Counter
 from contextlib import aclosing, suppress
 from typing import Final
 
@@ -13,7 +14,6 @@ from ..protocol.proto.statuses import status_of
 from ..runtime.tokens import Right
 from .gate import Gate
 from .grpc_replies import Context, Headers, aborting, authorization, journal_name
-from .metrics import Metrics
 from .read_replies import Read, signed_urls, unstored
 
 PAGE_FRAGMENTS: Final = 1000
@@ -21,10 +21,12 @@ PAGE_FRAGMENTS_MAX: Final = 10_000
 
 
 class ReadCalls:
-    def __init__(self, client: AsyncClient, gate: Gate, headers: Headers, metrics: Metrics) -> None:
+    def __init__(
+        self, client: AsyncClient, gate: Gate, headers: Headers, sent: Counter[str]
+    ) -> None:
         self._client = client
         self._gate = gate
-        self._metrics = metrics
+        self._sent = sent
         self._headers = headers
 
     async def read(self, request: pb.ReadRequest, context: Context) -> None:
@@ -56,7 +58,7 @@ class ReadCalls:
                 if first:
                     reply.header.CopyFrom(self._headers(name))
                 first = False
-                self._metrics.read_bytes["grpc"] += len(reply.content)
+                self._sent["grpc"] += len(reply.content)
                 await context.write(reply)
 
     async def list_fragments(

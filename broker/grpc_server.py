@@ -18,13 +18,14 @@ from .extension import Door, Extend
 from .gate import Gate
 from .grpc_append import AppendCalls
 from .grpc_limits import AnonymousLimit
+from .grpc_observing import ObservingCalls
 from .grpc_read import ReadCalls
 from .grpc_replies import Headers
 from .grpc_specs import SpecCalls
 from .grpc_stores import StoreCalls
 from .intake import Intake
 from .local_directory import LocalDirectory
-from .metrics import Metrics
+from .observer import Observer
 
 CALLS_MAX: Final = 20_000
 SERVICES: Final = ("protocol.Journal", "tidings.Cluster")
@@ -49,7 +50,7 @@ async def start_grpc(
     client: AsyncClient,
     gate: Gate,
     intake: Intake,
-    metrics: Metrics,
+    observer: Observer,
     extend: Extend | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
@@ -68,14 +69,17 @@ async def start_grpc(
             f"cannot listen for gRPC on {endpoint}: free that port, or choose another"
         ) from None
     headers = Headers(settings, catalog, port)
-    extension = extend(Door(catalog, client, gate, headers)) if extend else None
+    extension = extend(Door(catalog, client, gate, headers, settings)) if extend else None
+    observer.reader.extension = extension
     directory = LocalDirectory(catalog, settings, extension.check_steps if extension else None)
     specs = SpecCalls(directory, catalog, gate, headers)
-    reads = ReadCalls(client, gate, headers, metrics)
+    reads = ReadCalls(client, gate, headers, observer.reader.read_bytes)
+    observing = ObservingCalls(gate, observer)
     calls: Any = SimpleNamespace(
         List=specs.list,
         Apply=specs.apply,
         Describe=specs.describe,
+        Vitals=observing.vitals,
         Append=AppendCalls(client, catalog, gate, headers, intake).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,

@@ -59,9 +59,9 @@ class Gateway:
             if request.method == "PUT":
                 return await self._put(request, admit(Right.APPEND), name)
             if request.method == "GET" and request.path == "/debug/metrics":
-                admit(Right.LIST)
+                body = await self._metrics.render(admit(Right.LIST))
                 kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-                return web.Response(body=self._metrics.render(), headers=kind)
+                return web.Response(body=body, headers=kind)
             if request.method in ("GET", "HEAD"):
                 return await self._get(request, admit(Right.READ), name)
             return _refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})

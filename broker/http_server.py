@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -11,6 +10,7 @@ from ..protocol.errors import UnavailableError
 from ..runtime.settings import Settings
 from .gate import Gate
 from .http_gateway import Gateway
+from .observer import Observer
 
 log = logging.getLogger(__name__)
 # aiohttp would log a request that it cannot parse with the line at fault, which may hold a token.
@@ -20,16 +20,18 @@ log.addFilter(
 
 
 async def start_http(
-    settings: Settings, gate: Gate, gateway: Gateway, ready: Callable[[], bool]
+    settings: Settings, gate: Gate, gateway: Gateway, observer: Observer
 ) -> tuple[web.AppRunner, int]:
     host, port, tls = settings.host, settings.http_port, settings.security.tls
 
     async def readiness(_: web.Request) -> web.Response:
-        return (
-            web.Response(text="ready\n")
-            if ready()
-            else web.Response(status=503, text="not ready\n")
-        )
+        if why := observer.reader.unready():
+            return web.Response(status=503, text=f"not ready: {why}\n")
+        return web.Response(text="ready\n")
+
+    async def liveness(_: web.Request) -> web.Response:
+        # A broker ends when any of its duties fails, so only a stuck loop is left to find.
+        return web.Response(text="alive\n")
 
     async def guarded(request: web.Request) -> web.StreamResponse:
         if not (gate.needs_token or _is_own_name(request.headers.get("Host", host), host)):
@@ -38,6 +40,7 @@ async def start_http(
 
     app = web.Application()
     app.router.add_get("/debug/ready", readiness)
+    app.router.add_get("/debug/health", liveness)
     app.router.add_route("*", r"/{journal:[\s\S]*}", guarded)
     runner = web.AppRunner(
         app,

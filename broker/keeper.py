@@ -87,6 +87,7 @@ class Keeper:
             segment, end = sealed
             if end > segment.begin and not await self._store(spool, segment, end):
                 return True
+            self._context.persisted += end > segment.begin
             spool.segments.remove(segment)
             segment.remove()
         elif closed := next(

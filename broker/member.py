@@ -8,7 +8,7 @@ from typing import Final
 
 import msgspec
 
-from ..allocator.leader import allocate
+from ..allocator.leader import Allocations, allocate
 from ..allocator.membership import Membership
 from ..allocator.records import Member
 from ..protocol.errors import StoreBehindError, TidingsError, UnavailableError
@@ -30,6 +30,7 @@ class BrokerMember:
     ) -> None:
         self.info = info
         self.joined = asyncio.Event()
+        self.allocations = Allocations()
         self._settings = settings
         self._catalog = catalog
         self._stale = asyncio.Event()
@@ -50,7 +51,13 @@ class BrokerMember:
                 tasks.create_task(self._membership.run())
                 tasks.create_task(self._announce())
                 tasks.create_task(
-                    allocate(catalog.etcd, catalog.placement, self._membership, ready_at_once=True)
+                    allocate(
+                        catalog.etcd,
+                        catalog.placement,
+                        self._membership,
+                        ready_at_once=True,
+                        counts=self.allocations,
+                    )
                 )
         finally:
             await self.pool.close()
@@ -81,6 +88,19 @@ class BrokerMember:
                 f"broker {self._settings.name} has bytes that its store does not ({reason}). They "
                 f"are safe in {self._settings.directory}: keep that folder and start it again."
             )
+
+    def unready(self) -> str:
+        """Why callers had better use another broker, or "" if this one is as good as any."""
+        if self._exiting or self._leaving:
+            return "it is stopping"
+        if not self.joined.is_set():
+            return "it is starting"
+        for number, slot in self.pool.slots.items():
+            if not (slot.journal or slot.process):
+                return f"its replica process {number} is not running"
+        if not self._membership.valid():
+            return "it has no lease, so it may be cut off from etcd"
+        return ""
 
     def _member(self) -> Member:
         settings = self._settings

@@ -20,6 +20,7 @@ from .catalog import Catalog
 from .context import Context, Machine
 from .follower import fenced_failure
 from .gate import no_such_journal
+from .gauging import Gauger
 from .primary import Session
 from .replica import Replica
 
@@ -55,6 +56,7 @@ class Node:
         self.context = Context(settings, machine, catalog, dialer, process, seat)
         self.replicas: dict[str, Replica] = {}
         self._sessions: dict[Link, dict[int, tuple[Replica, Session]]] = {}
+        self._gauger = Gauger(self.context, self.replicas)
         self._last_session = 0
         self._requests = 0
 
@@ -110,9 +112,7 @@ class Node:
             replica = self.replicas[held[0].journal]
             cause = replica.held.throttle.cause or replica.leader.trouble or "not yet stored"
             trouble = f"{held[0].journal}: {replica.held.ledger.lost or cause}"
-        return f.Pong(
-            len(held), context.backlog_bytes, trouble, context.read_bytes, context.commit_bytes
-        )
+        return f.Pong(len(held), context.backlog_bytes, trouble)
 
     def _replica(self, name: str) -> Replica:
         replica = self.replicas.get(name)
@@ -201,6 +201,8 @@ class Node:
                 replica = self.replicas.get(frame.journal)
                 pieces = reads.read_spools(replica.held, frame.offset) if replica else []
                 link.reply(call, f.Content(), pieces)
+            case f.Gauge():
+                link.reply(call, self._gauger.read())
             case _:
                 raise InvalidError(f"{type(frame).__name__} is not a request")
 

@@ -312,6 +312,7 @@ class Primary:
         while flights and not flights[0].waiting:
             flight = flights.popleft()
             self._context.commit_bytes += flight.end - spool.mark
+            self._context.commits += flight.end > spool.mark
             spool.mark = flight.end
             self.commits += 1
             for link, call, reply in flight.replies:

@@ -8,7 +8,6 @@ from typing import Final
 from ..allocator.etcd import Etcd
 from ..client.core import AsyncClient
 from ..protocol.errors import UnavailableError
-from ..protocol.frames import Pong
 from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
@@ -23,6 +22,7 @@ from .janitor import Janitor
 from .local_directory import LocalDirectory
 from .member import BrokerMember
 from .metrics import Metrics
+from .observer import Observer
 from .pool import Spawner
 from .replica_service import spool_folder
 
@@ -55,22 +55,17 @@ class BrokerService:
             directory, caller = LocalDirectory(catalog, settings), settings.security.broker()
             client = AsyncClient(directory, zone=settings.zone, caller=caller)
             stack.push_async_callback(client.close)
-            gate, intake, metrics = (
-                Gate(settings, catalog),
-                Intake(client, settings.directory),
-                Metrics(self._pongs),
-            )
+            gate, intake = Gate(settings, catalog), Intake(client, settings.directory)
             stack.callback(intake.close)
+            observer = Observer(settings, catalog)
+            stack.push_async_callback(observer.close)
+            metrics = Metrics(catalog, observer)
             server, grpc_port = await start_grpc(
-                settings, catalog, client, gate, intake, metrics, self._extend
+                settings, catalog, client, gate, intake, observer, self._extend
             )
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
-            runner, http_port = await start_http(
-                settings,
-                gate,
-                Gateway(client, catalog, gate, intake, metrics),
-                lambda: settings.name in catalog.placement.members,
-            )
+            gateway = Gateway(client, catalog, gate, intake, metrics)
+            runner, http_port = await start_http(settings, gate, gateway, observer)
             stack.push_async_callback(runner.cleanup)
             info = BrokerInfo(
                 name=settings.name,
@@ -84,6 +79,7 @@ class BrokerService:
             )
             self._janitor = Janitor(catalog, settings.name, settings.suspend_after_s)
             self._member = BrokerMember(settings, catalog, self._spawner, info)
+            observer.reader.member = self._member
             async with asyncio.TaskGroup() as tasks:
                 following = tasks.create_task(catalog.run(), name="catalog")
                 serving = tasks.create_task(self._member.run(self._slots_with_spools()))
@@ -115,10 +111,6 @@ class BrokerService:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(10):
                     await self._ended.wait()
-
-    def _pongs(self) -> dict[int, Pong]:
-        slots = self._member.pool.slots if self._member else {}
-        return {number: slot.pong for number, slot in slots.items() if slot.pong}
 
     def _slots_with_spools(self) -> set[int]:
         folders = (path.parent for path in spool_folder(self._settings, "").glob(f"*/*{SUFFIX}"))

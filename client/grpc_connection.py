@@ -94,6 +94,20 @@ def parse_address(address: str) -> tuple[list[str], bool]:
     return list(dict.fromkeys(endpoints)), "https://" in schemes
 
 
+def _in_short(details: str) -> str:
+    return next((why for sign, why in _STRANGERS.items() if sign in details), details)
+
+
+def why_silent(error: grpc.aio.AioRpcError) -> str:
+    """Why a call to one broker in particular failed."""
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "it runs an older release"
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "it did not answer in time"
+    why = _in_short(error.details() or error.code().name)
+    return "it hung up" if why == _HUNG_UP else why
+
+
 class Connection:
     """Stays with one broker until it fails. Bound to the event loop that it is first used on."""
 
@@ -147,7 +161,7 @@ class Connection:
         if error.code() not in _RETRIED and "Concurrent RPC limit" not in details:
             raise TidingsError(f"the broker at {endpoint} failed: {details}") from None
         self.leave(endpoint)
-        why = next((why for sign, why in _STRANGERS.items() if sign in details), details)
+        why = _in_short(details)
         return "it hung up" if why == _HUNG_UP and self._answered else why
 
     def leave(self, endpoint: str) -> None:

@@ -19,6 +19,7 @@ from ..protocol.errors import NotPrimaryError, ShardFailedError, TidingsError
 from .committer import Committer, Durable
 from .consume_thread import ConsumeThread
 from .control import Order
+from .gauges import Counts, Progress
 from .hints import Hints
 from .log_pruning import keep_pruned
 from .playback import Playback
@@ -50,6 +51,7 @@ class ShardRuntime:
         folder: Path,
     ) -> None:
         self._health = Health()
+        self._counts = Counts()
         self._hanging = ""  # Where a slow call is, while there is one.
         self._up_at = math.inf  # When this attempt had recovered, however long that took.
         self._spec, self._load, self._client, self._hints = spec, load, client, hints
@@ -93,8 +95,11 @@ class ShardRuntime:
         return reached()
 
     def progress(self) -> dict[str, int]:
-        offsets = self._spec.min_offsets | self._serving()[1].read_through
-        return {name: offsets.get(name, 0) for name in self._spec.sources}
+        return self._read(self._serving()[1])
+
+    def gauge(self) -> Progress:
+        """A primary whose lease is in doubt still says how far it is."""
+        return Progress(self._spec.id, self._counts, self._durable and self._read(self._durable))
 
     def published(self) -> dict[str, int]:
         """Offsets through which a reader has every output of the commits that queries see."""
@@ -208,7 +213,7 @@ class ShardRuntime:
             self._wake()
 
         self._transactions = Transactions(
-            self._spec, runner, self._client, committer, thread, self._tell, serve
+            self._spec, runner, self._client, committer, thread, self._tell, serve, self._counts
         )
         self._transactions.pause(self._order.paused)
         with closing(queries):
@@ -232,6 +237,10 @@ class ShardRuntime:
                 f"this process does not lead shard {self._spec.id} now: get its handle again"
             )
         return queries, durable
+
+    def _read(self, durable: Durable) -> dict[str, int]:
+        offsets = self._spec.min_offsets | durable.read_through
+        return {name: offsets.get(name, 0) for name in self._spec.sources}
 
     def _show(self, durable: Durable) -> None:
         self._durable = durable

@@ -14,6 +14,7 @@ from ..client.core import AsyncClient
 from ..protocol.errors import NotPrimaryError
 from . import bundles
 from .control import BEATS_PER_LEASE, HOST, Hello, Launch, Order, receive, send
+from .gauges import telling
 from .hints import Hints
 from .shape import Shape
 from .shard import ShardRuntime
@@ -40,7 +41,8 @@ class ShardService:
         """Returns when the Worker is gone or has let go. The process must then exit."""
         reader, writer = await asyncio.open_connection(HOST, self._launch.port)
         send(writer, Hello(self._launch.secret, os.getpid()))
-        async with asyncio.TaskGroup() as tasks:
+        gauge = telling(Path(self._launch.folder), self.runtime.gauge)
+        async with gauge, asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(self.runtime.run()), tasks.create_task(self._beat(writer))]
             while order := await receive(reader, Order):
                 self.runtime.obey(order)

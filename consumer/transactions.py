@@ -15,6 +15,7 @@ from ..protocol.specs import JournalSpec
 from ..runtime.tasks import Signal
 from .committer import Committer
 from .consume_thread import ConsumeThread
+from .gauges import Counts
 from .reading import Input, StoppedAtGapError
 from .runner import ConsumerError, Runner, UndecodableError
 from .shape import bounded
@@ -48,7 +49,9 @@ class Transactions:
         thread: ConsumeThread,
         tell: Callable[[Health], None],
         serve: Callable[[], None],
+        counts: Counts,
     ) -> None:
+        self._counts = counts
         self._spec, self._runner, self._serve = spec, runner, serve
         self._client, self._committer, self._report = client, committer, tell
         self._call = thread.call
@@ -166,11 +169,13 @@ class Transactions:
         deadline = began + (0 if self._failures else options.max_txn_s)
         last: dict[str, Batch] = {}
         self._trying = last.keys()
+        messages = size = 0
         while item := source.take():
             journal, batch = item
             last[journal.name] = batch
             if batch.count:
                 await self._feed(journal, batch)
+                messages, size = messages + batch.count, size + len(batch.content)
             if time.monotonic() > deadline or self._runner.is_full:
                 break
             if not source.ready:
@@ -178,6 +183,9 @@ class Transactions:
                 await self._wait(lambda: source.has_news, began + options.min_txn_s)
         if last:
             await self._commit(last)
+            self._counts.transactions += 1
+            self._counts.messages += messages
+            self._counts.bytes += size
             self._succeeded(last.keys())
 
     async def _feed(self, journal: JournalSpec, batch: Batch) -> None:

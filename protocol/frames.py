@@ -243,8 +243,39 @@ class Pong(Frame, frozen=True):
     spools: int
     backlog_bytes: int
     trouble: str
-    read_bytes: int = 0
-    commit_bytes: int = 0
+
+
+class Gauge(Frame, frozen=True):
+    """Sent only when someone asks the broker how it is doing."""
+
+
+class JournalGauge(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    head: int | None  # Only its primary knows.
+    backlog_bytes: int
+    store_trouble: str
+    trouble: str
+
+
+class StoreCount(msgspec.Struct, frozen=True, array_like=True):
+    store: str
+    operation: str
+    status: str
+    calls: int
+    seconds: float
+
+
+class Gauged(Frame, frozen=True):
+    commits: int
+    commit_bytes: int
+    read_bytes: int
+    persisted: int
+    backlog_bytes: int
+    backlog_fill: float
+    troubled: int  # How many journals have a `trouble`,
+    store_troubled: int  # and a `store_trouble`.
+    journals: tuple[JournalGauge, ...]  # Only so many.
+    stores: tuple[StoreCount, ...]
 
 
 AnyFrame = (
@@ -253,7 +284,7 @@ AnyFrame = (
     | Read | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
     | Suspend | Graft
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
-    | Ping | Pong
+    | Ping | Pong | Gauge | Gauged
 )  # fmt: skip
 
 encode_frame: Final = msgspec.msgpack.Encoder().encode

@@ -23,7 +23,8 @@ from ..protocol.fragments import (
 )
 from ..protocol.specs import Codec
 from .codecs import BLOCK_BYTES, Bytes, compress, content_encoding, decompress, in_blocks
-from .interface import TransientStoreError
+from .counts import counted
+from .interface import Entry, TransientStoreError
 from .signed import open_signed
 from .stores import open_store
 
@@ -68,7 +69,8 @@ def write_fragment(
             packed.seek(0)
         fragment = msgspec.structs.replace(fragment, sha1=tally.sha1.digest())
         encoding = content_encoding(codec)
-        open_store(store).put(prefix + fragment.key, cast(BinaryIO, packed), encoding=encoding)
+        with counted(store, "put"):
+            open_store(store).put(prefix + fragment.key, cast(BinaryIO, packed), encoding=encoding)
     return msgspec.structs.replace(fragment, mod_time=int(time.time()))
 
 
@@ -81,7 +83,8 @@ def read_fragment(fragment: Fragment, url: str = "") -> Iterator[bytes]:
     with contextlib.closing(_Held()) as held:
         for pause_s in (*READ_RETRY_PAUSES_S, None):
             try:
-                _download(fragment, url, held)
+                with counted(fragment.store, "get"):
+                    _download(fragment, url, held)
                 break
             except TransientStoreError:
                 if pause_s is None:
@@ -108,7 +111,8 @@ def write_marker(store: str, journal: str, marker: Marker) -> None:
     key = marker_key(journal, marker)
     if parse_marker_key(journal, key) != marker or marker.begin > marker.end:
         raise InvalidError(f"no listing would find {marker} of {journal}")
-    open_store(store).put(key, b"")
+    with counted(store, "put"):
+        open_store(store).put(key, b"")
 
 
 def take_inventory(stores: Sequence[str], journal: str) -> Inventory:
@@ -123,7 +127,7 @@ def list_files(stores: Sequence[str], journal: str) -> list[Fragment]:
 
 
 def list_markers(stores: Sequence[str], journal: str) -> list[Marker]:
-    entries = (e for store in stores for e in open_store(store).list(marker_directory(journal)))
+    entries = (e for store in stores for e in _list(store, marker_directory(journal)))
     return [marker for entry in entries if (marker := parse_marker_key(journal, entry.key))]
 
 
@@ -131,8 +135,13 @@ def sign(fragments: Sequence[Fragment], ttl_s: float) -> tuple[str, ...]:
     return tuple(open_store(f.store).signed_url(f.key, ttl_s) for f in fragments)
 
 
+def _list(store: str, prefix: str) -> Iterator[Entry]:
+    with counted(store, "list"):
+        yield from open_store(store).list(prefix)
+
+
 def _list_fragments(store: str, journal: str, prefix: str) -> Iterator[Fragment]:
-    for entry in open_store(store).list(prefix):
+    for entry in _list(store, prefix):
         if fragment := parse_key(journal, entry.key, store, entry.mod_time):
             yield fragment
 

@@ -39,12 +39,23 @@ class ClusterStub:
                 request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Vitals = channel.unary_unary(
+                '/tidings.Cluster/Vitals',
+                request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.SerializeToString,
+                response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Vitals(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,6 +68,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeRequest.FromString,
                     response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Vitals': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vitals,
+                    request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.FromString,
+                    response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -86,6 +102,33 @@ class Cluster:
             '/tidings.Cluster/Describe',
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeRequest.SerializeToString,
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Vitals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidings.Cluster/Vitals',
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.SerializeToString,
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.FromString,
             options,
             channel_credentials,
             insecure,

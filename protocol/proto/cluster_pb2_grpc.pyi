@@ -32,11 +32,13 @@ class ClusterStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]
+    Vitals: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]  # type: ignore[assignment]
+    Vitals: _aio.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]  # type: ignore[assignment]
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -45,5 +47,12 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.DescribeResponse, _abc.Awaitable[_cluster_pb2.DescribeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Vitals(
+        self,
+        request: _cluster_pb2.VitalsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.VitalsResponse, _abc.Awaitable[_cluster_pb2.VitalsResponse]]: ...
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

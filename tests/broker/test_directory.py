@@ -14,7 +14,7 @@ from tidings.broker.gate import Gate
 from tidings.broker.grpc_server import start_grpc
 from tidings.broker.intake import Intake
 from tidings.broker.local_directory import LocalDirectory
-from tidings.broker.metrics import Metrics
+from tidings.broker.observer import Observer
 from tidings.client.core import AsyncClient
 from tidings.client.grpc_connection import parse_address
 from tidings.client.grpc_directory import GrpcDirectory
@@ -78,7 +78,11 @@ def open_door(stack, own_etcd):
         local = LocalDirectory(catalog, settings)
         client = AsyncClient(local)
         stack.push_async_callback(client.close)
-        parts = Gate(settings, catalog), Intake(client, settings.directory), Metrics(dict)
+        parts = (
+            Gate(settings, catalog),
+            Intake(client, settings.directory),
+            Observer(settings, catalog),
+        )
         server, port = await start_grpc(settings, catalog, client, *parts)
         stack.push_async_callback(server.stop, None)
         return Door(catalog, settings, local, server, f"127.0.0.1:{port}")
