@@ -31,7 +31,11 @@ ON_A_CLUSTER = {
     "journals": journals.measure,
     "large": large.measure,
 }
-ON_THEIR_OWN = {"recovery": recovery.measure, "lake": lake.measure}
+ON_THEIR_OWN = {
+    "recovery": recovery.measure,
+    "lake": lake.measure,
+    "planning": lake.measure_planning,
+}
 PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, "allocator"]
 
 

@@ -25,6 +25,11 @@ ROUNDS = 3
 SCHEMA = "id string, user bigint, page string, action string, at bigint"
 
 
+def make_events():
+    lines = (line for block in make_blocks(8) for line in block.split(b"\n")[:-1])
+    return list(map(msgspec.json.decode, lines))
+
+
 def write_journal(store, name, fragments, fragment_bytes, events):
     """Each fragment acknowledges the last one's transaction. Returns how many events commit."""
     write_copy(JournalSpec(name, fragment=FragmentSpec(stores=(store,))))
@@ -78,8 +83,7 @@ def plan_s(store, name):
 
 def measure(folder):
     report, store = Report("Spark over 2 GB of JSON lines"), Path(folder).as_uri() + "/"
-    lines = (line for block in make_blocks(8) for line in block.split(b"\n")[:-1])
-    events = list(map(msgspec.json.decode, lines))
+    events = make_events()
     fragments = -(-SIZE // FRAGMENT_BYTES) + 1  # Each falls a little short.
     sizes = {"whole": fragments, "tenth": fragments // 10}
     counts = {n: write_journal(store, n, size, FRAGMENT_BYTES, events) for n, size in sizes.items()}
@@ -101,9 +105,15 @@ def measure(folder):
     report.versus("Summaries cached: s", cached_s, plain_s, 1, most=1.5)
     report.versus("The first run: s", [first_s], [sorted(plain_s)[ROUNDS // 2]], 1)
     report.versus("Python MB, against a tenth of the data", [runs[-1][0][1]], [tenth_mb], most=1.25)
+    return report
+
+
+def measure_planning(folder):
+    report, store = Report("Spark's planning, with summaries cached"), Path(folder).as_uri() + "/"
+    events = make_events()
     for count in (500, 5000):
         write_journal(store, f"many-{count}", count, 1, events[:10])
         plan_s(store, f"many-{count}")
     many, few = ([plan_s(store, f"many-{n}") for _ in range(ROUNDS)] for n in (5000, 500))
-    report.versus("Planning 5,000 fragments, against 500: s", many, few, 2, most=10)
+    report.versus("Planning 5,000 fragments, against 500: s", many, few, 3, most=10)
     return report

@@ -1,5 +1,6 @@
 """`format("tidings")`: journals as Spark's tables, streams and sinks."""
 
+import functools
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import ClassVar, TypeVar
 
@@ -12,6 +13,7 @@ from pyspark.sql.types import StructType
 from ..cluster.discovery import find_address
 from .options import Options, ReadOptions, WriteOptions, parse_options
 from .pruning import choose_partitions
+from .relay import ask_relay
 from .rows import Rows
 from .sink import BatchSink, StreamSink
 from .snapshot import Snapshot
@@ -24,6 +26,7 @@ class Journals(DataSource):
     """Spark calls each method on a copy of this, in a process of its own."""
 
     address: ClassVar[str] = ""  # For reads and writes that name none.
+    relay: ClassVar[str] = ""  # Its name, if the executors are not in the driver's process.
 
     @classmethod
     def name(cls) -> str:
@@ -36,7 +39,7 @@ class Journals(DataSource):
         self._snapshot: Snapshot | Exception | None = None
         try:
             if "checkpointLocation" not in options:  # Or it is plainly a sink.
-                self._snapshot = Snapshot(self._parse(ReadOptions))
+                self._snapshot = self._list()
         except Exception as error:
             self._snapshot = error
 
@@ -64,10 +67,14 @@ class Journals(DataSource):
         options = parse_options(self.options, kind)
         return replace(options, address=find_address(options.address or self.address or None))
 
+    def _list(self) -> Snapshot:
+        delegate = functools.partial(ask_relay, self.relay) if self.relay else None
+        return Snapshot(self._parse(ReadOptions), delegate)
+
     def _loaded(self) -> Snapshot:
         if isinstance(self._snapshot, Exception):
             raise self._snapshot
-        self._snapshot = self._snapshot or Snapshot(self._parse(ReadOptions))
+        self._snapshot = self._snapshot or self._list()
         return self._snapshot
 
     def _taken(self) -> Snapshot:

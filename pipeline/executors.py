@@ -9,25 +9,26 @@ import zipfile
 from pathlib import Path
 from typing import Final
 
+from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from .sources import Source, list_sources
-from .summaries import Span, Summaries, Summary
+from ..protocol.errors import InvalidError
+from .relay import Relay
+from .summaries import Request, Summary, make_summary
 
 TOKEN_VARIABLE: Final = "TIDINGS_AUTH_TOKEN"
-SUMMARIES_PER_TASK: Final = 4
+SUMMARIES_PER_TASK_MAX: Final = 4
 
 
-def is_local(spark: SparkSession) -> bool:
-    return str(spark.sparkContext.master).partition("[")[0] == "local"
-
-
-def equip(spark: SparkSession) -> None:
+def equip(spark: SparkSession) -> str:
+    """Returns the name of a relay to the executors, unless they are threads of the driver."""
     context = spark.sparkContext
     if token := os.environ.get(TOKEN_VARIABLE):
         context.environment[TOKEN_VARIABLE] = token  # It travels in tasks, and is in no setting.
-    if not is_local(spark):
-        context.addPyFile(str(_packed_code()))
+    if str(context.master).partition("[")[0] == "local":
+        return ""
+    context.addPyFile(str(_packed_code()))
+    return _relay().name
 
 
 @functools.cache
@@ -41,22 +42,16 @@ def _packed_code() -> Path:
     return folder / "tidings.zip"
 
 
-def summarise_on_executors(spark: SparkSession, address: str, selector: str, null: str) -> int:
-    """Fill the cache that planning would otherwise fill from the driver. Returns how many."""
-    summaries = Summaries(infer=True, null=null)
-    spans = (
-        (source.narrow(part.begin, part.end), Span(part.begin, part.end))
-        for source in list_sources(address, selector, tail=False, skip_gaps=True)
-        for part in source.parts
-    )
-    missing = [pair for pair in spans if summaries.cached(*pair) is None]
-    if missing:
-        tasks = spark.sparkContext.parallelize(missing, -(-len(missing) // SUMMARIES_PER_TASK))
-        found = tasks.map(functools.partial(_summarise, summaries)).collect()
-        for pair, summary in zip(missing, found, strict=True):
-            summaries.keep(*pair, summary)
-    return len(missing)
+@functools.cache
+def _relay() -> Relay:
+    """One for the life of this process, which has one Spark context at a time."""
+    return Relay(summarise_on_executors)
 
 
-def _summarise(summaries: Summaries, pair: tuple[Source, Span]) -> Summary:
-    return summaries.make(*pair)
+def summarise_on_executors(requests: list[Request]) -> list[Summary]:
+    context = SparkContext._active_spark_context
+    if context is None:
+        raise InvalidError("the Spark session has been stopped. Start another, and load again.")
+    least = -(-len(requests) // SUMMARIES_PER_TASK_MAX)
+    tasks = max(least, min(len(requests), context.defaultParallelism))
+    return context.parallelize(requests, tasks).map(make_summary).collect()

@@ -32,7 +32,8 @@ def check_format(spec: JournalSpec) -> None:
     if spec.content_type not in FORMATS:
         raise InvalidError(
             f"journal {spec.name} has content-type {spec.content_type!r}, and Spark reads only "
-            f"{', '.join(FORMATS)}: narrow the selector"
+            f"{', '.join(FORMATS)}. Narrow the selector, or have a consumer copy its messages to "
+            "a journal in one of those."
         )
 
 

@@ -7,40 +7,33 @@ from folding the fragments' summaries in order.
 
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
 
 import msgspec
 
 from ..protocol.sequencer import HELD_BYTES_MAX, Batch, Replay, Sequencer
-from ..protocol.sequencer_rules import (
-    NOTHING_PENDING,
-    ProducerState,
-    advance,
-    commits,
-    first_state,
-)
+from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
 from ..protocol.sequencer_states import Position
 from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
-from .summaries import Span, Summaries, Summary
+from .summaries import Request, Span, Summary, advance_over, settled
+from .summary_cache import Delegate, Summaries
 
 log = logging.getLogger(__name__)
 
-# Hashing, decompression, NumPy and Arrow all let go of the GIL. Each thread holds one fragment.
-SUMMARY_THREADS_MAX: Final = 8
 # Spark takes some tens of milliseconds to start a Python task, so small ones are run together.
 GROUP_BYTES_MIN: Final = 4 << 20
 GROUP_BYTES_MAX: Final = 128 << 20
 
 
-class Task(msgspec.Struct, frozen=True):
+# A plan has several objects for each fragment, and no cycle. So its structs are hidden from the
+# garbage collector, which would otherwise walk them again and again as the plan grows.
+class Task(msgspec.Struct, frozen=True, gc=False):
     source: Source
     begin: int
     end: int
-    producers: list[ProducerState]  # At `begin`, for those that write in this range.
+    producers: tuple[ProducerState, ...]  # At `begin`, for those that write in this range.
     commits: dict[bytes, int]  # For what is pending at `end`: the clock that later commits it.
     clocks: tuple[int, int] = (0, 0)  # The least and the greatest in the range.
 
@@ -50,102 +43,94 @@ class Plan(NamedTuple):
     shapes: dict[str, Shape]  # Of each journal's records, if they were asked for.
 
 
-class _Cut(NamedTuple):
+class _Cut(msgspec.Struct, frozen=True, gc=False):
     source: Source
     span: Span
     last: bool  # A hole or the journal's end follows.
 
 
-def make_plan(sources: Sequence[Source], *, infer: bool, null: str = "") -> Plan:
-    tasks: list[Task] = []
+def make_plan(
+    sources: Sequence[Source], *, infer: bool, null: str = "", delegate: Delegate | None = None
+) -> Plan:
     shapes: dict[str, Shape] = {}
-    summarised = _summarise_aligned(sources, Summaries(infer=infer, null=null))
-    for _, journal in itertools.groupby(summarised, key=lambda pair: pair[0].source.spec.name):
-        tasks += _fold(journal)
-    for cut, summary in summarised:
+    cuts, summaries = _summarise_aligned(sources, Summaries(delegate), infer, null)
+    for cut, summary in zip(cuts, summaries, strict=True):
         name = cut.source.spec.name
         if infer:
             shapes[name] = merge_shapes(shapes.get(name, {}), summary.shape)
         if cut.last and summary.through < cut.span.end:
             log.warning("journal %s has an unfinished record at offset %d", name, summary.through)
-    return Plan(tasks, shapes)
+    return Plan(list(_fold(cuts, summaries)), shapes)
 
 
 def _summarise_aligned(
-    sources: Sequence[Source], summaries: Summaries
-) -> list[tuple[_Cut, Summary]]:
+    sources: Sequence[Source], cache: Summaries, infer: bool, null: str
+) -> tuple[list[_Cut], list[Summary]]:
     """Summarise every part at once, then again wherever one turned out to begin inside a record."""
     cuts = [
         _Cut(source, Span(part.begin, part.end), after is None or after.begin != part.end)
         for source in sources
         for part, after in itertools.zip_longest(source.parts, source.parts[1:])
     ]
-    found: dict[tuple[str, Span], Summary] = {}
-
-    def find(cut: _Cut) -> None:
-        found[cut.source.spec.name, cut.span] = summaries.get(cut.source, cut.span)
-
-    pool = ThreadPoolExecutor(min(2 * (os.cpu_count() or 1), SUMMARY_THREADS_MAX))
-    try:
-        while True:
-            list(pool.map(find, [c for c in cuts if (c.source.spec.name, c.span) not in found]))
-            summarised = [(cut, found[cut.source.spec.name, cut.span]) for cut in cuts]
-            aligned = list(_align(summarised))
-            if [cut.span for cut in aligned] == [cut.span for cut in cuts]:
-                return summarised
-            cuts = aligned
-    finally:
-        pool.shutdown(cancel_futures=True)
+    found: dict[str, dict[Span, Summary]] = {source.spec.name: {} for source in sources}
+    while True:
+        requests = [
+            Request(cut.source.narrow(cut.span.begin, cut.span.end), cut.span, infer, null)
+            for cut in cuts
+            if cut.span not in found[cut.source.spec.name]
+        ]
+        for request, summary in zip(requests, cache.get_all(requests), strict=True):
+            found[request.source.spec.name][request.span] = summary
+        summaries = [found[cut.source.spec.name][cut.span] for cut in cuts]
+        if (aligned := list(_align(cuts, summaries))) == cuts:
+            return cuts, summaries
+        cuts = aligned
 
 
-def _align(summarised: Iterable[tuple[_Cut, Summary]]) -> Iterator[_Cut]:
+def _align(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[_Cut]:
     """Give each record to the part that it ends in."""
     through = None
-    for (source, span, last), summary in summarised:
+    for cut, summary in zip(cuts, summaries, strict=True):
+        span, last = cut.span, cut.last
         begin = span.begin if through is None else through
         has_record = summary.through > span.begin
         if has_record or last:
             finish = span.finish or (last and summary.through < span.end)
-            yield _Cut(source, Span(begin, span.end, finish), last)
+            yield _Cut(cut.source, Span(begin, span.end, finish), last)
         through = None if last else summary.through if has_record else begin
 
 
-def _fold(summarised: Iterable[tuple[_Cut, Summary]]) -> Iterator[Task]:
-    """One journal's tasks. Each is complete only when the fold has ended."""
-    states: dict[bytes, ProducerState] = {}
-    waiting: dict[bytes, list[Task]] = {}
-    for (source, span, last), summary in summarised:
-        narrowed = source.narrow(span.begin, summary.through)
-        task = Task(narrowed, span.begin, summary.through, [], {}, summary.clocks)
+def _fold(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[Task]:
+    """Each task is complete only when the fold has ended."""
+    source, states, waiting = None, dict[bytes, ProducerState](), dict[bytes, list[Task]]()
+    for cut, summary in zip(cuts, summaries, strict=True):
+        if cut.source is not source:
+            source, states = cut.source, {}
+        starts, pending = [], []
         for runs in summary.runs:
             producer = runs[0][0].producer
-            state = states.get(producer) or first_state(runs[0][0])
+            before, after, fate = advance_over(states.get(producer), runs)
+            states[producer] = after
             # What is pending from earlier ranges is for their tasks to deliver.
-            task.producers.append(ProducerState(producer, state.acked, state.high))
-            for run, offset in runs:
-                if commits(state, run):
-                    for earlier in waiting.get(producer, ()):
-                        earlier.commits[producer] = run.last
-                state = advance(state, run, offset)
-                if state.begin == NOTHING_PENDING:
-                    waiting.pop(producer, None)
-            states[producer] = state
-            if state.begin != NOTHING_PENDING:
-                waiting.setdefault(producer, []).append(task)
-        if task.begin < task.end:
+            starts.append(ProducerState(producer, before.acked, before.high))
+            for earlier in waiting.pop(producer, ()) if fate is not None else ():
+                if fate:
+                    earlier.commits[producer] = fate
+            if after.begin != NOTHING_PENDING:
+                pending.append(producer)
+        begin, end = cut.span.begin, summary.through
+        task = Task(source.narrow(begin, end), begin, end, tuple(starts), {}, summary.clocks)
+        for producer in pending:
+            waiting.setdefault(producer, []).append(task)
+        if begin < end:
             yield task
-        if last:
+        if cut.last:
             states, waiting = {producer: settled(each) for producer, each in states.items()}, {}
-
-
-def settled(state: ProducerState) -> ProducerState:
-    """Past a hole, which may have held the rollback of what was pending."""
-    return ProducerState(state.producer, state.acked, state.acked)
 
 
 def read_task(task: Task, *, held_bytes_max: int = HELD_BYTES_MAX) -> Iterator[Batch]:
     """The committed messages among those that lie in the task's range."""
-    position = Position(task.begin, tuple(task.producers))
+    position = Position(task.begin, task.producers)
     sequencer = Sequencer(
         task.source.spec.name, position, prune=False, held_bytes_max=held_bytes_max
     )

@@ -14,7 +14,6 @@ from pyspark.sql import types as spark_types
 
 from ..protocol import errors
 from ..protocol.errors import InvalidError, TidingsError
-from .session import summarise_if_remote
 
 MESSAGE_CHARS_MAX: Final = 2000
 
@@ -40,7 +39,6 @@ def run_query(
     with plain_errors():
         for name, selector in tables.items():
             given = {"pushFilters": str(scans_once(query, name)), **(options or {})}
-            summarise_if_remote(spark, selector, given)
             reader = spark.read.format("tidings").options(**given).option("selector", selector)
             reader.load().createOrReplaceTempView("`" + name.replace("`", "``") + "`")
         frame = spark.sql(query)

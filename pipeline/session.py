@@ -24,8 +24,10 @@ from ..cluster.discovery import find_address
 from ..cluster.programs import program
 from ..protocol.errors import ProgramError
 from .data_source import Journals
-from .executors import equip, is_local, summarise_on_executors
-from .options import ReadOptions, parse_options
+from .executors import equip, summarise_on_executors
+from .plan import make_plan
+from .sources import list_sources
+from .summaries import Request, Summary
 
 ADDRESS_SETTING: Final = "spark.tidings.address"
 JAVA_EXIT_WAIT_S: Final = 15.0
@@ -41,20 +43,22 @@ def register(spark: SparkSession, address: str | None = None) -> None:
     spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
     address = find_address(address)
     spark.conf.set(ADDRESS_SETTING, address)
-    equip(spark)
-    spark.dataSource.register(type("Journals", (Journals,), {"address": address}))
+    fields = {"address": address, "relay": equip(spark)}
+    spark.dataSource.register(type("Journals", (Journals,), fields))
 
 
 def summarise(spark: SparkSession, selector: str, *, null_value: str = "") -> int:
-    """Have the executors look at the fragments that no read has planned yet, so that the next
-    read's driver need not. Returns their number."""
-    return summarise_on_executors(spark, str(spark.conf.get(ADDRESS_SETTING)), selector, null_value)
+    """Have the executors make the summaries that the next read would wait for. Returns how many."""
+    made: list[Request] = []
 
+    def delegate(requests: list[Request]) -> list[Summary]:
+        made.extend(requests)
+        return summarise_on_executors(requests)
 
-def summarise_if_remote(spark: SparkSession, selector: str, options: Mapping[str, str]) -> None:
-    if not is_local(spark):
-        null = parse_options({**options, "selector": selector}, ReadOptions).null_value
-        summarise(spark, selector, null_value=null)
+    address = str(spark.conf.get(ADDRESS_SETTING))
+    sources = list_sources(address, selector, tail=False, skip_gaps=True)
+    make_plan(sources, infer=True, null=null_value, delegate=delegate)
+    return len(made)
 
 
 def start_spark(
@@ -139,6 +143,8 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
         said = log.read_text(errors="replace").strip()[-LOG_TAIL_CHARS:] or error
         raise ProgramError(f"Spark did not start on {java}: {said}") from error
     atexit.register(_end_java, gateway.proc)
+    # Py4J gives the root logger a traceback of each error that it also raises, even of Ctrl-C.
+    logging.getLogger().addFilter(lambda record: "py4j" not in Path(record.pathname).parts)
     return gateway
 
 
@@ -157,7 +163,6 @@ def _spark_home(scratch: Path) -> Path:
 def _end_java(process: "subprocess.Popen[bytes]") -> None:
     # A thread of Py4J's goes on freeing Java objects, and would log that Java has gone.
     logging.getLogger("py4j").setLevel(logging.CRITICAL)
-    logging.getLogger().addFilter(lambda record: "py4j" not in Path(record.pathname).parts)
     assert process.stdin is not None
     process.stdin.close()  # Spark's sign to exit.
     try:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import operator
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,9 +26,10 @@ from .formats import check_format
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
 _MISSING: Final = "have no fragment in the store, and were not pruned"
 SURVEYS_AT_ONCE_MAX: Final = 16
+_BEGIN, _END = operator.attrgetter("begin"), operator.attrgetter("end")
 
 
-class Part(msgspec.Struct, frozen=True):
+class Part(msgspec.Struct, frozen=True, gc=False):
     """A range of a journal. Without a fragment, only the brokers had it when it was listed."""
 
     begin: int
@@ -39,7 +41,7 @@ class Part(msgspec.Struct, frozen=True):
         return f"Part({self.begin}, {self.end})"  # The URL is a credential.
 
 
-class Source(msgspec.Struct, frozen=True):
+class Source(msgspec.Struct, frozen=True, gc=False):
     """A journal as it was at one moment. Parts are in order and do not overlap."""
 
     spec: JournalSpec
@@ -53,8 +55,8 @@ class Source(msgspec.Struct, frozen=True):
 
     def narrow(self, begin: int, end: int) -> "Source":
         """The same source with only the parts that hold bytes of the range."""
-        first = bisect.bisect_right(self.parts, begin, key=lambda part: part.end)
-        after = bisect.bisect_left(self.parts, end, key=lambda part: part.begin)
+        first = bisect.bisect_right(self.parts, begin, key=_END)
+        after = bisect.bisect_left(self.parts, end, key=_BEGIN)
         return replace(self, parts=self.parts[first:after])
 
 

@@ -1,7 +1,10 @@
 """`spark.readStream.format("tidings")`. An offset is a cursor for each journal."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import msgspec
@@ -19,7 +22,8 @@ from .shapes import Shape, merge_shapes
 from .snapshot import Snapshot
 from .sources import Source, client_for, follow_source, heads_of
 from .steps import Cursor, Walk
-from .summaries import Summaries
+from .summaries import Request, Span, Summary
+from .summary_cache import Summaries
 
 OFFSET_VERSION: Final = 1
 
@@ -50,8 +54,11 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def __init__(self, snapshot: Snapshot, rows: Rows) -> None:
         self._rows, self._options = rows, snapshot.options
         self._specs = {source.spec.name: source.spec for source in snapshot.sources}
-        self._shapes = snapshot.inferred.shapes if snapshot.inferred else None
-        self._summaries = Summaries(infer=self._shapes is not None, null=self._options.null_value)
+        self._shapes = snapshot.shapes
+        self._fields = snapshot.fields
+        self._summaries = Summaries(snapshot.delegate)
+        # The last trigger's summaries too, as each one looks at a record that is still unfinished.
+        self._held: ChainMap[tuple[str, Span], Summary] = ChainMap()
         self._ends: dict[JournalSpec, int] | None = None  # For availableNow.
         self._planned: tuple[Offset, Offset, list[Task]] | None = None
 
@@ -74,13 +81,17 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         cursors = {spec.name: Cursor.at(0) for spec, head in heads.items() if not head}
         cursors |= decode_offset(start)
         behind = {spec: head for spec, head in heads.items() if _lags(spec, cursors, head)}
-        most = limit.max_bytes if isinstance(limit, ReadMaxBytes) else float("inf")
+        most = limit.max_bytes if isinstance(limit, ReadMaxBytes) else math.inf
+        share, walks = most / max(len(behind), 1), {}
+        for spec, head in behind.items():
+            source = self._source(spec)
+            first = Cursor.at(source.parts[0].begin if source.parts else head)
+            walks[self._walk(source, cursors.get(spec.name, first))] = head
+        self._look_ahead(walks, share)
         tasks: list[Task] = []
         shapes: dict[str, Shape] = {}
-        for spec, head in behind.items():
-            source, left = self._source(spec), most / len(behind)
-            first = Cursor.at(source.parts[0].begin if source.parts else head)
-            walk = self._walk(source, cursors.get(spec.name, first))
+        for walk, head in walks.items():
+            spec, left = walk.source.spec, share
             for task, shape in walk.steps(head):
                 tasks.append(task)
                 shapes[spec.name] = merge_shapes(shapes.get(spec.name, {}), shape)
@@ -102,16 +113,38 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def _replan(self, start: Offset, end: Offset) -> list[Task]:
         """After a restart. The parts may have changed since, but not what commits in them."""
-        tasks, before = list[Task](), decode_offset(start)
+        walks, before = {}, decode_offset(start)
         for name, after in decode_offset(end).items():
             cursor, through = before.get(name, Cursor.at(after.origin)), after.position.read_through
             if cursor.position.read_through < through:
                 source = self._source(client_for(self._options.address).journal(name).spec)
-                tasks += [step.task for step in self._walk(source, cursor).steps(through)]
-        return tasks
+                walks[self._walk(source, cursor)] = through
+        self._look_ahead(walks, math.inf)
+        return [step.task for walk, through in walks.items() for step in walk.steps(through)]
 
     def _walk(self, source: Source, cursor: Cursor) -> Walk:
-        return Walk(source, cursor, self._summaries, skip_gaps=self._options.skip_gaps)
+        return Walk(source, cursor, self._summary, skip_gaps=self._options.skip_gaps)
+
+    def _look_ahead(self, ends: Mapping[Walk, int], share: float) -> None:
+        """Summarise side by side, and in one job on a cluster, what the walks take in turn."""
+        self._held = ChainMap({}, self._held.maps[0])
+        with contextlib.suppress(InvalidError):  # A guess may begin inside a record.
+            self._hold((w.source, span) for w, end in ends.items() for span in w.spans(end, share))
+
+    def _summary(self, source: Source, span: Span) -> Summary:
+        self._hold([(source, span)])
+        return self._held[source.spec.name, span]
+
+    def _hold(self, wanted: Iterable[tuple[Source, Span]]) -> None:
+        requests, infer, null = {}, self._shapes is not None, self._options.null_value
+        for source, span in wanted:
+            if (key := (source.spec.name, span)) in self._held:
+                self._held[key] = self._held[key]  # For one trigger more.
+            else:
+                requests[key] = Request(source.narrow(span.begin, span.end), span, infer, null)
+        if requests:
+            found = self._summaries.get_all(list(requests.values()))
+            self._held.update(zip(requests, found, strict=True))
 
     def _heads(self) -> dict[JournalSpec, int]:
         if self._ends is not None:
@@ -125,18 +158,20 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         """An inferred schema must go on holding all that the records have."""
         if self._shapes is None or not found:
             return
-        known = merge_schemas(list(self._specs.values()), self._shapes)
         shapes = dict(self._shapes)
         for name, shape in found.items():
             shapes[name] = merge_shapes(shapes.get(name, {}), shape)
         all_specs = self._specs | {spec.name: spec for spec in specs}
+        if (all_specs, shapes) == (self._specs, self._shapes):
+            return
         for field in merge_schemas(list(all_specs.values()), shapes):
-            if field.name not in known.names or known.field(field.name).type != field.type:
+            if self._fields.get(field.name) != field.type:
                 raise InvalidError(
                     f"new records have a field {field.name!r} of type {field.type}, which the "
                     "stream's inferred schema lacks. Start the query again from its checkpoint "
                     "to take it in, or give a schema to leave it out."
                 )
+        self._specs, self._shapes = all_specs, shapes
 
 
 def _lags(spec: JournalSpec, cursors: Mapping[str, Cursor], head: int) -> bool:

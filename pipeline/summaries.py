@@ -1,36 +1,34 @@
-"""What planning needs to know of a range of a journal, found in one pass and kept in the store.
+"""What planning needs to know of a range of a journal, found in one pass.
 
 A producer's first acknowledgement in a range sets its state whatever came before. So a summary
 keeps its runs up to there, and for all the rest only the state that they leave.
 """
 
-import contextlib
-import hashlib
-import logging
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Any, TypeAlias
 
 import msgspec
 
-from ..protocol.errors import NotFoundError, StoreError
-from ..protocol.framing import framing_for
 from ..protocol.records import Records
-from ..protocol.sequencer_rules import ProducerState, Run, advance, find_runs
-from ..protocol.specs import CSV, JournalSpec
+from ..protocol.sequencer_rules import (
+    NOTHING_PENDING,
+    ProducerState,
+    Run,
+    advance,
+    commits,
+    find_runs,
+    first_state,
+)
+from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag
-from ..storage.stores import open_store
 from .formats import shape_of
 from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
 
-log = logging.getLogger(__name__)
-
-# The number is the format's version. A summary of another version is simply not found.
-CACHE_PREFIX: Final = "_tidings/summaries/v1/"
-_SUM_BYTES: Final = hashlib.sha256().digest_size
+Runs: TypeAlias = tuple[tuple[Run, int], ...]  # Of one producer, each with its offset.
 
 
-class Span(msgspec.Struct, frozen=True):
+class Span(msgspec.Struct, frozen=True, gc=False):
     """A range to summarise, taken to begin with a record."""
 
     begin: int
@@ -38,12 +36,26 @@ class Span(msgspec.Struct, frozen=True):
     finish: bool = False  # Nothing follows, so a last record may lack its line end.
 
 
-class Summary(msgspec.Struct, frozen=True):
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """All that it takes to make a summary, in any process."""
+
+    source: Source  # Narrowed to the span.
+    span: Span
+    infer: bool
+    null: str
+
+
+class Summary(msgspec.Struct, frozen=True, gc=False):
     through: int  # Where the last whole record ends.
-    # For each producer, runs that change any state just as its real messages do, with offsets.
-    runs: list[list[tuple[Run, int]]]
+    runs: tuple[Runs, ...]  # They change any state just as the producers' real messages do.
     clocks: tuple[int, int]  # The least and the greatest, or zeros.
     shape: Any = None  # Of all records, committed or not; None if it was not asked for.
+
+
+def make_summary(request: Request) -> Summary:
+    source, span = request.source, request.span
+    batches = read_records(source, span.begin, span.end, finish=span.finish)
+    return summarise(source.spec, span.begin, batches, infer=request.infer, null=request.null)
 
 
 def summarise(
@@ -73,7 +85,8 @@ def summarise(
         if state.high > state.acked:
             pending = Run(producer, Flag.CONTINUE_TXN, state.high, state.high)
             runs[producer].append((pending, state.begin))
-    return Summary(through, list(runs.values()), (least, greatest), shape if infer else None)
+    all_runs = tuple(map(tuple, runs.values()))
+    return Summary(through, all_runs, (least, greatest), shape if infer else None)
 
 
 def _extend(runs: list[tuple[Run, int]], run: Run, offset: int) -> None:
@@ -83,68 +96,23 @@ def _extend(runs: list[tuple[Run, int]], run: Run, offset: int) -> None:
         runs.append((run, offset))
 
 
-class Summaries:
-    """Summaries by way of the store. It is only a cache, so a reader need not be let into it."""
+def advance_over(
+    state: ProducerState | None, runs: Runs
+) -> tuple[ProducerState, ProducerState, int | None]:
+    """A producer's states before and after a summary's runs, and the fate of what was pending.
 
-    def __init__(self, *, infer: bool, null: str = "") -> None:
-        self._infer, self._null = infer, null
-        self._unreadable: set[str] = set()
-        self._unwritable: set[str] = set()
-
-    def get(self, source: Source, span: Span) -> Summary:
-        if (summary := self.cached(source, span)) is None:
-            self.keep(source, span, summary := self.make(source, span))
-        return summary
-
-    def cached(self, source: Source, span: Span) -> Summary | None:
-        place = _place(source, span, self._null)
-        summary = self._load(*place) if place else None
-        return None if summary and self._infer and summary.shape is None else summary
-
-    def make(self, source: Source, span: Span) -> Summary:
-        batches = read_records(source, span.begin, span.end, finish=span.finish)
-        return summarise(source.spec, span.begin, batches, infer=self._infer, null=self._null)
-
-    def keep(self, source: Source, span: Span, summary: Summary) -> None:
-        if place := _place(source, span, self._null):
-            self._save(*place, summary)
-
-    def _load(self, store: str, key: str) -> Summary | None:
-        if store in self._unreadable:
-            return None
-        try:
-            with contextlib.closing(open_store(store).get(key)) as file:
-                content = file.read()
-        except NotFoundError:
-            return None
-        except StoreError as error:
-            log.warning("cannot read cached summaries, so planning reads every file: %s", error)
-            self._unreadable.add(store)
-            return None
-        checksum, body = content[:_SUM_BYTES], content[_SUM_BYTES:]
-        if hashlib.sha256(body).digest() != checksum:
-            return None
-        return msgspec.msgpack.decode(body, type=Summary)
-
-    def _save(self, store: str, key: str, summary: Summary) -> None:
-        if store in self._unwritable:
-            return
-        body = msgspec.msgpack.encode(summary)
-        try:
-            open_store(store).put(key, hashlib.sha256(body).digest() + body)
-        except StoreError as error:
-            log.warning("cannot cache summaries, so the next plan will be as slow: %s", error)
-            self._unwritable.add(store)
+    That is the clock that commits it, or 0 if it is rolled back, or None if it is pending still.
+    """
+    before = after = state or first_state(runs[0][0])
+    fate = None
+    for run, offset in runs:
+        clock = run.last if commits(after, run) else 0
+        after = advance(after, run, offset)
+        if fate is None and after.begin == NOTHING_PENDING:
+            fate = clock
+    return before, after, fate
 
 
-def _place(source: Source, span: Span, null: str) -> tuple[str, str] | None:
-    """A store, and a key that names all that the summary depends on. The tail has none."""
-    parts = source.narrow(span.begin, span.end).parts
-    fragments = [part.fragment for part in parts if part.fragment]
-    if len(fragments) < len(parts):
-        return None
-    reading = framing_for(source.spec).identity, null if source.spec.content_type == CSV else ""
-    facts = (reading, span, [fragment.name for fragment in fragments])
-    digest = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:40]
-    name = f"{span.begin:016x}-{span.end:016x}-{digest}.summary"
-    return fragments[-1].store, f"{CACHE_PREFIX}{source.spec.name}/{name}"
+def settled(state: ProducerState) -> ProducerState:
+    """Past a hole, which may have held the rollback of what was pending."""
+    return ProducerState(state.producer, state.acked, state.acked)

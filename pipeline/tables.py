@@ -12,7 +12,6 @@ from pyspark.sql.types import ArrayType, DataType, StructType
 
 from ..consumer.versioned import decode_versioned, encode_versioned
 from ..protocol.errors import ConflictError, DamagedError, InvalidError
-from .session import summarise_if_remote
 
 OWN_FOLDER: Final = "_tidings"  # Spark and Hive pass over a name with an underscore.
 
@@ -39,7 +38,6 @@ def update_table(
     """
     path = path.rstrip("/") if "://" in path else str(Path(path).resolve())
     folder, partitions = _Folder(spark, path), dict(partition_by or {})
-    summarise_if_remote(spark, selector, options or {})
     reader = spark.readStream.format("tidings").options(**{"columnPrefix": "_", **(options or {})})
     frame = (reader.schema(schema) if schema else reader).option("selector", selector).load()
     frame = _with_partitions(frame, partitions)

@@ -5,7 +5,7 @@ pending until an acknowledgement commits those up to its own clock and rolls bac
 """
 
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Final
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ class ProducerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
     begin: int = NOTHING_PENDING  # The offset of the first pending message.
 
 
-class Run(NamedTuple):
+class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Messages of one producer with one flag and strictly rising clocks, or ones with no UUID.
 
     An acknowledgement is always a run by itself.

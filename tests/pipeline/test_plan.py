@@ -22,7 +22,7 @@ from tests.memory_client import MemoryClient
 from tests.pipeline.journals import stored
 from tidings.client.committed import read_committed
 from tidings.client.core import Extent
-from tidings.pipeline import sources
+from tidings.pipeline import sources, summary_cache
 from tidings.pipeline.plan import Task, group_tasks, make_plan, read_task
 from tidings.pipeline.sources import Part, Source, find_parts
 from tidings.pipeline.summaries import summarise
@@ -31,6 +31,7 @@ from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.framing_json import JsonLines
 from tidings.protocol.specs import Codec, JournalSpec
 from tidings.runtime.loop import shared_loop
+from tidings.storage.file_store import FileStore
 
 
 def read_plan(*journals, **options):
@@ -98,6 +99,31 @@ def test_a_second_plan_opens_no_fragment(tmp_path, opened, points):
     assert read_plan(source) == reference(history)
 
 
+def test_a_long_history_is_planned_from_packs_that_outlast_growth_and_pruning(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(summary_cache, "PACK_MEAN", 4)
+    history = transactions(16)
+    whole = stored(tmp_path, [line(message, n) for n, message in enumerate(history)])
+    make_plan([whole.narrow(0, whole.parts[50].end)], infer=False)
+    earlier = set(tmp_path.rglob("*.pack"))
+    first = make_plan([whole], infer=True)
+    packs = set(tmp_path.rglob("*.pack"))
+    assert set() < earlier < packs
+
+    asked, get = [], FileStore.get
+    monkeypatch.setattr(FileStore, "get", lambda self, key: asked.append(key) or get(self, key))
+    assert make_plan([whole], infer=True) == first
+    assert packs <= {tmp_path / key for key in asked}
+    assert len(asked) < len(whole.parts) / 2
+    make_plan([Source(whole.spec, whole.parts[30:])], infer=True)
+    assert set(tmp_path.rglob("*.pack")) == packs
+
+    for path in packs:
+        path.write_bytes(path.read_bytes()[:-1])
+    assert read_plan(whole) == reference(history)
+
+
 def test_a_cached_summary_is_not_trusted_when_damaged_or_made_for_another_framing(tmp_path):
     history = transactions(2)[:-1]
     source = stored(tmp_path, [journal_of(history[:7]), line(history[7], 7)])
@@ -110,7 +136,7 @@ def test_a_cached_summary_is_not_trusted_when_damaged_or_made_for_another_framin
     spec = msgspec.structs.replace(source.spec, labels=(("uuid-field", "other"),))
     assert [
         task.producers for task in make_plan([Source(spec, source.parts)], infer=False).tasks
-    ] == [[], []]
+    ] == [(), ()]
 
 
 def test_a_store_that_takes_no_summaries_can_still_be_read(tmp_path, caplog):
@@ -191,7 +217,7 @@ def test_lost_ranges_are_passed_over_only_on_request(files, markers, cause):
 
 def test_small_tasks_are_grouped_and_large_ones_are_not():
     def sizes(count, size):
-        tasks = [Task(None, n * size, (n + 1) * size, [], {}) for n in range(count)]
+        tasks = [Task(None, n * size, (n + 1) * size, (), {}) for n in range(count)]
         return [len(group) for group in group_tasks(tasks, cores=4)]
 
     assert sizes(100, 1000) == [100]

@@ -32,7 +32,7 @@ from tidings.pipeline.plan import read_task
 from tidings.pipeline.sources import Part, Source
 from tidings.pipeline.steps import Cursor, Walk
 from tidings.pipeline.stream import decode_offset, encode_offset
-from tidings.pipeline.summaries import Summaries
+from tidings.pipeline.summaries import Request, make_summary
 from tidings.protocol.errors import ConflictError, DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Cut
 from tidings.protocol.specs import JournalSpec
@@ -46,7 +46,7 @@ def test_any_batches_deliver_what_a_sequential_read_does_in_its_order(history, p
     source = Source(JournalSpec("a/b"), tuple(itertools.starmap(Part, itertools.pairwise(edges))))
     with mock.patch.object(sources, "_read_part", lambda _, __, begin, end: [content[begin:end]]):
         for end in itertools.accumulate(map(len, cut(content, ends))):
-            walk = Walk(source, cursor, Summaries(infer=False))
+            walk = Walk(source, cursor, lambda *wanted: make_summary(Request(*wanted, False, "")))
             for task, _ in walk.steps(end):
                 batches = read_task(task, held_bytes_max=held)
                 delivered += numbers(b"".join(batch.content for batch in batches))
@@ -168,6 +168,14 @@ def test_a_field_or_type_that_an_inferred_schema_lacks_stops_the_stream(cluster,
         query.step()
     query.restart()
     assert query.step() == [late["n"]]
+
+
+def test_a_format_of_the_users_own_is_refused_with_a_way_round(cluster, name):
+    selector = journal(cluster, name, b"x", labels={"content-type": "application/x-own"})
+    with pytest.raises(
+        InvalidError, match=r"'application/x-own'.*reads only.*have a consumer copy"
+    ):
+        Query(cluster, selector)
 
 
 def test_a_checkpoint_of_another_format_or_journal_is_refused(cluster, name):
