@@ -51,7 +51,7 @@ class JsonTables:
         self._has_decimals = "decimal" in str(self._record)
 
     def read(self, content: bytes) -> pa.Table:
-        """One row for each line. Raises RecordError for the first that is malformed."""
+        """One row for each line. Raises RecordError if any is malformed; `sift` finds which."""
         array = np.frombuffer(content, np.uint8)
         ends = np.flatnonzero(array == ord("\n"))
         # Arrow does not go by lines: it takes `null` for a row, and two objects for two.
@@ -61,31 +61,18 @@ class JsonTables:
                     return table
             except pa.ArrowInvalid:
                 pass
-        lines: list[bytes] = []
+        lines = list(map(self._rewrite, content.split(b"\n")[:-1]))
         try:
-            for line in content.split(b"\n")[:-1]:
-                lines.append(self._rewrite(line))
-        except RecordError as error:
-            if lines:
-                self._parse_or_blame(lines, 0)
-            raise RecordError(str(error), len(lines)) from error
-        return self._parse_or_blame(lines, 0)
+            return self._parse(b"\n".join(lines))
+        except pa.ArrowInvalid as error:
+            cause = self._explain(lines[0], error) if len(lines) == 1 else "a record is malformed"
+            raise RecordError(cause) from error
 
     def _parse(self, content: bytes) -> pa.Table:
         table = parse_lines(content, self._parsed)
         if self._has_decimals:  # Arrow's parser lets too many digits through.
             table.validate(full=True)
         return table if self._parsed == self._schema else table.cast(self._schema)
-
-    def _parse_or_blame(self, lines: list[bytes], index: int) -> pa.Table:
-        try:
-            return self._parse(b"\n".join(lines))
-        except pa.ArrowInvalid as error:
-            if len(lines) == 1:
-                raise RecordError(self._explain(lines[0], error), index) from error
-        half = len(lines) // 2
-        first = self._parse_or_blame(lines[:half], index)
-        return pa.concat_tables([first, self._parse_or_blame(lines[half:], index + half)])
 
     def _rewrite(self, line: bytes) -> bytes:
         try:

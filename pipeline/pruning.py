@@ -9,7 +9,6 @@ import numpy as np
 from pyspark.sql import datasource as spark
 
 from ..protocol.errors import InvalidError
-from ..protocol.labels import Selector
 from ..protocol.uuids import unix_micros
 from .options import ReadOptions
 from .places import OFFSET, PUBLISHED
@@ -23,7 +22,7 @@ _EPOCH: Final = datetime.datetime.fromtimestamp(0, datetime.UTC)
 def choose_partitions(
     tasks: Sequence[Task], rows: Rows, options: ReadOptions, filters: Sequence[spark.Filter]
 ) -> list[spark.InputPartition]:
-    where, filters = Selector.parse(options.where), [*filters]
+    where, filters = rows.where, [*filters]
     folders = {name.removeprefix(options.column_prefix) for name in rows.places.folders}
     if unknown := {term.name for term in (*where.include, *where.exclude)} - folders:
         raise InvalidError(

@@ -28,7 +28,7 @@ class Rows:
     def __init__(self, schema: pa.Schema, places: Places, options: ReadOptions) -> None:
         self.schema, self.places, self._options = schema, places, options
         self._corrupt = [options.column_name_of_corrupt_record] * (options.mode == "permissive")
-        self._where = Selector.parse(options.where)
+        self.where = Selector.parse(options.where)
         reserved = POSITIONS | dict.fromkeys(self._corrupt, pa.string())
         for field in schema:
             if reserved.get(field.name, field.type) != field.type:
@@ -41,7 +41,7 @@ class Rows:
         self._own = pa.schema(own or [pa.field(UUID_FIELD, pa.string())])
 
     def wants(self, source: Source, part: Part) -> bool:
-        return self._where.matches(folders_of(source.postfix_of(part)))
+        return self.where.matches(folders_of(source.postfix_of(part)))
 
     def read(self, tasks: Sequence[Task]) -> Iterator[pa.RecordBatch]:
         for task in tasks:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tidings.pipeline.arrow_json import JsonTables
+from tidings.pipeline.formats import sift
 from tidings.pipeline.shapes import arrow_type, infer_shape, merge_shapes
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing_json import JsonLines
@@ -124,9 +125,11 @@ def test_a_given_schema_picks_and_converts_fields():
 def test_the_first_malformed_record_is_named(bad, cause):
     good = b'{"a":1}\n' * 5
     for content in (good + bad + b"\n", good + bad + b"\n" + good + b"{\n"):
-        with pytest.raises(RecordError, match=cause) as caught:
-            JsonTables(pa.schema({"a": pa.int64()})).read(content)
-        assert caught.value.index == 5
+        read = JsonTables(pa.schema({"a": pa.int64()})).read
+        found = list(sift(read, content, JsonLines().split(content, 0).bounds))
+        error = next(each for each in found if isinstance(each, RecordError))
+        assert cause in str(error)
+        assert sum(table.num_rows for table in found[: found.index(error)]) == 5
 
 
 def test_a_type_that_json_cannot_give_is_refused_with_a_way_round():
