@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -25,6 +25,21 @@ def find_address(address: str | None) -> str:
     from ..cluster import discovery
 
     return discovery.find_address(address)
+
+
+def parse_pairs(
+    arguments: Iterable[str] | None, flag: str, *, once: bool = False
+) -> dict[str, str]:
+    """A repeatable flag's NAME=VALUE. A repeated name is refused if `once`, else replaced."""
+    pairs: dict[str, str] = {}
+    for argument in arguments or ():
+        name, equals, value = argument.partition("=")
+        if not ((name := name.strip()) and equals):
+            raise typer.BadParameter(f"{argument!r} is not NAME=VALUE.", param_hint=flag)
+        if once and name in pairs:
+            raise typer.BadParameter(f"{argument!r} repeats a name.", param_hint=flag)
+        pairs[name] = value
+    return pairs
 
 
 def discard_output() -> None:

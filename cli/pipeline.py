@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from ..protocol.durations import parse_duration
-from .common import Address, find_address
-from .spark_common import Conf, Master, ReadOption, check_selectors, parse_pairs
+from .common import Address, find_address, parse_pairs
+from .spark_common import Conf, Master, ReadOption, check_selectors
 
 app = typer.Typer(no_args_is_help=True, help="Run Spark jobs, and keep journals as tables.")
 

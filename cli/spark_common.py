@@ -17,16 +17,6 @@ ReadOption = Annotated[
 ]
 
 
-def parse_pairs(arguments: Iterable[str] | None, flag: str) -> dict[str, str]:
-    pairs = {}
-    for argument in arguments or ():
-        name, equals, value = argument.partition("=")
-        if not (name.strip() and equals):
-            raise typer.BadParameter(f"{argument!r} is not NAME=VALUE.", param_hint=flag)
-        pairs[name.strip()] = value
-    return pairs
-
-
 def check_selectors(address: str, selectors: Iterable[str], options: Mapping[str, str]) -> None:
     """Spark takes seconds to start, so a wrong address, selector or option is found first."""
     from ..client.blocking import Client

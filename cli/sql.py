@@ -4,8 +4,9 @@ import contextlib
 import csv
 import itertools
 import re
+import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from enum import StrEnum
 from typing import Annotated, Final
@@ -14,8 +15,8 @@ import msgspec
 import typer
 
 from ..protocol.errors import InvalidError, TidingsError
-from .common import Address, find_address
-from .spark_common import Conf, Master, ReadOption, check_selectors, parse_pairs
+from .common import Address, find_address, parse_pairs
+from .spark_common import Conf, Master, ReadOption, check_selectors
 
 TABLE_ROWS_MAX: Final = 1000  # A table is laid out in memory, and is for people.
 
@@ -65,43 +66,71 @@ def sql(
     from ..pipeline.query import run_query
     from ..pipeline.session import start_spark
 
-    prompting = query is None and sys.stdin.isatty()
     with start_spark(address, settings, master=master) as spark:
-        for statement in [query] if query else read_statements(_lines(prompting)):
+        # PySpark's handler calls Java from within the call that it interrupts.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def run(statement: str) -> None:
             if not statement.lower().startswith("select"):  # A view could hide a second scan.
                 options.setdefault("pushFilters", "false")
-            try:
-                print_result(*run_query(spark, tables, statement, options), format)
-            except (TidingsError, KeyboardInterrupt) as error:
-                if not prompting:
-                    raise
-                spark.sparkContext.cancelAllJobs()
-                print(f"error: {str(error) or 'interrupted'}", file=sys.stderr)
+            print_result(*run_query(spark, tables, statement, options), format)
+
+        if query is None and sys.stdin.isatty():
+            prompt(run, spark.sparkContext.cancelAllJobs)
+        else:
+            for statement in [query] if query else read_statements(sys.stdin):
+                run(statement)
 
 
-def _lines(prompting: bool) -> Iterator[str]:
-    if not prompting:
-        yield from sys.stdin
-        return
+def prompt(run: Callable[[str], None], cancel: Callable[[], None]) -> None:
+    """An error or Ctrl-C drops all that was entered and has not run. Only Ctrl-D leaves."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and a history)
-    print("End each statement with a semicolon. Ctrl-D leaves.", file=sys.stderr)
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("sql> ") + "\n"
+    print("End each statement with a semicolon. Ctrl-C cancels; Ctrl-D leaves.", file=sys.stderr)
+    text, is_cancelling = "", False
+    while True:
+        try:
+            if is_cancelling:  # In here, where another Ctrl-C is caught too.
+                cancel()
+                is_cancelling = False
+            line = input("...> " if _has_code(text) else "sql> ")
+            statements, text = _split(f"{text}{line}\n")
+            for statement in statements:
+                run(statement)
+        except EOFError:
+            unrun = "The last statement had no semicolon, and was not run." * _has_code(text)
+            print(f"\n{unrun}".rstrip(), file=sys.stderr)
+            return
+        except KeyboardInterrupt:
+            text, is_cancelling = "", True
+            print("\nCancelled.", file=sys.stderr)
+        except (TidingsError, UnicodeError) as error:
+            text, is_cancelling = "", True
+            print(f"error: {error}", file=sys.stderr)
 
 
 def read_statements(lines: Iterable[str]) -> Iterator[str]:
-    """Each as soon as its line has come. A semicolon in quotes or in a comment ends none."""
+    """Each as soon as its line has come."""
     text = ""
     for line in lines:
-        text += line if text else line.removeprefix("\ufeff")
-        while found := _STATEMENT.match(text):
-            if _COMMENT.sub("", found[1]).strip():
-                yield found[1].strip()
-            text = text[found.end() :]
-    if _COMMENT.sub("", text).strip():
+        statements, text = _split(text + line if text else line.removeprefix("\ufeff"))
+        yield from statements
+    if _has_code(text):
         yield text.strip()
+
+
+def _split(text: str) -> tuple[list[str], str]:
+    """The whole statements, and the rest. A semicolon in quotes or in a comment ends none."""
+    statements = []
+    while found := _STATEMENT.match(text):
+        if _has_code(found[1]):
+            statements.append(found[1].strip())
+        text = text[found.end() :]
+    return statements, text
+
+
+def _has_code(text: str) -> bool:
+    return bool(_COMMENT.sub("", text).strip())
 
 
 def parse_tables(arguments: Iterable[str]) -> dict[str, str]:

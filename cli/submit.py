@@ -1,12 +1,12 @@
 """`tidings submit`: start or upgrade an application."""
 
 import time
-from typing import TYPE_CHECKING, Annotated, Any, Final
+from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
 from ..protocol.errors import UnavailableError
-from .common import Address
+from .common import Address, parse_pairs
 from .journals_common import tell, warn
 from .shards_common import parse_argument
 
@@ -64,7 +64,8 @@ def submit(
     """Run a consumer on the cluster. It goes on after this command has ended."""
     from ..cluster.entry import connect
 
-    params = _parse_params(param or [])
+    texts = parse_pairs(param, "--param", once=True)
+    params = {key: parse_argument(text) for key, text in texts.items()}
     with connect(address) as cluster:
         app = cluster.submit(
             consumer,
@@ -102,14 +103,3 @@ def await_shards(app: "App", timeout_s: float) -> None:
                     warn(f"still waiting for shard {shard.id}: {error}")
                     shown.add(error)
     app.wait(timeout_s=max(left_s, min(timeout_s, QUIET_S)))
-
-
-def _parse_params(arguments: list[str]) -> dict[str, Any]:
-    params: dict[str, Any] = {}
-    for argument in arguments:
-        name, sign, value = argument.partition("=")
-        if not (name and sign) or name in params:
-            problem = "repeats a name" if name in params else "is not NAME=VALUE"
-            raise typer.BadParameter(f"{argument!r} {problem}", param_hint="--param")
-        params[name] = parse_argument(value)
-    return params

@@ -1,11 +1,18 @@
 """All of `tidings sql` that needs no Spark. The console sample runs a whole query."""
 
 import datetime
+import os
+import pty
+import select
+import subprocess
+import sys
 from decimal import Decimal
 
+import psutil
 import pytest
 
 import tidings
+from tests.cluster.helpers import wait_for
 from tests.conftest import run_tidings
 from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result, read_statements
 from tidings.pipeline.query import scans_once
@@ -88,6 +95,59 @@ def test_a_semicolon_in_quotes_or_a_comment_ends_no_statement():
     text = f"\ufeff{first}; ;select 2;\r\n-- done;\nselect 3\n"
     statements = list(read_statements(text.splitlines(keepends=True)))
     assert statements == [first, "select 2", "-- done;\nselect 3"]
+
+
+PROMPT = """
+import fcntl, termios, time
+from tidings.cli.sql import InvalidError, prompt
+
+def run(statement):
+    print("ran", statement.split(), flush=True)
+    if statement == "wrong":
+        raise InvalidError("no such word")
+    while statement == "slow":
+        time.sleep(0.01)
+
+fcntl.ioctl(0, termios.TIOCSCTTY)
+prompt(run, lambda: print("jobs ended"))
+"""
+
+
+def test_the_prompt_outlives_errors_and_ctrl_c_on_a_terminal():
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    command, environment = [sys.executable, "-c", PROMPT], {**os.environ, "TERM": "dumb"}
+    process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+
+    def enter(keys, until="\nsql> "):
+        os.write(ours, keys.encode())
+        shown = ""
+        while until not in shown:
+            assert select.select([ours], [], [], 60)[0], shown
+            shown += os.read(ours, 4096).decode()
+        return shown
+
+    try:
+        enter("")
+        enter("select\n", "...> ")
+        assert "ran ['select', '1']" in enter("1;\n")
+        shown = enter("wrong; next;\n")
+        assert "error: no such word" in shown
+        enter("slow; next;\n", "ran ['slow']")
+        shown += enter("\x03")
+        assert (shown.count("jobs ended"), "ran ['next']" in shown) == (2, False)
+        enter("select 'half\n", "...> ")
+        wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        enter("\x03")
+        assert "ran ['whole']" in enter("whole;\n")
+        enter("unfinished\n", "...> ")
+        enter("\x04", "was not run")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
 
 
 @pytest.mark.parametrize(
