@@ -17,15 +17,29 @@ import tidings
 from examples.flights import data_file
 from tests.cluster.helpers import kill, living, wait_for
 from tests.conftest import TIDINGS, run_tidings
+from tests.pipeline.journals import journal
 from tests.pipeline.standalone import Standalone
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WAIT_S = 900
 DOUBLER = """
-import sys
-source, target, checkpoint = sys.argv[1:]
+import os, sys, time
+from pyspark import TaskContext
+from pyspark.sql.functions import udf
+source, target, checkpoint, gate = sys.argv[1:]
+
+@udf("long")
+def twice(n):
+    # While there is a gate, one task of each batch waits at it, and says so.
+    if TaskContext.get().partitionId() and os.path.exists(gate):
+        os.truncate(gate, 1)
+        while os.path.exists(gate):
+            time.sleep(0.05)
+    return 2 * n
+
 numbers = spark.readStream.format("tidings").schema("n long").option("selector", source).load()
-writer = numbers.selectExpr("n", "2 * n as twice").writeStream.format("tidings")
+writer = numbers.repartition(2, "n").select("n", twice("n").alias("twice")).writeStream
+writer = writer.format("tidings")
 writer.start(selector=target, key="n", checkpointLocation=checkpoint).awaitTermination()
 """
 
@@ -89,6 +103,7 @@ def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, st
     (job := tmp_path / "job.py").write_text(DOUBLER)
     command = [*TIDINGS, "pipeline", "run", "--master", standalone.url, "--conf"]
     command += ["spark.executor.memory=512m", job, source, target, tmp_path / "checkpoint"]
+    command.append(gate := tmp_path / "gate")
     done, drivers = threading.Event(), []
 
     def produce():
@@ -112,11 +127,15 @@ def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, st
         assert living(drivers[-1:]), (tmp_path / "driver.log").read_text()
         return [(row["n"], row["twice"]) for row in cluster.read(target)]
 
-    def wait_until_writing():
-        """Returns once a batch has committed and the next has rows pending."""
+    @contextlib.contextmanager
+    def held_in_a_batch():
+        """Once a batch has committed, and a later one has rows pending and cannot commit."""
         before = len(committed())
         wait_for(lambda: len(committed()) > before, WAIT_S)
-        wait_for(lambda: written() > len(committed()))
+        gate.touch()
+        wait_for(lambda: gate.stat().st_size and written() > len(committed()), WAIT_S)
+        yield
+        gate.unlink()
 
     def written():
         names = [journal.name for journal in cluster.client.list(target)]
@@ -127,11 +146,11 @@ def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, st
         try:
             start_driver()
             for _ in range(2):
-                wait_until_writing()
-                executor = wait_for(standalone.executors)[0]
-                kill(executor, *executor.children(recursive=True))
-                wait_until_writing()
-                kill_driver()
+                with held_in_a_batch():
+                    executor = wait_for(standalone.executors)[0]
+                    kill(executor, *executor.children(recursive=True))
+                with held_in_a_batch():
+                    kill_driver()
                 start_driver()
             done.set()
             count = produced.result()
@@ -149,6 +168,7 @@ def test_executors_get_our_code_and_summarise_for_the_driver(
     selector = cluster.create("remote/numbers", stores=[s3_store])
     cluster.publish(selector, [{"n": 1}, {"n": 2}])
     cluster.flush(selector)
+    cold = journal(cluster, "remote/cold", b'{"a":1}\n', tail=b'{"b":1}\n', stores=[s3_store])
     (job := tmp_path / "job.py").write_text(
         "from tidings.pipeline.session import summarise\n"
         f"print([summarise(spark, {selector!r}) for _ in range(2)])\n"
@@ -156,11 +176,15 @@ def test_executors_get_our_code_and_summarise_for_the_driver(
         "print(where.first().split('/')[-3])\n"
         f"frame = spark.read.format('tidings').option('selector', {selector!r}).load()\n"
         "print(frame.groupBy().sum().first()[0])\n"
+        "jobs = spark.sparkContext.statusTracker().getJobIdsForGroup\n"
+        "before = len(jobs())\n"
+        f"cold = spark.read.format('tidings').option('selector', {cold!r}).load()\n"
+        "print(cold.columns[:2], len(jobs()) - before)\n"
         "frame.explain(True)\n"
     )
     master = ["--master", standalone.url, "--conf", "spark.executor.memory=512m"]
     printed = succeed(cluster, "pipeline", "run", *master, job)
-    assert printed.splitlines()[:3] == ["[1, 0]", "tidings.zip", "3"]
+    assert printed.splitlines()[:4] == ["[1, 0]", "tidings.zip", "3", "['a', 'b'] 1"]
     logs = [path.read_text() for path in tmp_path.glob("worker-*/*/*/stderr")]
     assert logs
     for text in [printed, *logs]:
