@@ -14,7 +14,8 @@ export DEMO_INPUT := $(value INPUT)
 export DEMO_STORE := $(value STORE)
 unexport INPUT STORE
 
-.PHONY: help install demo test lint bench soak simulate pipeline interop clouds fuzz constraints
+.PHONY: help install demo test lint bench soak simulate pipeline interop clouds fuzz screenshot \
+	constraints
 
 help:
 	@echo "make demo [INPUT=path] [STORE=url]   count words through journals, a consumer and Spark"
@@ -24,6 +25,7 @@ help:
 	@echo "make pipeline                        whole Spark pipelines, one on a cluster with kills"
 	@echo "make interop GAZETTE=folder          test beside the gazctl and gazette there"
 	@echo "make clouds | fuzz                   GCS and Azure on their emulators | fuzz the parsers"
+	@echo "make screenshot                      take the README's picture of the console again"
 	@echo "make constraints                     pin what pyproject.toml now needs"
 
 install: .venv/installed
@@ -63,6 +65,9 @@ clouds: .venv/installed-clouds
 
 fuzz: .venv/installed-fuzz
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+screenshot: .venv/installed-dev
+	$(BIN)/python -m tests.console.picture
 
 # Pins that still fit are kept. ARGS=--upgrade moves them all.
 constraints: .venv/created

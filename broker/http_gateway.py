@@ -64,12 +64,9 @@ class Gateway:
                 return web.Response(body=body, headers=kind)
             if request.method in ("GET", "HEAD"):
                 return await self._get(request, admit(Right.READ), name)
-            return _refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})
+            return refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})
         except errors.TidingsError as error:
-            status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-            return _refusal(
-                status, str(error), {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-            )
+            return refusal_of(error)
 
     async def _put(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
         if request.query:
@@ -98,7 +95,7 @@ class Gateway:
             headers = self._route_headers(request, name, first.write_head)
             if first.status != pb.OK:
                 reason = f"journal {name} ends at offset {first.write_head}: add block=true to wait"
-                return _refusal(416, reason, headers)
+                return refusal(416, reason, headers)
             response = web.StreamResponse(status=206, headers=headers | _range_headers(first))
             response.content_type = "application/octet-stream"
             await response.prepare(request)
@@ -164,7 +161,12 @@ def _range_headers(reply: pb.ReadResponse) -> dict[str, str]:
     return headers
 
 
-def _refusal(status: int, reason: str, headers: dict[str, str]) -> web.Response:
+def refusal_of(error: errors.TidingsError) -> web.Response:
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    return refusal(status, str(error), {"WWW-Authenticate": "Bearer"} if status == 401 else {})
+
+
+def refusal(status: int, reason: str, headers: dict[str, str]) -> web.Response:
     body = f"{reason}\n".encode(errors="replace")
     return web.Response(
         status=status,

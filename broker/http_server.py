@@ -8,6 +8,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from ..protocol.errors import UnavailableError
 from ..runtime.settings import Settings
+from .console.routes import Console
 from .gate import Gate
 from .http_gateway import Gateway
 from .observer import Observer
@@ -20,7 +21,7 @@ log.addFilter(
 
 
 async def start_http(
-    settings: Settings, gate: Gate, gateway: Gateway, observer: Observer
+    settings: Settings, gate: Gate, gateway: Gateway, console: Console, observer: Observer
 ) -> tuple[web.AppRunner, int]:
     host, port, tls = settings.host, settings.http_port, settings.security.tls
 
@@ -36,7 +37,7 @@ async def start_http(
     async def guarded(request: web.Request) -> web.StreamResponse:
         if not (gate.needs_token or _is_own_name(request.headers.get("Host", host), host)):
             return web.Response(status=421, text=f"call this broker as {host}\n")
-        return await gateway.handle(request)
+        return await (console if console.serves(request) else gateway).handle(request)
 
     app = web.Application()
     app.router.add_get("/debug/ready", readiness)

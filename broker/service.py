@@ -12,6 +12,7 @@ from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
 from .catalog import Catalog
+from .console.routes import Console
 from .extension import Extend
 from .gate import Gate
 from .grpc_server import start_grpc
@@ -65,7 +66,8 @@ class BrokerService:
             )
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
             gateway = Gateway(client, catalog, gate, intake, metrics)
-            runner, http_port = await start_http(settings, gate, gateway, observer)
+            console = Console(settings.name, client, catalog, gate, observer)
+            runner, http_port = await start_http(settings, gate, gateway, console, observer)
             stack.push_async_callback(runner.cleanup)
             info = BrokerInfo(
                 name=settings.name,
