@@ -7,10 +7,12 @@ import functools
 import logging
 import secrets
 import shutil
+import threading
 import time
 from typing import Any, Final
 
 import psutil
+import ray
 from ray.exceptions import RayError
 
 from ..allocator.etcd import Etcd
@@ -30,8 +32,7 @@ from .stand_in import start_stand_in
 log = logging.getLogger(__name__)
 
 START_S_MAX: Final = 120.0
-RESTART_PAUSE_S: Final = 1.0
-POLL_S: Final = 0.25
+RESTART_PAUSE_S: Final = 1.25
 STOP_POLL_S: Final = 0.05
 STOP_S_MAX: Final = 5.0
 
@@ -54,7 +55,11 @@ class Worker:
         self._thread.spawn(live()).add_done_callback(exit_process)
 
     def tidings_started(self) -> None:
-        pass
+        ray.get_runtime_context().current_actor.tidings_rest.remote()
+
+    def tidings_rest(self) -> None:
+        """Never returns. No other call is to come, and between calls Ray wakes every 10 ms."""
+        threading.Event().wait()
 
 
 async def _launch_shard(launch: Launch) -> object:
@@ -124,7 +129,7 @@ async def _keep(settings: Settings, app: AppSpec) -> None:
             except (OSError, UnavailableError) as error:
                 log.warning("application %s: %s", app.name, str(error) or "Ray's head is away")
             await asyncio.sleep(RESTART_PAUSE_S)
-        await asyncio.sleep(POLL_S)
+        await folder.vacated()
 
 
 async def _remove(folder: WorkerFolder) -> None:

@@ -20,6 +20,9 @@ __all__ = ["Event", "Mirror"]
 log = logging.getLogger(__name__)
 
 AUDIT_INTERVAL_S: Final = 1.0
+# A lone etcd on loopback has no peer to turn to and no network to lose, and its restart breaks the
+# watch. Audits then hasten nothing, and would be most of what an idle cluster asks of it.
+LONE_AUDIT_INTERVAL_S: Final = 10.0
 # How long a waiter relies on the watch alone before it asks whether there is anything to wait for.
 PROBE_AFTER_S_MIN: Final = 0.01
 PROBE_AFTER_S_MAX: Final = 0.5
@@ -163,9 +166,11 @@ class Mirror(Keyspace):
         # At once, for etcd would start a watch in its future if it went back since the listing.
         owed = await self._ask()
         while True:
+            first, *others = self._etcd.endpoints
+            lone = not others and first.startswith("127.0.0.1:")
             known = self.revision
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(AUDIT_INTERVAL_S):
+                async with asyncio.timeout(LONE_AUDIT_INTERVAL_S if lone else AUDIT_INTERVAL_S):
                     await self._audit_now.wait()
             self._audit_now.clear()
             if self._suspect:

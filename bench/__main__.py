@@ -8,7 +8,18 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, appends, consumer, failover, journals, lake, large, recovery, shard
+from bench import (
+    allocator,
+    appends,
+    consumer,
+    failover,
+    idle,
+    journals,
+    lake,
+    large,
+    recovery,
+    shard,
+)
 from bench.report import Report
 from tests.environment import isolate
 
@@ -29,6 +40,7 @@ ON_A_CLUSTER = {
     "shard": shard.measure,
     "failover": failover.measure,
     "journals": journals.measure,
+    "idle": idle.measure,
     "large": large.measure,
 }
 ON_THEIR_OWN = {

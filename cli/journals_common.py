@@ -1,6 +1,5 @@
 """What the journal commands share: input files, tables, warnings and work on many journals."""
 
-import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +46,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 async def for_each(names: Sequence[str], work: Callable[[str], Awaitable[T]]) -> list[T]:
     """One journal's failure does not stop the rest. The first is raised at the end."""
+    import asyncio
+
     turns = asyncio.Semaphore(CONCURRENT_JOURNALS_MAX)
     results: dict[str, T] = {}
     failures: dict[str, TidingsError] = {}

@@ -52,6 +52,11 @@ SYSTEM_CONFIG: Final[dict[str, Any]] = {
     # At four times this many workers, Ray prints a warning on the stdout of every attached script.
     # Its default is the number of CPUs, which two small applications exceed.
     "worker_maximum_startup_concurrency": 16,
+    # Upkeep that an idle node would otherwise wake for five or ten times a second.
+    "raylet_check_gc_period_milliseconds": 1000,
+    "local_fs_monitor_interval_ms": 1000,
+    "kill_idle_workers_interval_ms": 1000,
+    "event_stats": False,
 }
 
 

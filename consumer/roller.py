@@ -34,9 +34,10 @@ class Roller:
     ) -> None:
         self._etcd, self._client, self._placement, self._member = etcd, client, placement, member
         self._id, self._key = app.id, app.key
-        self._specs = Mirror(etcd, app.key)
+        self.specs = Mirror(etcd, app.key)
         self._seen: object = None  # The shard that the roll is at, as it has been since `_since`.
         self._since = 0.0
+        self._at_rest = False  # No roll is ours to lead, so only a change can bring work.
 
     def is_on_trial(self, spec: ShardSpec) -> bool:
         """Whether its failure to start is the roll's to deal with, and no fault of the node's."""
@@ -45,10 +46,10 @@ class Roller:
 
     async def run(self) -> None:
         changed = asyncio.Event()
-        self._specs.observe(lambda _events: changed.set())
+        self.specs.observe(lambda _events: changed.set())
         self._placement.observe(lambda _items, _members: changed.set())
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._specs.run(), name="follow the application's spec")
+            tasks.create_task(self.specs.run(), name="follow the application's spec")
             while True:
                 changed.clear()
                 try:
@@ -59,16 +60,17 @@ class Roller:
                     await asyncio.sleep(RECHECK_S)
                 # Python 3.11's wait_for would swallow a cancellation that comes with a change.
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(RECHECK_S):
+                    async with asyncio.timeout(None if self._at_rest else RECHECK_S):
                         await changed.wait()
 
     async def step(self) -> None:
+        self._at_rest = False
         placement, leader = self._placement, self._placement.leader()
-        stored, app = self._specs.get(self._key), self._app()
+        stored, app = self.specs.get(self._key), self._app()
         present = {id: item.value for id, item in placement.items.items()}
         leads = leader is not None and leader.name == self._member
         if not (leads and stored and app and is_rolling(app, present.values())):
-            self._seen = None
+            self._seen, self._at_rest = None, True
             return
         wanted = await wanted_shards(self._client, app, present)
         assert isinstance(placement.mirror, Mirror)
@@ -92,6 +94,6 @@ class Roller:
 
     def _app(self) -> AppSpec | None:
         """None once the name has passed to another application."""
-        stored = self._specs.get(self._key)
+        stored = self.specs.get(self._key)
         app = decode_app(stored.value) if stored else None
         return app if app and app.id == self._id else None

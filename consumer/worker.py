@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 SHARDS_MAX: Final = 256  # For one Worker. Each is a process.
 PEERS_WAIT_S: Final = 10.0
-ORDER_POLL_S: Final = 0.25
+PEERS_POLL_S: Final = 0.05
 RETRY_S: Final = 1.0
 CLEAR_AFTER_S: Final = 30.0
 DRAIN_S_MAX: Final = 3600.0  # Whoever orders a drain ends it sooner.
@@ -89,9 +89,7 @@ class WorkerService:
                 await self._membership.leave()
 
     async def _await_stop(self) -> None:
-        while (order := self._folder.order()) == "run":  # noqa: ASYNC110  A file has no event.
-            await asyncio.sleep(ORDER_POLL_S)
-        if order == "drain":
+        if await self._folder.last_order() == "drain":
             await self._membership.drain(DRAIN_S_MAX)
 
     async def _allocate(self) -> None:
@@ -101,7 +99,7 @@ class WorkerService:
             brokers = (await self._client.directory.describe()).brokers
             expected = {broker.name for broker in brokers if not broker.exiting}
             while expected - self._placement.members.keys() and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(ORDER_POLL_S / 5)
+                await asyncio.sleep(PEERS_POLL_S)
         # Moving a healthy primary would break the handles that callers hold.
         await allocate(
             self._etcd,
@@ -113,31 +111,34 @@ class WorkerService:
 
     async def _follow_sources(self) -> None:
         """Every Worker does this, so that it needs no hand-over. All reach the same answer."""
+        specs, changed = self._roller.specs, asyncio.Event()
+        specs.observe(lambda _events: changed.set())
         while True:
+            changed.clear()
             try:
-                if stored := await self._etcd.get(self._app.key):
-                    await self._match_while_unchanged(stored.value)
+                if stored := specs.get(self._app.key):
+                    await self._match_until(changed, decode_app(stored.value))
+                else:
+                    await changed.wait()
             except TidingsError as error:
                 log.warning("cannot list the sources of %s: %s", self._app.name, error)
-            await asyncio.sleep(RETRY_S)
+                await asyncio.sleep(RETRY_S)
 
-    async def _match_while_unchanged(self, value: bytes) -> None:
-        app = decode_app(value)
-
+    async def _match_until(self, changed: asyncio.Event, app: AppSpec) -> None:
         async def match(selector: str) -> None:
             async for _ in self._client.directory.watch(as_selector(selector)):
                 await match_shards(self._etcd, self._client, app.key)
 
-        matching = [asyncio.create_task(match(selector)) for selector in (app.sources, *app.join)]
+        waits: list[asyncio.Task[object]] = [asyncio.create_task(changed.wait())]
+        waits += (asyncio.create_task(match(selector)) for selector in (app.sources, *app.join))
         try:
-            while (stored := await self._etcd.get(self._app.key)) and stored.value == value:
-                ended, _ = await asyncio.wait(matching, timeout=RETRY_S)
-                for task in ended:
-                    return task.result()
+            ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
         finally:
-            for task in matching:
+            for task in waits:
                 task.cancel()
-            await asyncio.wait(matching)
+            await asyncio.wait(waits)
 
     async def _clear_predecessors(self) -> None:
         """Finish a reset, or an earlier removal of the name, whose caller has gone."""

@@ -1,14 +1,18 @@
 """A Worker's folder. Through it a broker starts and stops the Worker with neither Ray nor etcd."""
 
+import asyncio
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Final, Literal, Self
 
 from ..protocol.errors import ConflictError
 from ..runtime.settings import Settings
+
+POLL_S: Final = 0.25  # Where the system gives no event.
+RECHECK_S: Final = 5.0  # In case the event is lost, as when someone deletes the folder.
 
 
 class WorkerFolder:
@@ -29,12 +33,48 @@ class WorkerFolder:
             return ""
 
     def give(self, order: Literal["run", "drain", ""]) -> None:
-        if not order:
+        if order:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / "order.new").write_text(order)
+            (self.path / "order.new").replace(self.path / "order")
+        else:
             (self.path / "order").unlink(missing_ok=True)
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / "order.new").write_text(order)
-        (self.path / "order.new").replace(self.path / "order")
+        with suppress(OSError), self._bell(os.O_WRONLY) as bell:  # No one may be listening.
+            os.write(bell, b"!")
+
+    async def last_order(self) -> str:
+        """Wait for an order other than `run`."""
+        with suppress(OSError):
+            os.mkfifo(self.path / "bell")
+        while True:
+            with ExitStack() as stack:
+                try:
+                    bell = stack.enter_context(self._bell(os.O_RDWR))
+                except OSError:
+                    bell = None
+                if (order := self.order()) != "run":
+                    return order
+                await _readable(bell)
+
+    async def vacated(self) -> None:
+        """Wait until no Worker is alive here."""
+        while pid := self.occupant():
+            with ExitStack() as stack:
+                try:
+                    stack.callback(os.close, process := os.pidfd_open(pid))
+                except (AttributeError, OSError):
+                    await _readable(None)
+                else:
+                    await _readable(process)
+
+    @contextmanager
+    def _bell(self, mode: int) -> Iterator[int]:
+        """A pipe that is written to after each order. Closing it empties it."""
+        descriptor = os.open(self.path / "bell", mode | os.O_NONBLOCK)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     @contextmanager
     def occupy(self) -> Iterator[None]:
@@ -61,3 +101,18 @@ class WorkerFolder:
         except FileNotFoundError:
             pass
         return None
+
+
+async def _readable(descriptor: int | None) -> None:
+    """May return early."""
+    if descriptor is None:
+        await asyncio.sleep(POLL_S)
+        return
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RECHECK_S):
+                await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

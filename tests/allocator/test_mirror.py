@@ -16,12 +16,14 @@ from tidings.protocol.errors import UnavailableError
 @pytest.fixture
 def quick_audit(monkeypatch):
     monkeypatch.setattr(module, "AUDIT_INTERVAL_S", 0.05)
+    monkeypatch.setattr(module, "LONE_AUDIT_INTERVAL_S", 0.05)
 
 
 @pytest.fixture
 def no_audit(monkeypatch):
     """So that only the watch can be what brings the mirror up to date."""
     monkeypatch.setattr(module, "AUDIT_INTERVAL_S", 3600)
+    monkeypatch.setattr(module, "LONE_AUDIT_INTERVAL_S", 3600)
 
 
 def contents(mirror):
@@ -112,6 +114,17 @@ async def test_a_watch_that_stays_open_but_says_nothing_is_replaced(quick_audit,
     node = await watching(site, proxy)
     await site.put("a")
     await until(lambda: "a" in contents(node.mirror))
+
+
+async def test_only_a_lone_etcd_on_loopback_is_audited_seldom(no_audit, proxy, site, monkeypatch):
+    monkeypatch.setattr(module, "AUDIT_INTERVAL_S", 0.05)
+    proxy.on_watch = swallow
+    lone = await watching(site, proxy)
+    several = await site.node(Etcd([*proxy.endpoints, *site.etcd.endpoints]))
+    await until(lambda: proxy.calls.count("Watch") == 2)
+    await site.put("a")
+    await until(lambda: "a" in contents(several.mirror))
+    assert "a" not in contents(lone.mirror)
 
 
 async def test_a_revision_made_outside_the_prefix_is_not_waited_for_in_vain(no_audit, site):
