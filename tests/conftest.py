@@ -1,5 +1,6 @@
 """Fixtures for every test."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -23,19 +24,26 @@ TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
 
 # These start first, longest first, so that short files are left to even out the workers' ends.
 LONG_FILES = [
-    "tests/consumer/test_cluster.py",
-    "tests/simulator/test_simulator.py",
     "tests/test_docs.py",
+    "tests/consumer/test_cluster.py",
+    "tests/cluster/test_samples.py",
+    "tests/cluster/test_faults.py",
+    "tests/cli/test_demo.py",
+    "tests/cluster/test_lifecycle.py",
+    "tests/consumer/test_lifecycle.py",
     "tests/soak/test_soak.py",
     "tests/soak/test_consumers.py",
-    "tests/cluster/test_lifecycle.py",
-    "tests/cli/test_demo.py",
-    "tests/broker/test_faults.py",
-    "tests/cluster/test_faults.py",
-    "tests/cluster/test_samples.py",
-    "tests/broker/test_limits.py",
+    "tests/simulator/test_simulator.py",
     "tests/pipeline/test_spark.py",
+    "tests/pipeline/test_stream.py",
+    "tests/cli/test_sql.py",
+    "tests/broker/test_faults.py",
+    "tests/cli/test_shards.py",
+    "tests/examples/test_flights.py",
+    "tests/testing/test_fixtures.py",
+    "tests/broker/test_limits.py",
     "tests/allocator/test_leader.py",
+    "tests/test_packaging.py",
 ]
 
 
@@ -47,6 +55,17 @@ def pytest_configure(config):
     # A run in the background ignores SIGINT, and the commands that tests interrupt would too.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests mostly wait: for a lease to end, or a process."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection would search every module and test again.
 
 
 @pytest.hookimpl(trylast=True)

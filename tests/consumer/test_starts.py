@@ -15,6 +15,11 @@ from tidings.protocol.errors import InvalidError
 from tidings.protocol.fragments import Cut
 
 
+@pytest.fixture
+def cluster(tidings_broker):
+    return tidings_broker
+
+
 def offset_in(cluster, journal, start):
     client = cluster.client
     return client.run(start.offsets(client.core, [client.journal(journal).spec])).get(journal)
