@@ -41,6 +41,7 @@ from ..protocol.proto.convert_shards import shard_change_from_wire, view_to_wire
 from ..protocol.routes import Peer, Route
 from ..protocol.shard_specs import ShardView
 from ..runtime.tokens import Grant, Right
+from .head import head_answers
 from .shard_stats import Stats
 from .shard_vitals import ShardGauges, list_consumers
 
@@ -66,6 +67,7 @@ class ShardCalls:
         self._etcd = door.catalog.etcd
         self._stats = Stats(self._etcd, door.client)
         self._editor = Editor(self._etcd, door.client, self._stats.progress)
+        self._ray = settings.ray
         self._gauges = ShardGauges(settings, door.client)
 
     def serve(self, server: grpc.aio.Server) -> str:
@@ -88,6 +90,9 @@ class ShardCalls:
 
     async def gauge_shards(self) -> tuple[ShardGauge, ...]:
         return await self._gauges.read()
+
+    async def reaches_ray(self) -> bool:
+        return not self._ray or await asyncio.to_thread(head_answers, self._ray)
 
     async def stat(self, request: pb.StatRequest, context: Context) -> pb.StatResponse:
         async with aborting(context):

@@ -48,5 +48,8 @@ class Extension(Protocol):
     async def gauge_shards(self) -> tuple[ShardGauge, ...]:
         """Within a few seconds, and without raising."""
 
+    async def reaches_ray(self) -> bool:
+        """Likewise."""
+
 
 Extend = Callable[[Door], Extension]

@@ -74,12 +74,13 @@ async def start_grpc(
     directory = LocalDirectory(catalog, settings, extension.check_steps if extension else None)
     specs = SpecCalls(directory, catalog, gate, headers)
     reads = ReadCalls(client, gate, headers, observer.reader.read_bytes)
-    observing = ObservingCalls(gate, observer)
+    observing = ObservingCalls(settings, gate, observer)
     calls: Any = SimpleNamespace(
         List=specs.list,
         Apply=specs.apply,
         Describe=specs.describe,
         Vitals=observing.vitals,
+        Logs=observing.logs,
         Append=AppendCalls(client, catalog, gate, headers, intake).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,

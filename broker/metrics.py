@@ -99,6 +99,7 @@ class Metrics:
 def _broker(part: Part) -> Iterator[Metric]:
     own = part.broker
     yield _one("tidings_ready", "1 while /debug/ready answers 200.", not own.unready)
+    yield _one("tidings_ray_up", "1 if Ray's head answered for this scrape.", not own.ray_away)
     yield _one("tidings_disk_bytes", "The size of the disk for spools and shards.", own.disk_bytes)
     yield _one("tidings_disk_free_bytes", "What is free of it.", own.disk_free_bytes)
 

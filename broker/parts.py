@@ -53,8 +53,8 @@ class Reader:
         for process in [each for each in self._last if all(each.id != p.id for p in processes)]:
             last = self._last.pop(process)
             self._ended.update(committed=last.commit_bytes, read=last.read_bytes)
-        shards, _ = await asyncio.gather(
-            self._shards(), asyncio.gather(*map(self._gauge, processes))
+        shards, ray_away, _ = await asyncio.gather(
+            self._shards(), self._is_ray_away(), asyncio.gather(*map(self._gauge, processes))
         )
         name, gauges = self._settings.name, self._last.values()
         journals = tuple(
@@ -68,6 +68,7 @@ class Reader:
             name,
             self._settings.zone,
             unready=self.unready(),
+            ray_away=ray_away,
             committed_bytes=self._ended["committed"] + sum(each.commit_bytes for each in gauges),
             read_bytes=by_link + self.read_bytes.total(),
             backlog_bytes=sum(each.backlog_bytes for each in gauges),
@@ -84,6 +85,9 @@ class Reader:
 
     async def _shards(self) -> tuple[ShardGauge, ...]:
         return await self.extension.gauge_shards() if self.extension else ()
+
+    async def _is_ray_away(self) -> bool:
+        return self.extension is not None and not await self.extension.reaches_ray()
 
     async def _gauge(self, process: Process) -> None:
         try:

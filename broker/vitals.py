@@ -34,6 +34,7 @@ class BrokerVitals(msgspec.Struct, frozen=True):
     primaries: int = 0  # and how many of those it leads.
     silent: str = ""  # Why it did not answer. If it did not, all that follows is unknown.
     unready: str = ""  # What its readiness route says is wrong.
+    ray_away: bool = False  # Ray's head does not answer it.
     committed_bytes: int = 0  # This and the next only grow, until the broker restarts.
     read_bytes: int = 0
     backlog_bytes: int = 0

@@ -106,7 +106,7 @@ def up(
     if sys.stderr.isatty():
         print(f"Starting the cluster in {folder.path} ...", file=sys.stderr)
     started = launch.start(folder, request)
-    found = status_of(started.run.address, folder)
+    found = status_of(started.run.address, folder, starting=True)
     show(found, as_json)
     if (layout := folder.layout()) and not is_loopback(layout.host):
         if not layout.security.tls:

@@ -16,6 +16,7 @@ from . import (
     cluster,
     demo,
     journals,
+    logs,
     pipeline,
     shards,
     sql,
@@ -43,6 +44,7 @@ app.command()(demo.demo)
 app.command()(cluster.up)
 app.command()(cluster.down)
 app.command()(status.status)
+app.command()(logs.logs)
 app.add_typer(journals.app, name="journals")
 app.command()(attach_uuids.attach_uuids)
 app.command()(submit.submit)

@@ -100,6 +100,21 @@ class GrpcDirectory:
         self.connection.learn(broker.grpc for broker in info.brokers)
         return info
 
+    async def vitals(self) -> bytes:
+        """The JSON of `broker.vitals.Vitals`."""
+
+        async def attempt(channel: grpc.aio.Channel) -> bytes:
+            request, stub = cluster_pb2.VitalsRequest(), ClusterStub(channel)
+            try:
+                reply = await stub.Vitals(request, timeout=ATTEMPT_S, metadata=self._token())
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                    raise
+                raise UnavailableError("the broker runs an older release: upgrade it") from None
+            return reply.json
+
+        return await self._retry(attempt)
+
     async def check_store(self, store: str, delete_prefix: str | None = None) -> None:
         """Raise StoreError unless a broker can use the store and, given a prefix, delete there."""
         request = pb.FragmentStoreHealthRequest(

@@ -27,7 +27,8 @@ from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
 from . import everyday, ray_attach
 from .folder import Folder
-from .status import ProcessRow, Status, gather_status, read_run
+from .status import Status, gather_status
+from .status_local import ProcessRow, read_run
 
 if TYPE_CHECKING:
     from ..consumer.api import Consumer

@@ -1,28 +1,39 @@
-"""A cluster's processes and brokers, and what is wrong with it. Ray is not asked."""
+"""A cluster's brokers, shards and processes, and what is wrong with it.
+
+A token that can list is enough, from anywhere. On a local cluster's machine, more is known.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any, Final, TypeVar
+from collections import Counter
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 import msgspec
-import psutil
 
 from ..actors.head import head_answers
+from ..broker.vitals import BrokerVitals, Consumers, ShardVitals, Vitals
 from ..client.blocking import Client
+from ..client.directory import Directory
+from ..client.grpc_directory import GrpcDirectory
 from ..protocol.errors import NotAllowedError, TidingsError, UnavailableError
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
 from . import processes
-from .etcd_access import open_etcd
-from .folder import NODE_KEY, Folder, Layout, Run, decode
+from . import status_local as local
+from .folder import Folder, Run
+from .status_local import ANSWER_WAIT_S, ProcessRow, row
+from .status_warnings import (
+    LAG_BYTES_MAX,
+    append_warnings,
+    broker_warnings,
+    is_short,
+    journal_warnings,
+    shard_warnings,
+    some,
+)
 
 T = TypeVar("T")
-
-ANSWER_WAIT_S: Final = 10.0
-NAMES_SHOWN_MAX: Final = 3
-
-ProcessRow = dict[str, Any]  # role, id, zone and pid; a shard also has `primary`.
 
 
 class BrokerStatus(msgspec.Struct, frozen=True):
@@ -33,6 +44,8 @@ class BrokerStatus(msgspec.Struct, frozen=True):
     replicas: int  # Of how many journals it holds one,
     primaries: int  # and how many of those it leads.
     exiting: bool
+    state: str  # up, draining, unready, silent or unknown.
+    backlog_bytes: int | None  # Sealed, and not yet in the store.
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -43,110 +56,82 @@ class Status(msgspec.Struct, frozen=True):
     processes: list[ProcessRow]
     brokers: list[BrokerStatus]  # By zone.
     journals: int
+    under_replicated: list[str]
+    shards: list[ShardVitals]
     warnings: list[str]
 
     def as_json(self) -> dict[str, object]:
         """What `up --json` and `status --json` print. Scripts depend on it."""
-        names = ("address", "grpc", "http", "store", "processes")
-        return {name: getattr(self, name) for name in names}
+        fields: dict[str, list[dict[str, object]]] = msgspec.to_builtins(self)
+        for shard in fields["shards"]:
+            del shard["labels"]
+        return {**fields}
 
 
-def journal_warnings(journals: Iterable[Journal], brokers: Sequence[BrokerInfo]) -> list[str]:
-    short, narrow = [], []
-    for journal in journals:
-        members = journal.route.members
-        if len(members) < (journal.spec.replication if journal.suspended_at is None else 1):
-            short.append(f"{journal.name} ({len(members)} of {journal.spec.replication})")
-        elif len(members) > 1 and len({member.zone for member in members}) == 1:
-            narrow.append(f"{journal.name} (zone {members[0].zone})")
-    warnings = []
-    if short:
-        warnings.append(
-            f"journals are short of replicas, and take no appends meanwhile: {_some(short)}. "
-            f"Brokers up: {len(brokers)}. Add one, or lower `replication` or widen `placement`."
-        )
-    if narrow:
-        warnings.append(
-            f"journals do not span zones, so losing that zone loses their tail: {_some(narrow)}. "
-            "Add a broker in another zone, or widen `placement`."
-        )
-    return warnings
+class _Asking:
+    """A part that is silent becomes a warning."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    async def __call__(self, work: Awaitable[T], lacking: str) -> T | None:
+        try:
+            return await asyncio.wait_for(work, ANSWER_WAIT_S)
+        except (TimeoutError, TidingsError) as error:
+            self.warnings.append(f"{lacking}: {str(error) or 'there was no answer in time.'}")
+            return None
 
 
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - NAMES_SHOWN_MAX
-    return ", ".join(names[:NAMES_SHOWN_MAX]) + (f" and {rest} more" if rest > 0 else "")
-
-
-async def read_run(info: ClusterInfo) -> Run | None:
-    """The record of the supervisor, if the cluster has one and it is on this machine."""
-    etcd = open_etcd(info, ANSWER_WAIT_S)
-    try:
-        entry = await etcd.get(NODE_KEY)
-    finally:
-        await etcd.close()
-    if entry is None:
-        return None
-    published = decode(entry.value, Run, f"etcd's key {NODE_KEY}")
-    try:
-        run = Folder(published.folder).run()  # It is written first, so it is never older.
-    except PermissionError:
-        return None
-    return run if run and run.tag == published.tag else None
-
-
-def status_of(address: str, folder: Folder | None) -> Status:
+def status_of(
+    address: str,
+    folder: Folder | None,
+    *,
+    lag_bytes_max: int = LAG_BYTES_MAX,
+    starting: bool = False,
+) -> Status:
     """With the cluster's folder, this answers even while no broker does."""
     layout = folder.layout() if folder else None
     credentials = layout.security.credentials() if layout else None
     with contextlib.closing(Client(address, credentials=credentials)) as client:
-        return client.run(gather_status(client, folder))
+        return client.run(gather_status(client, folder, lag_bytes_max, starting))
 
 
-async def gather_status(client: Client, folder: Folder | None) -> Status:
-    """Ask all parts at once. One that is silent becomes a warning, if anything else is known."""
-    directory = client.core.directory
-    warnings: list[str] = []
-
-    async def attempt(work: Awaitable[T], lacking: str) -> T | None:
-        try:
-            return await asyncio.wait_for(work, ANSWER_WAIT_S)
-        except (TimeoutError, TidingsError) as error:
-            warnings.append(f"{lacking}: {str(error) or 'there was no answer in time.'}")
-            return None
-
-    run, layout = (folder.run(), folder.layout()) if folder else (None, None)
-    info = await attempt(directory.describe(), "no broker could be asked")
-    if info is None:
-        if not (folder and run and layout):
-            raise UnavailableError(warnings[0])
-        tls = folder.etcd_tls(layout)
-        paths = msgspec.structs.astuple(tls) if tls else ()
-        info = ClusterInfo(layout.address, layout.store, (layout.etcd,), run.ray, (), paths)
-    elif not info.etcd:
-        raise NotAllowedError(f"{info.address} has only journals: try `tidings journals list`")
-    listing, found, rows = await asyncio.gather(
-        attempt(directory.list(Selector()), "journals could not be listed")
+async def gather_status(
+    client: Client,
+    folder: Folder | None,
+    lag_bytes_max: int = LAG_BYTES_MAX,
+    starting: bool = False,
+) -> Status:
+    """Ask all parts at once. Raises only if nothing at all is known."""
+    directory, ask = client.core.directory, _Asking()
+    info = await _describe(directory, folder, ask)
+    listing, vitals, (run, consumer_rows) = await asyncio.gather(
+        ask(directory.list(Selector()), "journals could not be listed")
         if info.brokers
         else asyncio.sleep(0),
-        asyncio.sleep(0, run) if run else attempt(read_run(info), "etcd could not be asked"),
-        attempt(_consumer_rows(info), "consumers could not be listed"),
+        ask(_vitals(directory), "backlogs and shards are unknown")
+        if info.brokers
+        else asyncio.sleep(0),
+        _read_locally(info, folder, ask),
     )
-    run, journals = found, listing.journals if listing else ()
+    journals, vitals = listing.journals if listing else (), vitals or Vitals(0)
     brokers = sorted(info.brokers, key=lambda broker: (broker.zone, broker.name))
-    rows = [*_node_rows(run), *_broker_rows(brokers), *(rows or [])]
+    rows = [*local.node_rows(run), *_broker_rows(brokers)]
+    rows += _consumer_rows(vitals.consumers) if consumer_rows is None else consumer_rows
+    warnings, layout = ask.warnings, folder.layout() if folder else None
     if run:
         # etcd learns of a death a moment late, and a listed pid may be signalled.
-        rows = [row for row in rows if processes.find(row["pid"], run.tag)]
+        rows = [each for each in rows if processes.find(each["pid"], run.tag)]
         brokers = [broker for broker in brokers if processes.find(broker.pid, run.tag)]
         layout = layout or Folder(run.folder).layout()
-        warnings += _node_warnings(run, layout, brokers) + _pause_warnings(rows)
-    ray = run.ray if run else info.ray
-    if not await asyncio.to_thread(head_answers, ray):
-        warnings.append(
-            f"Ray's head at {ray} does not answer. Appends and reads go on, but no actor is "
-            "started or restarted. The supervisor replaces a dead one, and waits for a paused one."
-        )
+        warnings += local.node_warnings(run, layout, brokers) + local.pause_warnings(rows)
+    names = {broker.name for broker in brokers}
+    told = [each for each in vitals.brokers if each.name in names]
+    warnings += await _ray_warnings(info, run, told)
+    warnings += broker_warnings(told)
+    warnings += journal_warnings(journals, brokers)
+    warnings += append_warnings(vitals.journals)
+    warnings += shard_warnings(vitals.consumers, lag_bytes_max, starting)
     scheme = "https" if info.address.startswith("https:") else "http"
     return Status(
         address=layout.address if layout else info.address,
@@ -154,68 +139,103 @@ async def gather_status(client: Client, folder: Folder | None) -> Status:
         http=f"{scheme}://{brokers[0].http}" if brokers and brokers[0].http else "",
         store=info.store,
         processes=rows,
-        brokers=[_broker_status(broker, journals) for broker in brokers],
+        brokers=_broker_statuses(brokers, journals, told),
         journals=len(journals),
-        warnings=warnings + journal_warnings(journals, brokers),
+        under_replicated=[journal.name for journal in journals if is_short(journal)],
+        shards=list(vitals.consumers.shards),
+        warnings=warnings,
     )
 
 
-def _row(role: str, id: str, zone: str, pid: int) -> ProcessRow:
-    return {"role": role, "id": id, "zone": zone, "pid": pid}
+async def _describe(directory: Directory, folder: Folder | None, ask: _Asking) -> ClusterInfo:
+    if info := await ask(directory.describe(), "no broker could be asked"):
+        if not info.etcd:
+            raise NotAllowedError(f"{info.address} has only journals: try `tidings journals list`")
+        if not info.brokers:
+            ask.warnings.append("no broker is a member: check etcd, and the brokers' logs.")
+        return info
+    run, layout = (folder.run(), folder.layout()) if folder else (None, None)
+    if not (folder and run and layout):
+        raise UnavailableError(ask.warnings[0])
+    tls = folder.etcd_tls(layout)
+    paths = msgspec.structs.astuple(tls) if tls else ()
+    return ClusterInfo(layout.address, layout.store, (layout.etcd,), run.ray, (), paths)
 
 
-def _node_rows(run: Run | None) -> list[ProcessRow]:
-    pids = run.pids if run else {}
-    roles = {"etcd": "etcd", "head": "ray", "raylet": "ray"}
-    return [_row(role, id, "", pids[id]) for id, role in roles.items() if id in pids]
+async def _vitals(directory: Directory) -> Vitals:
+    assert isinstance(directory, GrpcDirectory), "only a cluster's description names its etcd"
+    try:
+        return msgspec.json.decode(await directory.vitals(), type=Vitals)
+    except msgspec.DecodeError:
+        raise UnavailableError("the broker runs another release than this program") from None
+
+
+async def _read_locally(
+    info: ClusterInfo, folder: Folder | None, ask: _Asking
+) -> tuple[Run | None, list[ProcessRow] | None]:
+    """A local cluster's record and its consumers' processes, if we are its user."""
+    run = folder.run() if folder else None
+    if run is None and await asyncio.to_thread(local.is_here, info):
+        # If etcd is at fault, rather than our access to it, the brokers will say so.
+        with contextlib.suppress(TidingsError):
+            run = await local.read_run(info)
+    if run is None:
+        return None, None
+    return run, await ask(local.consumer_rows(info), "consumers could not be listed")
+
+
+async def _ray_warnings(
+    info: ClusterInfo, run: Run | None, brokers: Sequence[BrokerVitals]
+) -> list[str]:
+    effect = "Appends and reads go on, but no actor is started or restarted."
+    if run and not await asyncio.to_thread(head_answers, run.ray):
+        return [
+            f"Ray's head at {run.ray} does not answer. {effect} "
+            "The supervisor replaces a dead one, and waits for a paused one."
+        ]
+    if not run and (away := [each.name for each in brokers if each.ray_away]):
+        return [f"Ray's head at {info.ray} does not answer {some(away)}. {effect} Bring it back."]
+    return []
 
 
 def _broker_rows(brokers: Sequence[BrokerInfo]) -> list[ProcessRow]:
     return [
-        *(_row("broker", each.name, each.zone, each.pid) for each in brokers),
-        *(_row("replica", p.id, each.zone, p.pid) for each in brokers for p in each.pool),
+        *(row("broker", each.name, each.zone, each.pid) for each in brokers),
+        *(row("replica", p.id, each.zone, p.pid) for each in brokers for p in each.pool),
     ]
 
 
-async def _consumer_rows(info: ClusterInfo) -> list[ProcessRow]:
-    from ..consumer.status import list_processes
-
-    async with open_etcd(info) as etcd:
-        return await list_processes(etcd)
-
-
-def _broker_status(broker: BrokerInfo, journals: Sequence[Journal]) -> BrokerStatus:
-    leads = [
-        index == journal.route.primary
-        for journal in journals
-        for index, member in enumerate(journal.route.members)
-        if member.broker == broker.name
+def _consumer_rows(consumers: Consumers) -> list[ProcessRow]:
+    workers = [(app, each) for app, places in consumers.workers.items() for each in places]
+    return [row("worker", f"{app}/{w.broker}", w.zone, w.pid) for app, w in workers] + [
+        row("shard", shard.id, each.zone, each.pid) | {"primary": each is shard.primary}
+        for shard in consumers.shards
+        for each in (shard.primary, *shard.standbys)
+        if each and each.pid
     ]
-    return BrokerStatus(
-        broker.name, broker.zone, broker.pid, broker.grpc, len(leads), sum(leads), broker.exiting
-    )
 
 
-def _node_warnings(run: Run, layout: Layout | None, brokers: Sequence[BrokerInfo]) -> list[str]:
-    logs, warnings = Folder(run.folder).logs, []
-    if not processes.find(run.pids.get("supervisor", 0), run.tag):
-        warnings.append(
-            "the supervisor has been killed, so etcd and Ray would not be restarted. "
-            f"Run `tidings up` on {run.folder}."
+def _broker_statuses(
+    brokers: Sequence[BrokerInfo], journals: Sequence[Journal], told: Sequence[BrokerVitals]
+) -> list[BrokerStatus]:
+    routes = [journal.route for journal in journals]
+    held = Counter(member.broker for route in routes for member in route.members)
+    led = Counter(route.members[route.primary].broker for route in routes if route.primary >= 0)
+    by_name = {each.name: each for each in told}
+    return [
+        BrokerStatus(
+            *(each.name, each.zone, each.pid, each.grpc),
+            *(held[each.name], led[each.name], each.exiting),
+            state=_state(each, own := by_name.get(each.name)),
+            backlog_bytes=own.backlog_bytes if own and not own.silent else None,
         )
-    up = {broker.name for broker in brokers}
-    if down := [plan.name for plan in (layout.brokers if layout else []) if plan.name not in up]:
-        warnings.append(f"brokers are down: {_some(down)}. If that lasts, see the logs in {logs}.")
-    return warnings
+        for each in brokers
+    ]
 
 
-def _pause_warnings(rows: Sequence[ProcessRow]) -> list[str]:
-    warnings = []
-    for row in rows:
-        try:
-            paused = psutil.Process(row["pid"]).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
-            continue
-        if paused:
-            warnings.append(f"{row['role']} {row['id']} is paused: `kill -CONT {row['pid']}`.")
-    return warnings
+def _state(broker: BrokerInfo, told: BrokerVitals | None) -> str:
+    if told and told.silent:
+        return "silent"
+    if broker.exiting:
+        return "draining"
+    return "unknown" if told is None else "unready" if told.unready else "up"

@@ -44,6 +44,11 @@ class ClusterStub:
                 request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.SerializeToString,
                 response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.FromString,
                 _registered_method=True)
+        self.Logs = channel.unary_unary(
+                '/tidings.Cluster/Logs',
+                request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.SerializeToString,
+                response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -61,6 +66,12 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Logs(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -73,6 +84,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Vitals,
                     request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.FromString,
                     response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.SerializeToString,
+            ),
+            'Logs': grpc.unary_unary_rpc_method_handler(
+                    servicer.Logs,
+                    request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.FromString,
+                    response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -129,6 +145,33 @@ class Cluster:
             '/tidings.Cluster/Vitals',
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsRequest.SerializeToString,
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.VitalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Logs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidings.Cluster/Logs',
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.SerializeToString,
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

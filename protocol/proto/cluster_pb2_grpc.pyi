@@ -33,12 +33,14 @@ class ClusterStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]
     Vitals: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]
+    Logs: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.LogsRequest, _cluster_pb2.LogsResponse]
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]  # type: ignore[assignment]
     Vitals: _aio.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]  # type: ignore[assignment]
+    Logs: _aio.UnaryUnaryMultiCallable[_cluster_pb2.LogsRequest, _cluster_pb2.LogsResponse]  # type: ignore[assignment]
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -54,5 +56,12 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.VitalsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.VitalsResponse, _abc.Awaitable[_cluster_pb2.VitalsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Logs(
+        self,
+        request: _cluster_pb2.LogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.LogsResponse, _abc.Awaitable[_cluster_pb2.LogsResponse]]: ...
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

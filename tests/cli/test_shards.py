@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import urllib.request
 from types import SimpleNamespace
 
 import grpc
@@ -213,3 +214,27 @@ def test_submit_shows_a_passing_error_once_while_it_waits(capsys):
     await_shards(app, 1800)
     assert capsys.readouterr().err == "warning: still waiting for shard a/b: no database\n"
     assert not list(waits)
+
+
+def test_a_running_shard_tells_its_lag_its_counts_and_its_log(running, tidings_cli):
+    cluster = running.cluster
+
+    def lag():
+        return next(each.lag_bytes for each in cluster.status().shards if each.id == running.id)
+
+    def messages():
+        http = next(b.http for b in cluster.info.brokers if b.name == running.primary().broker)
+        with urllib.request.urlopen(f"http://{http}/debug/metrics") as reply:
+            name = f'gazette_shard_read_messages_total{{app="{running.name}",shard="{running.id}"}}'
+            return float(reply.read().decode().partition(name)[2].split()[0])
+
+    head = running.publish("")[running.journal]
+    wait_for(lambda: lag() == 0)
+    running.app.pause()
+    before = messages()
+    behind = running.publish("late")[running.journal] - head
+    assert lag() == behind > 0
+    running.app.resume()
+    wait_for(lambda: lag() == 0)
+    assert messages() == before + 1
+    assert f"shard {running.id} leads from" in tidings_cli("logs", "--shard", running.id).stdout

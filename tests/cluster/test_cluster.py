@@ -11,7 +11,7 @@ import ray
 
 import tidings
 from tests.cluster.helpers import output, pids, stored, wait_for
-from tidings.cluster.status import journal_warnings
+from tidings.cluster.status_warnings import journal_warnings
 from tidings.protocol.errors import ConflictError, InvalidError, NotFoundError
 from tidings.protocol.routes import Journal, Peer, Route
 from tidings.protocol.specs import JournalSpec
@@ -108,7 +108,7 @@ def test_replicas_are_handles_of_the_routes_processes(cluster):
 
 def test_status_lists_true_processes(cluster, tidings_cli):
     status = output(tidings_cli("status", "--json"))
-    assert list(status) == ["address", "grpc", "http", "store", "processes"]
+    assert list(status)[:5] == ["address", "grpc", "http", "store", "processes"]
     assert (status["address"], status["store"]) == (cluster.address, cluster.store)
     assert status["grpc"] in cluster.address.split(",")
     programs = {
@@ -133,7 +133,7 @@ def test_status_shows_zones_and_warns(cluster, tidings_cli):
         cluster.client.delete("wanting/all")
     assert done.returncode == 1
     assert "warning: journals are short of replicas" in done.stderr
-    table = [line.split()[:2] for line in done.stdout.splitlines()[-3:]]
+    table = [line.split()[:2] for line in done.stdout.split("\n\n")[1].splitlines()[1:]]
     assert table == [["a", "broker-1"], ["b", "broker-2"], ["c", "broker-3"]]
 
 

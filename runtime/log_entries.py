@@ -1,0 +1,76 @@
+"""One line of a log, whether we wrote it, or etcd, or a program that writes plain text."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any, Final
+
+import msgspec
+
+FORMAT_VERSION: Final = 1
+LEVELS: Final = ("debug", "info", "warning", "error", "critical")
+_ETCD_LEVELS: Final = {"warn": "warning"} | dict.fromkeys(("dpanic", "panic", "fatal"), "critical")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    time: float  # Unix seconds.
+    level: str  # One of LEVELS.
+    process: str
+    message: str
+    error: str = ""
+    logger: str = ""
+    pid: int = 0
+
+
+class _Ours(msgspec.Struct):
+    time: datetime
+    level: str
+    process: str
+    message: str
+    error: str = ""
+    logger: str = ""
+    pid: int = 0
+
+
+_decode_ours: Final = msgspec.json.Decoder(_Ours).decode
+
+
+def parse_entry(line: bytes, process: str, time: float) -> Entry:
+    """`process` and `time` are for a line that names none. Plain text is most often a crash."""
+    if line.startswith(b"{"):
+        try:
+            if line.startswith(b'{"version":'):
+                e = _decode_ours(line)
+                at, level = e.time.timestamp(), _level(e.level)
+                return Entry(at, level, e.process, e.message, e.error, e.logger, e.pid)
+            return _from_etcd(msgspec.json.decode(line), process)
+        except (ValueError, KeyError, OverflowError, RecursionError):
+            pass
+    return Entry(time, "warning", process, line.decode(errors="replace").rstrip())
+
+
+def _from_etcd(fields: dict[str, Any], process: str) -> Entry:
+    time = datetime.fromisoformat(str(fields.pop("ts"))).timestamp()
+    level, message = _level(str(fields.pop("level"))), str(fields.pop("msg"))
+    logger = str(fields.pop("caller", ""))
+    error = "\n".join(str(fields.pop(name)) for name in ("error", "stacktrace") if name in fields)
+    details = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+    return Entry(time, level, process, message + details, error, logger)
+
+
+def _level(name: str) -> str:
+    return name if name in LEVELS else _ETCD_LEVELS.get(name, "warning")
+
+
+def format_time(time: float) -> str:
+    try:
+        text = datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
+    except (ValueError, OverflowError, OSError):
+        return str(time)
+    return text.replace("+00:00", "Z")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
