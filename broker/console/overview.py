@@ -17,11 +17,13 @@ Row = dict[str, Any]
 async def describe_cluster(catalog: Catalog, vitals: Vitals, grant: Grant) -> Row:
     """`vitals` is already only what the token may see."""
     told = {each.name: each for each in vitals.journals}
+    silent = {each.name for each in vitals.brokers if each.silent}
     journals = []
     for count, name in enumerate(sorted(catalog.placement.items), 1):
         journal = catalog.journal(name)
         if journal and (not grant.is_scoped or grant.covers(journal.spec.all_labels)):
-            journals.append(_journal(catalog, journal, told.get(name) or JournalVitals(name, "")))
+            report = told.get(name) or JournalVitals(name, "")
+            journals.append(_journal(catalog, journal, report, silent))
         if count % JOURNALS_AT_ONCE == 0:
             await asyncio.sleep(0)
     addresses = {each.name: each.http for each in catalog.brokers()}
@@ -30,7 +32,7 @@ async def describe_cluster(catalog: Catalog, vitals: Vitals, grant: Grant) -> Ro
         "selector": str(grant.selector),
         "brokers": [_broker(each, addresses.get(each.name, ""), grant) for each in vitals.brokers],
         "journals": journals,
-        "shards": [_shard(each) for each in vitals.consumers.shards],
+        "shards": [_shard(each, silent) for each in vitals.consumers.shards],
         "shards_unknown": vitals.consumers.unknown,
     }
 
@@ -53,7 +55,7 @@ def _broker(broker: BrokerVitals, http: str, grant: Grant) -> Row:
     }
 
 
-def _journal(catalog: Catalog, journal: Journal, told: JournalVitals) -> Row:
+def _journal(catalog: Catalog, journal: Journal, told: JournalVitals, silent: set[str]) -> Row:
     route, head, idle = journal.route, told.head, False
     if head is None:
         head, idle = _resting_head(catalog, journal.name)
@@ -61,7 +63,7 @@ def _journal(catalog: Catalog, journal: Journal, told: JournalVitals) -> Row:
     return {
         "name": journal.name,
         "labels": [f"{name}={value}" if value else name for name, value in journal.spec.labels],
-        "state": _state(journal, told),
+        "state": _state(journal, told, silent),
         "error": told.trouble or told.store_trouble,
         "replication": journal.spec.replication,
         "replicas": sorted((peer.broker for peer in route.members), key=primary.__ne__),
@@ -82,7 +84,7 @@ def _resting_head(catalog: Catalog, name: str) -> tuple[int | None, bool]:
     return ledger.head if idle and ledger.number and not ledger.lost else None, idle
 
 
-def _state(journal: Journal, told: JournalVitals) -> str:
+def _state(journal: Journal, told: JournalVitals, silent: set[str]) -> str:
     members, suspended = journal.route.members, journal.suspended_at is not None
     if len(members) < (1 if suspended else journal.spec.replication):
         return "short"
@@ -90,19 +92,25 @@ def _state(journal: Journal, told: JournalVitals) -> str:
         return "failing"
     if told.store_trouble:
         return "not uploading"
+    if any(peer.broker in silent for peer in members):
+        return "in doubt"
     if len(members) > 1 and len({peer.zone for peer in members}) == 1:
         return "one zone"
     return "suspended" if suspended else "live"
 
 
-def _shard(shard: ShardVitals) -> Row:
+def _shard(shard: ShardVitals, silent: set[str]) -> Row:
     places = [shard.primary, *shard.standbys]
-    exposed = shard.state == "primary" and shard.lacks_standbys
+    state = shard.state
+    if state == "primary" and shard.primary and shard.primary.broker in silent:
+        state = "in doubt"
+    elif state == "primary" and shard.lacks_standbys:
+        state = "lacks standby"
     return {
         "id": shard.id,
         "app": shard.app,
         "source": shard.id.removeprefix(f"{shard.app}/"),
-        "state": "lacks standby" if exposed else shard.state,
+        "state": state,
         "error": shard.error,
         "lag": shard.lag_bytes,
         "replication": 1 + shard.standbys_wanted,

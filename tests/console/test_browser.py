@@ -12,6 +12,7 @@ from tests.console.chromium import find_chromium
 from tests.consumer.apps import Line, WordCount
 from tidings.allocator.etcd import Etcd
 from tidings.broker.catalog import JOURNALS
+from tidings.broker.console.routes import PATH
 from tidings.protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from tidings.protocol.labels import Selector
 from tidings.protocol.spec_fields import make_spec
@@ -61,7 +62,7 @@ def test_the_overview_shows_zones_and_what_is_appended(page, cluster, url, name)
     plot = page.get_by_role("img", name="Throughput")
     expect(plot).to_have_attribute("aria-label", re.compile(r"at most [1-9][\d.]* [kM]B/s"))
     loaded = page.evaluate("performance.getEntriesByType('resource').map((each) => each.name)")
-    assert {each.partition("/_tidings/console/")[0] for each in loaded} == {url}
+    assert {each.partition(PATH)[0] for each in loaded} == {url}
 
 
 def test_hostile_names_labels_specs_and_records_stay_text(page, cluster, url, name):
@@ -89,7 +90,7 @@ def test_hostile_names_labels_specs_and_records_stay_text(page, cluster, url, na
 
 
 def test_the_policy_stops_markup_even_if_a_script_tried(page, url):
-    page.goto(url)
+    page.goto(f"{url}{PATH}#/")
     with pytest.raises(Error, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>bold</b>'")
 
@@ -154,14 +155,21 @@ def test_binary_and_huge_records_are_shown_in_part(page, cluster, url, name):
     expect(rows.first).to_contain_text("The rest of the 50 kB at offset 14 is not shown")
 
 
-@pytest.mark.parametrize("view", ["", "journals?q={}", "journal?name={}/" + "x" * 200])
-def test_a_narrow_screen_needs_no_sideways_scrolling(page, cluster, url, name, view):
-    cluster.create(f"{name}/{'x' * 200}", labels={"long": "y" * 300})
-    cluster.client.append(f"{name}/{'x' * 200}", b"z" * 1000)
+def test_the_page_fits_a_narrow_screen_and_the_systems_colours(page, cluster, url, name):
+    journal = f"{name}/{'x' * 200}"
+    cluster.create(journal, labels={"long": "y" * 300})
+    cluster.client.append(journal, b"z" * 1000)
     page.set_viewport_size({"width": 340, "height": 600})
-    page.goto(f"{url}/#/{view.format(name)}")
-    page.wait_for_selector(".records li" if "name=" in view else "table")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    page.goto(url)
+    views = {"": ".zones", f"journals?q={name}": "#filter", f"journal?name={journal}": "summary"}
+    for view, part in views.items():
+        page.goto(f"{url}{PATH}#/{view}")
+        page.wait_for_selector(part)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340, view
+
+    for scheme, colour in (("dark", "rgb(13, 18, 24)"), ("light", "rgb(244, 246, 248)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", colour)
 
 
 RATES = """async (samples) => {
@@ -175,14 +183,14 @@ RATES = """async (samples) => {
 
 
 def test_a_restart_a_silence_or_a_long_pause_gives_no_false_rate(page, url):
-    page.goto(url)
+    page.goto(f"{url}{PATH}#/")
     samples = [[0, 100], [2, 700], [4, 50], [5, 60], [7, None], [9, 90], [900, 5000], [902, 5002]]
     assert page.evaluate(RATES, samples) == [None, 300, None, 10, None, None, None, None, 1]
 
 
 HIDE_THEN_SHOW = """async () => {
   let [hidden, steps] = [true, 0];
-  Object.defineProperty(document, "hidden", { get: () => hidden });
+  Object.defineProperty(document, "hidden", { get: () => hidden, configurable: true });
   const owner = new AbortController();
   const done = (await import("./api.js")).repeat(owner.signal, () => ++steps > 2 && owner.abort());
   for (let turn = 0; turn < 10; turn++) await new Promise((go) => setTimeout(go));
@@ -195,15 +203,8 @@ HIDE_THEN_SHOW = """async () => {
 
 
 def test_a_hidden_page_asks_for_nothing_until_it_is_shown(page, url):
-    page.goto(url)
+    page.goto(f"{url}{PATH}#/")
     assert page.evaluate(HIDE_THEN_SHOW) == [0, 3]
-
-
-def test_the_colours_follow_the_system(page, url):
-    page.goto(url)
-    expect(page.locator("body")).to_have_css("background-color", "rgb(244, 246, 248)")
-    page.emulate_media(color_scheme="dark")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(13, 18, 24)")
 
 
 def sign_in(page, keys, rights, selector=""):
@@ -238,10 +239,14 @@ def test_a_token_limits_what_is_shown_and_is_in_no_url(page, tab, guarded):
     assert not [each for each in [*tab.urls, page.url] for token in tokens if token in each]
     assert (page.context.cookies(), page.evaluate("localStorage.length")) == ([], 0)
 
+    expired = guarded.keys.mint(Right.LIST, Selector(), -60)
+    page.evaluate("(token) => sessionStorage.setItem('tidings-token', token)", expired)
+    expect(page.locator("form .refusal")).to_contain_text("the token has expired")
+
 
 def test_the_broker_itself_withholds_what_a_token_may_not_see(page, guarded):
     guarded.cluster.create("hidden/away")
-    api = guarded.urls["broker-b"] + "/_tidings/console/api/"
+    api = guarded.urls["broker-b"] + PATH + "api/"
 
     def get(route, rights=None):
         token = rights and guarded.keys.mint(rights, Selector.parse("prefix=shop/"), 600)
@@ -286,6 +291,7 @@ async def end_lease(brokers, name):
 
 
 def test_lost_brokers_are_named_and_the_others_offered(page, guarded):
+    guarded.cluster.create("shop/orders")
     page.goto(guarded.urls["broker-a"])
     sign_in(page, guarded.keys, Right.LIST, "prefix=shop/")
     expect(page.locator(".broker .pill")).to_have_text(["up", "up"])
@@ -294,13 +300,14 @@ def test_lost_brokers_are_named_and_the_others_offered(page, guarded):
     notice = page.locator("#notice")
     expect(notice).to_contain_text("broker-a does not answer")
     other = notice.get_by_role("link", name="broker-b").get_attribute("href")
-    assert f"http:{other}" == guarded.urls["broker-b"] + "/_tidings/console/"
+    assert f"http:{other}" == guarded.urls["broker-b"] + PATH
     page.context.set_offline(False)
     expect(notice).to_be_empty()
 
     guarded.brokers.crash("broker-b")
     expect(page.locator(".broker .pill")).to_have_text(["up", "silent"])
     expect(page.locator(".banner")).to_contain_text("broker-b does not answer")
+    expect(page.locator(".banner")).to_contain_text("1 journal in doubt: shop/orders")
     guarded.brokers.thread.run(end_lease(guarded.brokers, "broker-b"))
     expect(page.locator(".broker .pill")).to_have_text(["up", "gone"])
     expect(page.locator(".banner")).to_contain_text("broker-b has left")

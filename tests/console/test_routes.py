@@ -1,5 +1,6 @@
 """The console's routes, as curl would call them."""
 
+import asyncio
 import base64
 
 import aiohttp
@@ -124,3 +125,23 @@ async def test_looking_at_a_suspended_journal_does_not_wake_it(client, web):
     assert await tail(web, name) == (0, b"last", False)
     assert (await web.get(API + "files", params={"journal": name})).status == 200
     assert await rests()
+
+
+async def test_a_journal_that_its_store_refuses_is_shown_with_the_error(client, web, tmp_path):
+    name = await create(client, fragment={"stores": (tmp_path.as_uri() + "/",)})
+    await client.append(name, b"waits")
+    obstacle = tmp_path / name  # A file where the journal's folder should be.
+    obstacle.parent.mkdir(exist_ok=True)
+    obstacle.touch()
+    flushing = asyncio.create_task(client.flush(name))
+
+    async def troubled():
+        row = await row_of(web, name)
+        return row["state"] == "not uploading" and row
+
+    try:
+        row = await until(troubled)
+    finally:
+        obstacle.unlink()
+        await flushing
+    assert (row["backlog"], "cannot write" in row["error"]) == (5, True)

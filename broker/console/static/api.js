@@ -15,11 +15,13 @@ export class Refusal extends Error {
   }
 }
 
-export async function ask(route, parameters = {}) {
+export async function ask(route, parameters, owner) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
   const url = `api/${route}?${new URLSearchParams(parameters)}`;
   try {
-    const response = await fetch(url, { headers, signal: AbortSignal.timeout(ANSWER_WAIT_MS) });
+    // A browser has few connections to a host, so a view that is left must give its own back.
+    const signal = AbortSignal.any([owner, AbortSignal.timeout(ANSWER_WAIT_MS)]);
+    const response = await fetch(url, { headers, signal });
     if (response.ok) return await response.json();
     throw new Refusal(response.status, (await response.text()).trim().slice(0, 2000));
   } catch (error) {

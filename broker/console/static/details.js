@@ -10,6 +10,7 @@ import { tail } from "./tail.js";
 
 const FILES_POLL_MS = 30_000; // Each time, the journal's primary lists its store.
 const SPEC_POLL_MS = 10_000;
+const RETRY_MS = 5000;
 const HOLES = { pruned: "pruned", gap: "lost" };
 
 const zoneTag = (zone) => zone && h("span.tag", `zone ${zone}`);
@@ -83,9 +84,10 @@ function feed(title, route, journal, signal, pollMs, draw) {
   const place = h("div", card(title, "", empty("Asking…")));
   repeat(signal, async () => {
     try {
-      fill(place, card(title, ...draw(await ask(route, { journal }))));
+      fill(place, card(title, ...draw(await ask(route, { journal }, signal))));
     } catch (refusal) {
       fill(place, card(title, "", h("p.refusal", `Cannot be shown: ${visible(refusal.message)}`)));
+      return RETRY_MS;
     }
     return pollMs;
   });

@@ -8,6 +8,7 @@ const DISK_FREE_MIN = 0.05;
 const RANKS = { bad: 0, warn: 1 };
 
 // A state's tone, what to say of those in it, and the remedy, unless their errors give it.
+const IN_DOUBT = ["warn", "in doubt", "A silent broker's work moves when its lease ends."];
 const JOURNALS = {
   live: ["good"],
   suspended: ["idle"],
@@ -18,6 +19,7 @@ const JOURNALS = {
     "short of replicas",
     "Appends wait. Add a broker, lower replication or widen placement.",
   ],
+  "in doubt": IN_DOUBT,
   "one zone": [
     "warn",
     "in one zone",
@@ -30,6 +32,7 @@ const SHARDS = {
   paused: ["idle"],
   failed: ["bad", "failed"],
   retrying: ["warn", "retrying"],
+  "in doubt": IN_DOUBT,
   "lacks standby": [
     "warn",
     "short of standbys",

@@ -29,7 +29,7 @@ function start() {
   draw();
   repeat(signal, async () => {
     const first = !cluster;
-    const reply = await ask("overview").catch((error) => error);
+    const reply = await ask("overview", {}, signal).catch((error) => error);
     if (signal.aborted) return 0;
     refusal = reply instanceof Error ? reply : null;
     if (refusal?.status === 401 || refusal?.status === 403)

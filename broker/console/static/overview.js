@@ -156,6 +156,7 @@ function cells(held, usual, place, shape = "") {
     "div.cells",
     { "aria-hidden": "true" },
     held.slice(0, CELLS_MAX).map(cell),
-    rest > 0 && `+${whole(rest)}`,
+    rest > 0 &&
+      `+${whole(rest)}, ${whole(held.filter((each) => each.leads).length)} primary in all`,
   );
 }

@@ -35,7 +35,7 @@ export function tail(journal, signal) {
   repeat(signal, async () => {
     if (paused) return POLL_MS / 4;
     try {
-      const reply = await ask("tail", offset === null ? { journal } : { journal, offset });
+      const reply = await ask("tail", offset === null ? { journal } : { journal, offset }, signal);
       if (paused) return 0;
       rows.prepend(...rowsOf(reply, offset).reverse());
       while (rows.children.length > ROWS_MAX) rows.lastChild.remove();
