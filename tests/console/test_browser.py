@@ -291,9 +291,9 @@ async def end_lease(brokers, name):
 
 
 def test_lost_brokers_are_named_and_the_others_offered(page, guarded):
-    guarded.cluster.create("shop/orders")
+    guarded.cluster.create("calm/unwritten")
     page.goto(guarded.urls["broker-a"])
-    sign_in(page, guarded.keys, Right.LIST, "prefix=shop/")
+    sign_in(page, guarded.keys, Right.LIST, "prefix=calm/")
     expect(page.locator(".broker .pill")).to_have_text(["up", "up"])
 
     page.context.set_offline(True)
@@ -307,7 +307,7 @@ def test_lost_brokers_are_named_and_the_others_offered(page, guarded):
     guarded.brokers.crash("broker-b")
     expect(page.locator(".broker .pill")).to_have_text(["up", "silent"])
     expect(page.locator(".banner")).to_contain_text("broker-b does not answer")
-    expect(page.locator(".banner")).to_contain_text("1 journal in doubt: shop/orders")
+    expect(page.locator(".banner")).to_contain_text("1 journal in doubt: calm/unwritten")
     guarded.brokers.thread.run(end_lease(guarded.brokers, "broker-b"))
     expect(page.locator(".broker .pill")).to_have_text(["up", "gone"])
     expect(page.locator(".banner")).to_contain_text("broker-b has left")
