@@ -68,7 +68,7 @@ class ShardCalls:
         self._stats = Stats(self._etcd, door.client)
         self._editor = Editor(self._etcd, door.client, self._stats.progress)
         self._ray = settings.ray
-        self._gauges = ShardGauges(settings, door.client)
+        self._gauges = ShardGauges(settings, door.catalog, door.client)
 
     def serve(self, server: grpc.aio.Server) -> str:
         calls: Any = SimpleNamespace(

@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 
 from ..allocator.etcd import Etcd
+from ..broker.catalog import Catalog
 from ..broker.extension import ShardGauge
 from ..broker.vitals import Consumers, Place, ShardVitals
 from ..client.core import AsyncClient
@@ -62,7 +63,8 @@ def _vitals(app: str, spec: ShardSpec, status: ShardStatus) -> ShardVitals:
 class ShardGauges:
     """Asks the shards beside a broker how far they are, and their sources for their heads."""
 
-    def __init__(self, settings: Settings, client: AsyncClient) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, client: AsyncClient) -> None:
+        self._catalog = catalog
         self._settings = settings
         self._client = client
         # It stands while a process is too busy to answer, which is when its lag matters most.
@@ -87,6 +89,9 @@ class ShardGauges:
 
     async def _head(self, journal: str) -> int | None:
         try:
+            ledger, _ = self._catalog.ledger(journal)
+            if not (ledger.open or ledger.lost):
+                return ledger.head  # Its primary would wake, and might list the store, to say this.
             async with asyncio.timeout(HEAD_WAIT_S):
                 return await self._client.head(journal)
         except (TidingsError, TimeoutError):

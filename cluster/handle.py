@@ -27,7 +27,7 @@ from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
 from . import everyday, ray_attach
 from .folder import Folder
-from .status import Status, gather_status
+from .status import Status, gather_processes, gather_status
 from .status_local import ProcessRow, read_run
 
 if TYPE_CHECKING:
@@ -206,7 +206,7 @@ class Cluster:
 
     def processes(self) -> list[ProcessRow]:
         """The `role`, `id`, `zone` and `pid` of each live process."""
-        return self.status().processes
+        return self.client.run(gather_processes(self.client, self._folder))
 
     def add_broker(self, zone: str) -> str:
         """Add a broker to a local cluster, for good, and return its name once it has joined."""
@@ -293,7 +293,7 @@ class AsyncCluster:
         return await _hop(gather_status(self._cluster.client, self._cluster._folder))
 
     async def processes(self) -> list[ProcessRow]:
-        return (await self.status()).processes
+        return await _hop(gather_processes(self._cluster.client, self._cluster._folder))
 
     async def add_broker(self, zone: str) -> str:
         return str(await _hop(self._cluster._order("add_broker", zone=zone)))

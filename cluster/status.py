@@ -101,6 +101,7 @@ async def gather_status(
     folder: Folder | None,
     lag_bytes_max: int = LAG_BYTES_MAX,
     starting: bool = False,
+    with_vitals: bool = True,
 ) -> Status:
     """Ask all parts at once. Raises only if nothing at all is known."""
     directory, ask = client.core.directory, _Asking()
@@ -110,7 +111,7 @@ async def gather_status(
         if info.brokers
         else asyncio.sleep(0),
         ask(_vitals(directory), "backlogs and shards are unknown")
-        if info.brokers
+        if info.brokers and with_vitals
         else asyncio.sleep(0),
         _read_locally(info, folder, ask),
     )
@@ -145,6 +146,11 @@ async def gather_status(
         shards=list(vitals.consumers.shards),
         warnings=warnings,
     )
+
+
+async def gather_processes(client: Client, folder: Folder | None) -> list[ProcessRow]:
+    """With the folder, this does not wait for every broker and shard."""
+    return (await gather_status(client, folder, with_vitals=folder is None)).processes
 
 
 async def _describe(directory: Directory, folder: Folder | None, ask: _Asking) -> ClusterInfo:

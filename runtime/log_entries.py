@@ -1,6 +1,8 @@
 """One line of a log, whether we wrote it, or etcd, or a program that writes plain text."""
 
+import contextlib
 import json
+import re
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -9,6 +11,7 @@ import msgspec
 FORMAT_VERSION: Final = 1
 LEVELS: Final = ("debug", "info", "warning", "error", "critical")
 _ETCD_LEVELS: Final = {"warn": "warning"} | dict.fromkeys(("dpanic", "panic", "fatal"), "critical")
+_STAMPED: Final = re.compile(r"([\d-]{10} [\d:]{8},\d{3})\s+([A-Z]+) (.*)")  # As Ray writes.
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -45,7 +48,12 @@ def parse_entry(line: bytes, process: str, time: float) -> Entry:
             return _from_etcd(msgspec.json.decode(line), process)
         except (ValueError, KeyError, OverflowError, RecursionError):
             pass
-    return Entry(time, "warning", process, line.decode(errors="replace").rstrip())
+    text = line.decode(errors="replace").rstrip()
+    if stamped := _STAMPED.match(text):
+        with contextlib.suppress(ValueError, OverflowError):
+            at = datetime.fromisoformat(stamped[1]).timestamp()  # In this host's zone.
+            return Entry(at, _level(stamped[2].lower()), process, stamped[3])
+    return Entry(time, "warning", process, text)
 
 
 def _from_etcd(fields: dict[str, Any], process: str) -> Entry:

@@ -211,6 +211,9 @@ async def test_shards_show_their_places_lags_and_errors_to_those_who_may_see(gua
         assert f"{world.ids[0]} (7 bytes)" in said
         assert "lag" not in "".join((await status_of(guarded, lag_bytes_max=7)).warnings)
 
+        await client.suspend(world.ids[0].partition("/")[2], force=True)
+        assert (await vitals_of(client)).consumers.shards[0].lag_bytes == 7
+
         scope = f"id={world.ids[0]}"
         async with connect(guarded, scope=scope) as scoped:
             seen = await vitals_of(scoped)

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from datetime import datetime
 
 import pytest
 from msgspec.structs import replace
@@ -59,6 +60,10 @@ def test_an_entry_is_one_bounded_line_and_last_words_are_text(tmp_path):
         (
             b'{"level":"warn","ts":"1970-01-01T01:00:02.5+0100","msg":"slow","took":"1s","error":"e"}',
             (2.5, "warning", 'slow took="1s"', "e"),
+        ),
+        (
+            b"2030-01-02 03:04:05,500\tINFO up",
+            (datetime(2030, 1, 2, 3, 4, 5).timestamp() + 0.5, "info", "up", ""),
         ),
         (b"panic: \xff", (9, "warning", "panic: \ufffd", "")),
         (b'{"version":1,"time":', (9, "warning", '{"version":1,"time":', "")),
