@@ -21,6 +21,7 @@ MESSAGE_CHARS_MAX: Final = 2000
 _OUR_ERROR: Final = re.compile(r"^tidings\.[\w.]+\.(\w+Error): (.*)$", re.MULTILINE)
 _ERROR_CLASS: Final = re.compile(r"\[[A-Z][A-Z0-9_.]+\] ")
 _DETAIL: Final = re.compile(r"\n\s+at |\n+JVM stacktrace:|;\n")  # Java's stack, or a query plan.
+_NOT_UTF8: Final = re.compile("[\\ud800-\\udfff]")  # How Python keeps such bytes.
 _MAY_SCAN_AGAIN: Final = frozenset({"with", "table", "values", "lateral", "identifier"})
 
 
@@ -36,6 +37,8 @@ def run_query(
     options: Mapping[str, str] | None = None,
 ) -> Result:
     """`tables` gives a selector for each name. A selector is passed as an option, never as SQL."""
+    if _NOT_UTF8.search(query):
+        raise InvalidError("the statement is not valid UTF-8. Convert it, say with iconv.")
     with plain_errors():
         for name, selector in tables.items():
             given = {"pushFilters": str(scans_once(query, name)), **(options or {})}

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Final
 
 import pyspark
+from py4j.protocol import Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
@@ -34,6 +35,7 @@ JAVA_EXIT_WAIT_S: Final = 15.0
 LOG_TAIL_CHARS: Final = 1500
 # Spark loads 20,000 classes as it starts. With less room for them, Java collects again and again.
 JAVA_OPTIONS: Final = "-XX:MetaspaceSize=256m"
+_STACK_LINE: Final = re.compile(r"\n\tat .*")
 _ON_THIS_MACHINE: Final = re.compile(r"local.*|spark://(127\.0\.0\.1|localhost):\d+")
 
 
@@ -98,7 +100,14 @@ def start_spark(
         builder = SparkSession.builder
         if SparkContext._active_spark_context is None:
             builder = builder.config(map=dict(settings))
-        spark = builder.getOrCreate()
+        try:
+            spark = builder.getOrCreate()
+        except Py4JJavaError as error:
+            cause = str(error.java_exception.getMessage()).partition("\n")[0]
+            raise ProgramError(
+                f"Spark did not start with the master {master}. Check that URL, that the master "
+                f"is up, and the settings. Spark said: {cause}"
+            ) from error
     # These print, as JSON and with Java's stack, each error that is also raised.
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         PySparkLogger.getLogger(name).setLevel(logging.CRITICAL)
@@ -140,7 +149,8 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
             options = _WithoutFork(stdout=output, stderr=output, start_new_session=True)
             gateway = launch_gateway(conf, options)  # type: ignore[no-untyped-call]
     except (PySparkRuntimeError, OSError) as error:
-        said = log.read_text(errors="replace").strip()[-LOG_TAIL_CHARS:] or error
+        text = _STACK_LINE.sub("", log.read_text(errors="replace"))
+        said = text.strip()[-LOG_TAIL_CHARS:] or error
         raise ProgramError(f"Spark did not start on {java}: {said}") from error
     atexit.register(_end_java, gateway.proc)
     # Py4J gives the root logger a traceback of each error that it also raises, even of Ctrl-C.

@@ -49,6 +49,7 @@ pytestmark = pytest.mark.timeout(WAIT_S)
 @pytest.fixture
 def standalone(tmp_path):
     with contextlib.closing(Standalone(tmp_path)) as started:
+        started.wait_ready()
         yield started
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 import psutil
 import pyspark
 
+from tests.cluster.helpers import wait_for
 from tests.s3_server import free_port
 from tidings.cluster.programs import program
+
+START_WAIT_S = 300
 
 
 class Standalone:
@@ -23,6 +26,11 @@ class Standalone:
             self._start(
                 "worker.Worker", "--cores", 1, "--memory", "1g", "--work-dir", work, self.url
             )
+
+    def wait_ready(self):
+        """A driver gives up on a master that is slow to start."""
+        log = self.folder / "daemon-0.log"
+        wait_for(lambda: log.read_text().count("Registering worker") >= 2, START_WAIT_S)
 
     def _start(self, role, *arguments):
         home = Path(pyspark.__file__).parent

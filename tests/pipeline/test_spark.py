@@ -140,6 +140,7 @@ def test_names_stay_names(spark, cluster):
         ("selec 1", "Syntax error at or near 'selec'"),
         ("select b from range(1)", "`b` cannot be resolved"),
         ("select 1 / id from range(1)", "Division by zero"),
+        ("select 'caf\udce9'", "not valid UTF-8"),
     ],
 )
 def test_an_sql_error_is_a_short_message(spark, statement, cause):
