@@ -14,7 +14,7 @@ export DEMO_INPUT := $(value INPUT)
 export DEMO_STORE := $(value STORE)
 unexport INPUT STORE
 
-.PHONY: help install demo test lint bench soak simulate pipeline interop clouds fuzz screenshot \
+.PHONY: help install demo test lint bench soak simulate pipeline hosts interop clouds fuzz screenshot \
 	constraints
 
 help:
@@ -23,6 +23,7 @@ help:
 	@echo "make install                         put the tidings command in $(BIN)"
 	@echo "make bench | soak | simulate         benchmarks | real faults | simulated faults"
 	@echo "make pipeline                        whole Spark pipelines, one on a cluster with kills"
+	@echo "make hosts                           ray up on three test hosts, as root"
 	@echo "make interop GAZETTE=folder          test beside the gazctl and gazette there"
 	@echo "make clouds | fuzz                   GCS and Azure on their emulators | fuzz the parsers"
 	@echo "make screenshot                      take the README's picture of the console again"
@@ -56,6 +57,10 @@ simulate: .venv/installed-dev
 
 pipeline: .venv/installed-dev
 	$(BIN)/python -m pytest tests/pipeline/end_to_end.py $(ARGS)
+
+hosts: .venv/installed-dev
+	$(BIN)/python -m tidings.cluster.programs etcd minio
+	unshare --net $(BIN)/python -m pytest tests/hosts/on_hosts.py --capture=no --exitfirst $(ARGS)
 
 interop: .venv/installed-dev
 	$(BIN)/python -m pytest tests/interop/against_gazette.py $(ARGS)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Final
 
 from ..allocator.etcd import Etcd
@@ -193,10 +193,9 @@ class Router:
         import ray
 
         if (handle := self._handles.get(actor)) is None:
-            get_actor: Callable[..., Any] = ray.get_actor
             try:
-                handle = await asyncio.to_thread(get_actor, actor, RAY_NAMESPACE)
-            except (ValueError, ray.exceptions.RayError):
+                handle = await asyncio.to_thread(_look_up, actor)
+            except (ValueError, ConnectionError, ray.exceptions.RayError):
                 raise _MovedError from None
             if len(self._handles) >= HANDLES_KEPT_MAX:
                 self._handles.clear()
@@ -233,7 +232,7 @@ class Router:
                     "such as msgspec.to_builtins makes of a struct"
                 ) from error
             raise
-        except RayError:
+        except (RayError, ConnectionError):
             self._handles.pop(actor, None)
             raise _DiedError from None
         finally:
@@ -241,6 +240,14 @@ class Router:
 
     def forget_handles(self) -> None:
         self._handles = {}
+
+
+def _look_up(actor: str) -> Any:
+    import ray
+
+    handle = ray.get_actor(actor, RAY_NAMESPACE)
+    hasattr(handle, "tidings_reach")  # Ray Client fetches the methods now, and not on the loop.
+    return handle
 
 
 def _trouble_of(shard: ShardStatus) -> str:

@@ -3,11 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..protocol.errors import ConflictError, InvalidError
+
+if TYPE_CHECKING:
+    from ..runtime.secret import Secret
 
 app = typer.Typer(no_args_is_help=True, help="Make keys, tokens and certificates.")
 
@@ -36,12 +39,16 @@ def token(
     ] = None,
     ttl: Annotated[str, typer.Option(metavar="DURATION", help="How long it is good for.")] = "24h",
     auth_keys_file: Annotated[
-        str, typer.Option(metavar="FILE", envvar="TIDINGS_AUTH_KEYS_FILE", show_default=False)
+        str,
+        typer.Option(
+            metavar="FILE", help="Default: the setting, else the secret's.", show_default=False
+        ),
     ] = "",
 ) -> None:
     """Print a token. Each may also list the journals that it covers."""
     from ..protocol.durations import parse_duration
     from ..protocol.labels import Selector
+    from ..runtime.config import setting
     from ..runtime.tokens import CLIENT_RIGHTS, Keys, Right
 
     rights, known = Right.LIST, {str(right.name).lower(): right for right in CLIENT_RIGHTS}
@@ -51,11 +58,30 @@ def token(
         rights |= known[word]
     if selector is not None and not selector.strip():  # As from an unset shell variable.
         raise typer.BadParameter("it is empty; leave it out for every journal", param_hint="-l")
-    if not auth_keys_file:
+    if auth_keys_file := auth_keys_file or setting("auth_keys_file"):
+        keys = Keys.load(auth_keys_file)
+    elif secret := _secret():
+        keys = Keys((secret.key,))
+    else:
         raise typer.BadParameter("give the cluster's keys", param_hint="--auth-keys-file")
     if (ttl_s := parse_duration(ttl)) <= 0:
         raise typer.BadParameter("give a time such as 1h or 30d", param_hint="--ttl")
-    print(Keys.load(auth_keys_file).mint(rights, Selector.parse(selector or ""), ttl_s))
+    print(keys.mint(rights, Selector.parse(selector or ""), ttl_s))
+
+
+@app.command()
+def authority() -> None:
+    """Print the authority of a cluster of nodes, for those who have a token and no secret."""
+    if not (secret := _secret()):
+        raise InvalidError("this needs the cluster's secret: set TIDINGS_SECRET_FILE")
+    print(Path(secret.operator_tls().ca_file).read_text(), end="")
+
+
+def _secret() -> "Secret | None":
+    from ..runtime.config import setting
+    from ..runtime.secret import Secret
+
+    return Secret.load(path) if (path := setting("secret_file")) else None
 
 
 @app.command("new-cert")

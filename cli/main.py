@@ -17,6 +17,8 @@ from . import (
     demo,
     journals,
     logs,
+    node,
+    nodes,
     pipeline,
     shards,
     sql,
@@ -24,6 +26,7 @@ from . import (
     submit,
 )
 from .common import discard_output
+from .configured import Configured
 
 app = typer.Typer(
     name="tidings",
@@ -41,7 +44,7 @@ def root() -> None:
 
 
 app.command()(demo.demo)
-app.command()(cluster.up)
+app.command(cls=Configured)(cluster.up)
 app.command()(cluster.down)
 app.command()(status.status)
 app.command()(logs.logs)
@@ -52,6 +55,10 @@ app.add_typer(apps.app, name="apps")
 app.add_typer(shards.app, name="shards")
 app.command()(sql.sql)
 app.add_typer(pipeline.app, name="pipeline")
+app.add_typer(node.app, name="node")
+app.command()(nodes.drain)
+app.command()(nodes.restart)
+app.command()(nodes.shutdown)
 app.add_typer(auth.app, name="auth")
 
 

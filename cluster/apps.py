@@ -16,6 +16,7 @@ from ..consumer.specs import APPS_PREFIX, AppSpec, Code, Options, decode_app, va
 from ..consumer.status import read_app
 from ..protocol.errors import ConflictError
 from ..protocol.labels import Selector
+from . import ray_attach
 from .apps_app import check_query
 from .apps_blocking import App
 from .apps_changes import await_release, change_app, is_being_removed, new_id, resubmitted
@@ -29,7 +30,6 @@ from .apps_checks import (
 )
 from .apps_start import Start, whole_through
 from .apps_trial import try_bundle
-from .etcd_access import open_etcd
 
 if TYPE_CHECKING:
     from .handle import Cluster
@@ -44,9 +44,9 @@ _DEFAULTS: Final = Options()
 class Apps:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster, self._store, self._client = cluster, cluster.store, cluster.client
-        self._etcd = open_etcd(cluster.info)
+        self._etcd = cluster._etcd()
         self.router = Router(self._etcd, cluster.client.core)
-        self._ray_job = ("", "")
+        self._ray_job: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that an App can be passed to a Ray task or actor, as its cluster can."""
@@ -145,13 +145,10 @@ class Apps:
 
     def close(self) -> None:
         self.router.forget_handles()
-        self._client.run(self._etcd.close())
 
     def attach(self) -> None:
         """Handles work only in the Ray job that got them, which `ray.shutdown()` ends."""
-        import ray
-
-        job = self._cluster.attach_ray(), ray.get_runtime_context().get_job_id()
+        job = self._cluster.attach_ray(), ray_attach.session()
         if job != self._ray_job:
             self.router.forget_handles()
             self._ray_job = job

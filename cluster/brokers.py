@@ -1,16 +1,25 @@
 """Orders to one run's Broker actors, given without Ray."""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Final
 
 import psutil
 
-from ..protocol.errors import TidingsError
+from ..protocol.errors import TidingsError, UnavailableError
 from ..runtime import control
+from ..runtime.logs import log_path
+from ..runtime.settings import Settings
 from . import processes
 from .folder import Run
+from .ray_node import RayNode
 
+log = logging.getLogger(__name__)
+
+START_S: Final = 120.0
 STOP_CONSUMERS_S: Final = 10.0
 STOP_BROKER_S: Final = 45.0
 RESTART_WAIT_S: Final = 15.0  # For a broker that Ray is just starting again.
@@ -22,6 +31,28 @@ def broker_process(run: Run, name: str) -> psutil.Process | None:
         return processes.find(int(run.socket(f"{name}.pid").read_text()), run.tag)
     except (OSError, ValueError):
         return None
+
+
+async def start(node: RayNode, run: Run, settings: Settings) -> None:
+    """Return once the broker has joined, with all of its replica processes."""
+    name, socket = settings.name, run.socket(settings.name)
+    Path(settings.directory).mkdir(parents=True, exist_ok=True)
+    try:
+        async with asyncio.timeout(START_S):
+            await node.start_broker(settings, socket)
+            while True:
+                with contextlib.suppress(control.NoAnswerError):
+                    await control.ask(socket, "ready", START_S)
+                    break
+                if not node.is_whole():
+                    raise UnavailableError("Ray ended meanwhile")
+                await asyncio.sleep(processes.POLL_S)
+    except (TimeoutError, TidingsError) as error:
+        cause = str(error).rstrip(".") or f"it was not ready within {START_S:.0f} s"
+        raise UnavailableError(
+            f"{name} did not start: {cause}. See {log_path(settings.logs, name)}."
+        ) from error
+    log.info("%s is ready in zone %s, on port %d", name, settings.zone, settings.grpc_port)
 
 
 async def order(run: Run, name: str, what: str, timeout_s: float, *, drain: bool = False) -> str:

@@ -38,9 +38,10 @@ class _Whereabouts(msgspec.Struct):
 
 
 class DeathWatch:
-    def __init__(self, etcd: Etcd, host: str) -> None:
+    def __init__(self, etcd: Etcd, host: str, name: str = "") -> None:
+        """It watches the members on `host`, or only those of the broker `name`."""
         self._etcd = etcd
-        self._host = host
+        self._host, self._name = host, name
         self._mirrors = [Mirror(etcd, _BROKERS), Mirror(etcd, _WORKERS)]
         self._watches: dict[int, asyncio.Task[None]] = {}  # By lease.
 
@@ -70,7 +71,8 @@ class DeathWatch:
 
     def _pid(self, entry: KeyValue) -> int:
         """The process of the member at this key, or 0 if it is not a member on this host."""
-        if entry.lease and (found := _MEMBER_KEY.fullmatch(entry.key)):
+        found = _MEMBER_KEY.fullmatch(entry.key)
+        if entry.lease and found and self._name in ("", found[1]):
             with contextlib.suppress(ValueError, msgspec.DecodeError, TidingsError):
                 where = msgspec.json.decode(decode_member(found[1], entry).info, type=_Whereabouts)
                 return max(where.pid, 0) if where.host == self._host else 0

@@ -1,14 +1,18 @@
-"""Reaching a cluster's etcd from a script on one of its hosts."""
+"""Reaching a cluster's etcd, which is for its operator alone."""
 
 import os
 
 from ..allocator.etcd import CALL_TIMEOUT_S, Etcd
 from ..protocol.errors import NotAllowedError
 from ..protocol.routes import ClusterInfo
+from ..runtime.credentials import Credentials
+from ..runtime.secret import Secret
 from ..runtime.tls import Tls
 
 
-def open_etcd(info: ClusterInfo, timeout_s: float = CALL_TIMEOUT_S) -> Etcd:
+def open_etcd(
+    info: ClusterInfo, timeout_s: float = CALL_TIMEOUT_S, credentials: Credentials | None = None
+) -> Etcd:
     if not info.etcd:
         raise NotAllowedError(f"{info.address} has only journals: give a Tidings cluster's address")
     if not all(os.access(path, os.R_OK) for path in info.etcd_tls if path):
@@ -16,4 +20,12 @@ def open_etcd(info: ClusterInfo, timeout_s: float = CALL_TIMEOUT_S) -> Etcd:
             "consumers and processes are for the cluster's operator: run this on one of its "
             "hosts, as the user who started it"
         )
-    return Etcd(info.etcd, Tls(*info.etcd_tls) if info.etcd_tls else None, timeout_s=timeout_s)
+    tls = Tls(*info.etcd_tls) if info.etcd_tls else None
+    if tls is None and info.etcd[0].startswith("https:"):  # The nodes' own.
+        if not (secret := (credentials or Credentials.from_environment()).secret_file):
+            raise NotAllowedError(
+                "consumers and nodes are for the cluster's operator: set TIDINGS_SECRET_FILE to "
+                "the cluster's secret, which `ray up` keeps in ~/.ray/auth_token"
+            )
+        tls = Secret.load(secret).operator_tls()
+    return Etcd(info.etcd, tls, timeout_s=timeout_s)

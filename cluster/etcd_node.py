@@ -1,40 +1,40 @@
-"""A local cluster's one etcd server, a child of the supervisor."""
+"""An etcd server, a child of the supervisor: a local cluster's only one, or a node's member."""
 
 import asyncio
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Final
+from typing import Final, Self
 
 import psutil
 
 from ..allocator.etcd import Etcd
 from ..protocol.errors import UnavailableError
 from ..runtime.logs import LOG_BYTES_MAX, last_words, log_path
+from ..runtime.tls import Tls
 from . import processes
 from .folder import HOST, Folder, Layout
 
 START_WAIT_S: Final = 60.0
 PROBE_WAIT_S: Final = 0.25
+ETCD_TAG: Final = "/etcd"
+LOCAL: Final = "local"
 
 
 class EtcdNode:
-    def __init__(self, program: Path, folder: Folder, layout: Layout) -> None:
+    def __init__(
+        self, program: Path, folder: Folder, clients: str, peers: str, tls: Tls | None, name: str
+    ) -> None:
         self.process: psutil.Process | None = None
-        self._endpoint = layout.etcd
+        self._endpoint, self._tls, self._alone = clients, tls, {name: peers}
         self._log = log_path(folder.logs, "etcd")
-        self._tls = tls = folder.etcd_tls(layout)
-        scheme = "https" if tls else "http"
-        clients, peers = f"{scheme}://{layout.etcd}", f"{scheme}://{HOST}:{layout.etcd_peer_port}"
         flags: dict[str, object] = {
-            "name": "local",
+            "name": name,
             "data-dir": folder.etcd,
             "listen-client-urls": clients,
             "advertise-client-urls": clients,
             "listen-peer-urls": peers,
             "initial-advertise-peer-urls": peers,
-            "initial-cluster": f"local={peers}",
-            "heartbeat-interval": 50,
-            "election-timeout": 500,  # Lets a lease be as short as a second.
             "auto-compaction-mode": "periodic",
             "auto-compaction-retention": "10m",
             "max-txn-ops": 1024,  # With the next, how many specs one apply changes atomically.
@@ -42,6 +42,10 @@ class EtcdNode:
             "logger": "zap",
             "log-level": "warn",
         }
+        if name == LOCAL:  # Lets a lease be as short as a second.
+            flags |= {"heartbeat-interval": 50, "election-timeout": 500}
+        else:  # A member that was cut off must not depose the leader when it returns.
+            flags |= {"pre-vote": "true", "snapshot-count": 10_000}
         if tls:
             for side in ("", "peer-"):
                 flags[f"{side}cert-file"], flags[f"{side}key-file"] = tls.cert_file, tls.key_file
@@ -51,8 +55,15 @@ class EtcdNode:
                 )
         self._command = [str(program), *(f"--{flag}={value}" for flag, value in flags.items())]
 
-    async def start(self) -> None:
-        """Return once the server answers."""
+    @classmethod
+    def local(cls, program: Path, folder: Folder, layout: Layout) -> Self:
+        tls = folder.etcd_tls(layout)
+        url = f"{'https' if tls else 'http'}://{HOST}:"
+        clients, peers = f"{url}{layout.etcd_port}", f"{url}{layout.etcd_peer_port}"
+        return cls(program, folder, clients, peers, tls, LOCAL)
+
+    async def spawn(self, joining: Mapping[str, str] | None = None) -> None:
+        """`joining` has each member's peer URL by name. A server that has data needs none."""
         await processes.kill(self.process)
         if self._log.exists() and self._log.stat().st_size > LOG_BYTES_MAX:
             self._log.replace(f"{self._log}.1")
@@ -62,7 +73,21 @@ class EtcdNode:
             for key, value in os.environ.items()
             if not key.startswith("ETCD_") or key == "ETCD_UNSUPPORTED_ARCH"
         }
-        self.process = processes.spawn(self._command, self._log, environment)
+        if processes.TAG_VARIABLE in environment:
+            environment[processes.TAG_VARIABLE] += ETCD_TAG
+        members = ",".join(f"{name}={url}" for name, url in (joining or self._alone).items())
+        state = "existing" if joining else "new"
+        command = [
+            *self._command,
+            f"--initial-cluster={members}",
+            f"--initial-cluster-state={state}",
+        ]
+        self.process = processes.spawn(command, self._log, environment)
+
+    async def start(self) -> None:
+        """Return once the server answers."""
+        await self.spawn()
+        assert self.process
         deadline = asyncio.get_running_loop().time() + START_WAIT_S
         while not await self.answers():
             if not processes.is_alive(self.process) or asyncio.get_running_loop().time() > deadline:

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-import re
 import shutil
 from collections.abc import Callable
 from typing import Final
@@ -15,25 +14,22 @@ from ..protocol.errors import InvalidError, NotFoundError, TidingsError, Unavail
 from ..protocol.labels import Selector
 from ..protocol.names import quote
 from ..protocol.routes import BrokerInfo
-from ..runtime import control
-from ..runtime.logs import log_path
 from ..runtime.settings import Settings
 from . import brokers, processes
-from .folder import BROKERS_MAX, BrokerPlan, Folder, Layout, Run
+from .folder import BROKERS_MAX, BrokerPlan, Folder, Layout, Run, check_zone
+from .operations import check_room
 from .ports import Ports
 from .ray_attach import require_head
 from .ray_node import RayNode
 
 log = logging.getLogger(__name__)
 
-BROKER_START_S: Final = 120.0
 DESCRIBE_WAIT_S: Final = 2.0
 DRAIN_S: Final = 120.0
 HANDOVER_S: Final = 10.0  # A broker that is replaced keeps its spools, so it need not finish.
 REBUILD_PAUSE_S_MAX: Final = 30.0
 POOL_MAX: Final = 4
 RETIRED_MAX: Final = 2
-_ZONE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 def pool_size(cores: int, broker_count: int) -> int:
@@ -55,7 +51,7 @@ class Fleet:
         self._changing = asyncio.Lock()
 
     async def start_ray(self) -> None:
-        node = RayNode(self._folder, self._run, next(self._numbers))
+        node = RayNode.local(self._folder, self._run, next(self._numbers))
         try:
             await node.start()
         except BaseException:
@@ -122,8 +118,7 @@ class Fleet:
         return len(pids) > 1 and all(processes.find(pid, self._run.tag) for pid in pids)
 
     async def add(self, zone: str) -> str:
-        if not isinstance(zone, str) or not _ZONE.fullmatch(zone):
-            raise InvalidError(f"zone {quote(zone)} is not valid: use letters, digits and - _ .")
+        check_zone(zone)
         async with self._changing:
             if len(self._layout.brokers) >= BROKERS_MAX:
                 raise InvalidError(f"a local cluster has at most {BROKERS_MAX} brokers")
@@ -155,28 +150,17 @@ class Fleet:
         plans = {plan.name: plan for plan in self._layout.brokers}
         if name not in plans:
             raise NotFoundError(f"there is no broker {quote(name)}: there are {', '.join(plans)}")
-        if len(plans) == 1:
-            raise InvalidError(
-                f"{name} is the last broker. Add another first, or stop the cluster."
-            )
         directory = self._directory(self._layout.address)
         try:
             journals = (await directory.list(Selector())).journals
         finally:
             await directory.close()
-        for journal in journals:
-            if journal.spec.replication >= len(plans):
-                raise InvalidError(
-                    f"journal {journal.name} needs {journal.spec.replication} brokers, and "
-                    f"{len(plans) - 1} would be left. Add one first, or lower its replication."
-                )
+        check_room(name, journals, len(plans) - 1)
         await asyncio.to_thread(require_head, self._run.ray)
         return plans[name]
 
     async def _start(self, plan: BrokerPlan) -> None:
-        layout, socket = self._layout, self._run.socket(plan.name)
-        directory = self._folder.brokers / plan.name
-        directory.mkdir(parents=True, exist_ok=True)
+        layout = self._layout
         settings = Settings(
             etcd=(layout.etcd,),
             ray=self._run.ray,
@@ -184,7 +168,7 @@ class Fleet:
             address=layout.address,
             zone=plan.zone,
             name=plan.name,
-            directory=str(directory),
+            directory=str(self._folder.brokers / plan.name),
             host=layout.host,
             grpc_port=plan.grpc_port,
             http_port=plan.http_port,
@@ -195,22 +179,7 @@ class Fleet:
             security=layout.security,
             etcd_tls=self._folder.etcd_tls(layout),
         )
-        try:
-            async with asyncio.timeout(BROKER_START_S):
-                await self._nodes[-1].start_broker(settings, socket)
-                while True:
-                    with contextlib.suppress(control.NoAnswerError):
-                        await control.ask(socket, "ready", BROKER_START_S)
-                        break
-                    if not self._nodes[-1].is_whole():
-                        raise UnavailableError("Ray ended meanwhile")
-                    await asyncio.sleep(processes.POLL_S)
-        except (TimeoutError, TidingsError) as error:
-            cause = str(error).rstrip(".") or f"it was not ready within {BROKER_START_S:.0f} s"
-            raise UnavailableError(
-                f"{plan.name} did not start: {cause}. See {log_path(self._folder.logs, plan.name)}."
-            ) from error
-        log.info("%s is ready in zone %s at %s", plan.name, plan.zone, layout.address_of(plan))
+        await brokers.start(self._nodes[-1], self._run, settings)
 
     async def _try_rebuild(self) -> bool:
         """Start a new Ray beside the old, and move the brokers one by one, so appends go on."""

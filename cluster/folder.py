@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Final, TypeVar
@@ -9,6 +10,7 @@ from typing import Final, TypeVar
 import msgspec
 
 from ..protocol.errors import DamagedError, InvalidError
+from ..protocol.names import quote
 from ..runtime.certificates import files_in
 from ..runtime.config import data_home
 from ..runtime.security import Security
@@ -19,6 +21,7 @@ FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
 BROKERS_MAX: Final = 32
 NODE_KEY: Final = ETCD_ROOT + "nodes/local"
+_ZONE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 class BrokerPlan(msgspec.Struct):
@@ -82,7 +85,12 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-R = TypeVar("R", Layout, Run)
+R = TypeVar("R", bound=msgspec.Struct)
+
+
+def check_zone(zone: object) -> None:
+    if not isinstance(zone, str) or not _ZONE.fullmatch(zone):
+        raise InvalidError(f"zone {quote(zone)} is not valid: use letters, digits and - _ .")
 
 
 def decode(content: bytes, kind: type[R], source: object) -> R:
@@ -156,7 +164,9 @@ class Folder:
         return run if run and run.tag.startswith(self._identity()) else None
 
     def save(self, record: Layout | Run) -> None:
-        path = self._layout if isinstance(record, Layout) else self._run
+        self._write(self._layout if isinstance(record, Layout) else self._run, record)
+
+    def _write(self, path: Path, record: msgspec.Struct) -> None:
         draft = path.with_suffix(".new")
         with draft.open("wb") as file:
             file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")

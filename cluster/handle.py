@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import time
 from collections.abc import (
@@ -16,6 +17,7 @@ from collections.abc import (
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
+from ..allocator.etcd import Etcd
 from ..client.blocking import Client
 from ..client.publisher import Publisher
 from ..protocol import mappings
@@ -26,7 +28,9 @@ from ..runtime import control
 from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
 from . import everyday, ray_attach
+from .etcd_access import open_etcd
 from .folder import Folder
+from .roster import read_roster
 from .status import Status, gather_processes, gather_status
 from .status_local import ProcessRow, read_run
 
@@ -64,9 +68,10 @@ class Cluster:
         self.aio = AsyncCluster(self)
         self._folder, self._stop, self._credentials = folder, stop, credentials
         self._publisher = Publisher(self.client.core)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._made_apps: Apps | None = None
-        self._ray, self._ray_known_until = "", 0.0
+        self._way, self._way_known_until = ray_attach.Way(""), 0.0
+        self._opened_etcd: Etcd | None = None
         self._closed = False
         try:
             self.store = self.info.store
@@ -97,11 +102,13 @@ class Cluster:
         try:
             if self._made_apps:
                 self._made_apps.close()
+            if self._opened_etcd:
+                self.client.run(self._opened_etcd.close())
             self.client.close()
         finally:
             if self._stop:
                 try:
-                    ray_attach.detach(self._ray)  # Ray would end this process along with its node.
+                    ray_attach.detach(self._way.head)  # Ray would end us along with its node.
                 finally:
                     self._stop()
 
@@ -195,11 +202,12 @@ class Cluster:
 
         Calls that need Ray do this themselves. Handles from before a change of address are dead.
         """
-        if time.monotonic() < self._ray_known_until:
-            return ray_attach.attach(self._ray)
-        self._ray = ray_attach.attach(self.info.ray)
-        self._ray_known_until = time.monotonic() + RAY_ADDRESS_FRESH_S
-        return self._ray
+        if time.monotonic() >= self._way_known_until:
+            info, roster = self.info, self.client.run(read_roster(self._etcd()))
+            secret = (self._credentials or Credentials.from_environment()).secret_file
+            self._way = ray_attach.find_way(info, roster, os.fspath(secret))
+            self._way_known_until = time.monotonic() + RAY_ADDRESS_FRESH_S
+        return ray_attach.attach(self._way)
 
     def status(self) -> Status:
         return self.client.run(gather_status(self.client, self._folder))
@@ -216,6 +224,12 @@ class Cluster:
         """Move a local broker's journals and shards to the others, and remove it for good."""
         self.client.run(self._order("drain_broker", name=name))
 
+    def _etcd(self) -> Etcd:
+        with self._lock:
+            if self._opened_etcd is None:
+                self._opened_etcd = open_etcd(self.info, credentials=self._credentials)
+            return self._opened_etcd
+
     def _apps(self) -> "Apps":
         from .apps import Apps
 
@@ -229,7 +243,8 @@ class Cluster:
         run = self._folder.run() if self._folder else await read_run(await directory.describe())
         if run is None:
             raise NotAllowedError(
-                "brokers can be added and drained this way only on a local cluster, by its user"
+                "brokers can be added and drained this way only on a local cluster, by its user. "
+                "On a cluster of nodes, use `tidings node start` and `tidings drain`."
             )
         result = await control.ask(run.socket(), order, CHANGE_WAIT_S, **arguments)
         self.address = (Folder(run.folder).run() or run).address

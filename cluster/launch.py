@@ -11,6 +11,7 @@ import subprocess
 import sysconfig
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -83,7 +84,9 @@ def start(
     try:
         run, etcd = _prepare(folder, request)
         owner = os.getpid() if owned else 0
-        supervisor = _spawn(folder, run, Commission(str(folder.path), lock, etcd, owner, temporary))
+        told = msgspec.json.encode(Commission(str(folder.path), lock, etcd, owner, temporary))
+        command = [*processes.python_module("supervisor"), told.decode()]
+        supervisor = spawn(folder, run, command, lock)
     finally:
         os.close(lock)
     try:
@@ -101,6 +104,13 @@ def stop(folder: Folder) -> bool:
     """
     if folder.layout() is None:
         raise NotFoundError(f"there is no cluster in {folder.path}. Name its folder with --dir.")
+    return stop_supervised(folder, "cluster", _stop_orphans)
+
+
+def stop_supervised(
+    folder: Folder, what: str, stop_orphans: Callable[[Folder], list[str] | None]
+) -> bool:
+    """Ask the folder's supervisor to stop or, if it has none, call `stop_orphans`."""
     deadline = time.monotonic() + STOP_WAIT_S
     while (lock := folder.try_lock()) is None:
         if (run := folder.run()) and (problems := _ask_to_stop(run)) is not None:
@@ -113,12 +123,12 @@ def stop(folder: Folder) -> bool:
         time.sleep(POLL_S)
     else:
         try:
-            problems = _stop_orphans(folder)
+            problems = stop_orphans(folder)
         finally:
             os.close(lock)
     if problems and folder.path.exists():
         raise StoreError(
-            f"the cluster has stopped, but some bytes may not have reached the store: "
+            f"the {what} has stopped, but some bytes may not have reached the store: "
             f"{'; '.join(problem.rstrip('.') for problem in problems)}. They are kept in "
             f"{folder.path}, and are uploaded once it is started again."
         )
@@ -141,27 +151,32 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
     if earlier := folder.run():
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
-    folder.logs.mkdir(0o700, exist_ok=True)  # Ray lets anyone write in its folders there.
     if folder.etcd_tls(layout):
         certificates.issue(folder.etcd_certificates, [HOST])
     folder.save(layout)
-    short = len(os.fsencode(tempfile.gettempdir())) <= TEMP_PATH_BYTES_MAX
+    return new_run(folder, TEMP_PATH_BYTES_MAX), str(etcd)
+
+
+def new_run(folder: Folder, temp_path_bytes_max: int) -> Run:
+    """Its sockets lie in the user's temporary folder, or in /tmp if that path is too long."""
+    folder.logs.mkdir(0o700, exist_ok=True)  # Ray lets anyone write in its folders there.
+    short = len(os.fsencode(tempfile.gettempdir())) <= temp_path_bytes_max
     scratch = tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=None if short else "/tmp")
     run = Run(folder=str(folder.path), tag=folder.new_tag(), scratch=scratch)
     folder.save(run)
-    return run, str(etcd)
+    return run
 
 
-def _spawn(folder: Folder, run: Run, commission: Commission) -> "subprocess.Popen[bytes]":
+def spawn(folder: Folder, run: Run, command: list[str], lock: int) -> "subprocess.Popen[bytes]":
     with log_path(folder.logs, "supervisor-stderr").open("wb") as stderr:
         return subprocess.Popen(
-            [*processes.python_module("supervisor"), msgspec.json.encode(commission)],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,
             cwd=folder.path,
             env=_environment(run),
-            pass_fds=[commission.lock],
+            pass_fds=[lock],
             start_new_session=True,  # Ctrl-C is for the user's process, which then stops us.
         )
 

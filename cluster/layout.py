@@ -1,7 +1,5 @@
 """Decides what a start does with a folder: makes a new layout, or checks the request against it."""
 
-import re
-import socket
 from typing import Final
 
 import msgspec
@@ -12,6 +10,7 @@ from ..runtime.security import Security
 from ..runtime.settings import LEASE_S
 from ..storage.allowed import check_pattern
 from .folder import BROKERS_MAX, Folder, Layout
+from .ports import is_own_address
 
 BROKERS_DEFAULT: Final = 3
 ZONES: Final = ("a", "b", "c")
@@ -56,17 +55,11 @@ class Request(msgspec.Struct, frozen=True):
 
 def _check_host(host: str) -> None:
     """Clients are told this name, so it cannot be a wildcard."""
-    try:
-        if not (isinstance(host, str) and re.fullmatch(r"[\w.-]{1,253}", host, re.ASCII)):
-            raise OSError
-        with socket.create_server((host, 0)) as probe:
-            if probe.getsockname()[0] == "0.0.0.0":
-                raise OSError
-    except (OSError, UnicodeError):
+    if not (isinstance(host, str) and is_own_address(host)):
         raise InvalidError(
             f"host: cannot listen on {quote(host)}, and tell clients to call that: give one IPv4 "
             "address of this machine, or its name"
-        ) from None
+        )
 
 
 def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layout:

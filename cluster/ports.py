@@ -1,9 +1,29 @@
-"""Free ports that stay ours while the servers on them restart."""
+"""This machine's addresses, and free ports that stay ours while the servers on them restart."""
 
+import re
 import socket
 import sys
 
 from .folder import HOST
+
+
+def is_own_address(host: str) -> bool:
+    """Whether `host` is, or names, one IPv4 address of this machine. A wildcard is not."""
+    try:
+        if not re.fullmatch(r"[\w.-]{1,253}", host, re.ASCII):
+            return False
+        with socket.create_server((host, 0)) as probe:
+            return bool(probe.getsockname()[0] != "0.0.0.0")
+    except (OSError, UnicodeError):
+        return False
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError:
+        return False
+    return True
 
 
 class Ports:

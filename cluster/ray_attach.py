@@ -1,4 +1,4 @@
-"""Making the user's process a Ray driver, so that it can hold actor handles.
+"""Making the user's process a Ray driver, or a Ray Client, so that it can hold actor handles.
 
 Ray lets a process belong to one cluster at a time.
 """
@@ -6,14 +6,53 @@ Ray lets a process belong to one cluster at a time.
 import logging
 import os
 import threading
+from typing import Any, Final, NamedTuple
 
 from ..actors.head import head_answers
 from ..protocol.errors import ConflictError, UnavailableError
+from ..protocol.routes import ClusterInfo
 from ..runtime.settings import RAY_NAMESPACE
 from .folder import HOST
+from .ports import is_own_address
+from .roster import Roster, Versions
+
+CLIENT_PORT: Final = 10001  # Ray's default.
+
+
+class Way(NamedTuple):
+    """How this process reaches a Ray cluster."""
+
+    head: str
+    host: str = ""  # A node on this machine, whose raylet a driver can use.
+    client: str = ""  # Without one, the address of Ray Client.
+    token_file: str = ""
+    local: bool = False  # It is a local cluster's.
+
 
 _lock = threading.Lock()
 _attached = ""  # The head that we, and not the user, attached this process to.
+
+
+def find_way(info: ClusterInfo, roster: Roster, token_file: str) -> Way:
+    if roster.founding is None:
+        return Way(info.ray, local=info.ray.startswith(f"{HOST}:"))
+    head, own = roster.head, Versions.here()
+    theirs = head.versions if head else next((n.versions for n in roster.nodes.values()), own)
+    if not own.shares_ray_with(theirs):
+        raise ConflictError(
+            f"the cluster runs {theirs}, and this program {own}. Handles need the same Ray and "
+            "Python at both ends: install those here, or run the program with `ray job submit`."
+        )
+    address = head.address if head else info.ray
+    if hosts := [node.host for node in roster.nodes.values() if is_own_address(node.host)]:
+        return Way(address, host=hosts[0], token_file=token_file * bool(head))
+    if head and not head.client:
+        raise ConflictError(
+            "this machine is not one of the cluster's nodes, and its head serves no Ray Client. "
+            "Run the program on a node, or start the head with a --client-port."
+        )
+    client = head.client if head else f"ray://{address.rpartition(':')[0]}:{CLIENT_PORT}"
+    return Way(address, client=client, token_file=token_file * bool(head))
 
 
 def require_head(address: str) -> None:
@@ -25,28 +64,57 @@ def require_head(address: str) -> None:
         )
 
 
-def attach(address: str) -> str:
-    """Join the Ray cluster whose head is at `address`, leaving any that this module joined."""
+def attach(way: Way) -> str:
+    """Join that Ray cluster, leaving any that this module joined. Returns its head's address."""
     global _attached
     import ray
 
     with _lock:
-        if ray.is_initialized():
+        if _client_worker():
+            if _attached in ("", way.head):  # The user's own client is taken at its word.
+                return way.head
+        elif ray.is_initialized():
             current = ray.get_runtime_context().gcs_address
-            if current == address:
-                return address
+            if current == way.head:
+                return way.head
             if current != _attached:
                 raise ConflictError(
                     f"this process is attached to the Ray cluster at {current}, and Tidings runs "
-                    f"on the one at {address}. Call ray.shutdown() first, or leave out ray.init()."
+                    f"on the one at {way.head}. Call ray.shutdown() first, or leave out ray.init()."
                 )
-        require_head(address)
+        require_head(way.head)
         ray.shutdown()
-        if address.startswith(f"{HOST}:"):
-            _match_local_settings()
-        ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
-        _attached = address
-    return address
+        _match_settings(way)
+        where: dict[str, Any] = {"_node_ip_address": way.host} if way.host else {}
+        try:
+            ray.init(
+                way.client or way.head,
+                namespace=RAY_NAMESPACE,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **where,
+            )
+        except ConnectionError as error:
+            raise UnavailableError(
+                f"cannot attach to Ray at {way.client or way.head}: {error}. Check that this "
+                "machine can reach that port, and see `tidings status`."
+            ) from error
+        _attached = way.head
+    return way.head
+
+
+def session() -> object:
+    """Differs after each `ray.shutdown()`, which ends every handle. It asks no server."""
+    import ray
+
+    return _client_worker() or ray.get_runtime_context().get_job_id()
+
+
+def _client_worker() -> object:
+    import ray.util.client
+
+    client: Any = ray.util.client.ray
+    return client.get_context().client_worker
 
 
 def detach(address: str) -> None:
@@ -59,14 +127,20 @@ def detach(address: str) -> None:
             _attached = ""
 
 
-def _match_local_settings() -> None:
+def _match_settings(way: Way) -> None:
     """Ray reads these from the environment when it is imported, which a script does first."""
     from ray import _raylet
     from ray._private import ray_constants
 
-    # Otherwise Ray swaps 127.0.0.1 for an outer address, found by aiming a socket at a public one.
-    ray_constants.ENABLE_RAY_CLUSTER = False
     # Otherwise, under `uv run`, it uploads the current folder.
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    os.environ["RAY_AUTH_MODE"] = "disabled"
-    _raylet.Config.initialize("")  # type: ignore[attr-defined]
+    if way.head.startswith(f"{HOST}:"):
+        # Otherwise Ray swaps it for an outer address, found by aiming a socket at a public one.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    if way.token_file:
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ["RAY_AUTH_TOKEN_PATH"] = os.path.expanduser(way.token_file)  # noqa: PTH111
+    if way.local or way.token_file:
+        os.environ["RAY_AUTH_MODE"] = "disabled" if way.local else "token"
+        _raylet.Config.initialize("")  # type: ignore[attr-defined]
+        _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]

@@ -4,8 +4,10 @@ It is apart from the supervisor because Ray ends a driver whose node has died.
 """
 
 import asyncio
+import contextlib
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -40,58 +42,73 @@ def _python_for(component: str, session_dir: str, *_: object) -> list[str]:
     return [sys.executable, "-u"]
 
 
+def quiet_home(scratch: Path) -> str:
+    """A home in which Ray finds its launcher's file, and so asks no cloud metadata address."""
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return str(scratch)
+
+
+def node_parameters(scratch: Path) -> dict[str, Any]:
+    return {
+        "resources": {"TPU": 0},  # Where it finds TPUs, Ray asks a metadata address about them.
+        "dashboard_agent_listen_port": 0,
+        "temp_dir": str(scratch / "logs"),
+        "raylet_socket_name": str(scratch / "raylet"),
+        "plasma_store_socket_name": str(scratch / "plasma"),
+        "setup_worker_path": str(Path(__file__).with_name("ray_worker.py")),
+    }
+
+
 def _start_node(scratch: Path, user_home: str) -> Any:
     services._build_python_executable_command_memory_profileable = _python_for  # type: ignore[assignment]
     parameters = RayParams(
         node_ip_address=HOST,
         num_cpus=min(os.cpu_count() or 1, CPUS_MAX),
-        resources={"TPU": 0},  # Where it finds TPUs, Ray asks a metadata address about them.
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
-        dashboard_agent_listen_port=0,
-        temp_dir=str(scratch / "logs"),
-        raylet_socket_name=str(scratch / "raylet"),
-        plasma_store_socket_name=str(scratch / "plasma"),
-        setup_worker_path=str(Path(__file__).with_name("ray_worker.py")),
         _system_config=dict(SYSTEM_CONFIG),
         env_vars={"HOME": user_home},  # Actors find the store's credentials there.
+        **node_parameters(scratch),
     )
     return _QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
 
 
-async def _serve(node: Any, socket: Path) -> None:
+def broker_orders(node: Any, options: Mapping[str, object]) -> control.Handlers:
+    """`node` is None on a raylet that is someone else's. `options` are for the Broker actor."""
+
     async def describe() -> tuple[str, dict[str, int]]:
-        head, raylet = (node.all_processes[kind][0].process for kind in ("gcs_server", "raylet"))
-        return node.gcs_address, {"head": head.pid, "raylet": raylet.pid}
+        kinds, running = {"head": "gcs_server", "raylet": "raylet"}, node and node.all_processes
+        pids = {id: running[k][0].process.pid for id, k in kinds.items() if node and k in running}
+        return ray.get_runtime_context().gcs_address, pids
 
     async def start_broker(settings: dict[str, Any], socket: str) -> None:
         typed = msgspec.convert(settings, Settings)
-        name = broker_actor_name(typed.name)
-        broker = start_here(Broker, typed, socket, name=name, lifetime="detached", max_restarts=-1)
+        await remove_broker(typed.name)  # Ray may still list one, on a node that has ended.
+        lasting = {"name": broker_actor_name(typed.name), "lifetime": "detached", **options}
         try:
-            await broker.__ray_ready__.remote()
-        except RayError as error:
+            await start_here(
+                Broker, typed, socket, max_restarts=-1, **lasting
+            ).__ray_ready__.remote()
+        except (RayError, ValueError) as error:
             raise UnavailableError(f"Ray could not create {typed.name}: {error}") from error
 
     async def remove_broker(name: str) -> None:
-        ray.kill(ray.get_actor(broker_actor_name(name)), no_restart=True)
+        with contextlib.suppress(ValueError):
+            ray.kill(ray.get_actor(broker_actor_name(name)), no_restart=True)
 
-    orders: control.Handlers = {
-        "describe": describe,
-        "start_broker": start_broker,
-        "remove_broker": remove_broker,
-    }
-    async with control.serving(socket, orders):
+    return {"describe": describe, "start_broker": start_broker, "remove_broker": remove_broker}
+
+
+async def _serve(node: Any, socket: Path) -> None:
+    async with control.serving(socket, broker_orders(node, {})):
         await asyncio.Event().wait()
 
 
 def main(socket: Path) -> None:
-    # A second guard, should a later Ray probe from elsewhere: it does not if this file is at home.
     scratch, user_home = socket.parent, str(Path.home())
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    os.environ["HOME"] = str(scratch)
+    os.environ["HOME"] = quiet_home(scratch)  # Should a later Ray probe from elsewhere.
     node = _start_node(scratch, user_home)
     ray.init(node.gcs_address, namespace=RAY_NAMESPACE, log_to_driver=False)
     asyncio.run(_serve(node, socket))

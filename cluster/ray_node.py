@@ -1,11 +1,12 @@
-"""One Ray cluster of one node, as the supervisor sees it from outside."""
+"""A Ray node, as its supervisor sees it from outside."""
 
 import asyncio
 import contextlib
 import os
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import psutil
 
@@ -41,14 +42,18 @@ ENVIRONMENT: Final = {
     "SPT_NOENV": "1",
 }
 
+# With no dashboard no one would read these, and leaving Ray would wait to deliver them.
+NO_DASHBOARD_CONFIG: Final[dict[str, Any]] = {
+    "enable_metrics_collection": False,
+    "enable_ray_event": False,
+    "task_events_report_interval_ms": 0,
+}
+
 # Unlike the environment, these also reach the user's scripts when they attach.
 SYSTEM_CONFIG: Final[dict[str, Any]] = {
     # Or every process would exit a minute after the head went away.
     "gcs_rpc_server_reconnect_timeout_s": _FOR_EVER_S,
-    # With no dashboard no one would read these, and leaving Ray would wait to deliver them.
-    "enable_metrics_collection": False,
-    "enable_ray_event": False,
-    "task_events_report_interval_ms": 0,
+    **NO_DASHBOARD_CONFIG,
     # At four times this many workers, Ray prints a warning on the stdout of every attached script.
     # Its default is the number of CPUs, which two small applications exceed.
     "worker_maximum_startup_concurrency": 16,
@@ -61,14 +66,35 @@ SYSTEM_CONFIG: Final[dict[str, Any]] = {
 
 
 class RayNode:
-    def __init__(self, folder: Folder, run: Run, number: int) -> None:
-        self.tag = f"{run.tag}/ray-{number}/"
+    def __init__(
+        self,
+        folder: Folder,
+        run: Run,
+        number: int,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+    ) -> None:
+        """`command` starts the node, and then takes orders at the socket that follows it."""
+        self.tag = self.tag_of(run, number)
+        self._command, self._environment = command, environment
         self.address = ""
         self.pids: dict[str, int] = {}
         self._logs = folder.logs / "ray"
         self._log = log_path(folder.logs, "ray")
         self._socket = Path(run.scratch, f"ray-{number}", "ray")
         self._parts: list[psutil.Process | None] = []
+
+    @classmethod
+    def local(cls, folder: Folder, run: Run, number: int) -> Self:
+        """A cluster of one node. The user's own Ray settings describe some other."""
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+        return cls(
+            folder, run, number, processes.python_module("ray_head"), inherited | ENVIRONMENT
+        )
+
+    @staticmethod
+    def tag_of(run: Run, number: int) -> str:
+        return f"{run.tag}/ray-{number}/"
 
     async def start(self) -> None:
         self._logs.mkdir(exist_ok=True)
@@ -77,20 +103,15 @@ class RayNode:
         self._socket.parent.mkdir()
         # Ray puts this path in command lines and socket names, so it gets a short and plain one.
         (self._socket.parent / "logs").symlink_to(self._logs)
-        # The user's own Ray settings describe some other cluster.
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        starter = processes.spawn(
-            [*processes.python_module("ray_head"), self._socket],
-            self._log,
-            {**inherited, **ENVIRONMENT, processes.TAG_VARIABLE: self.tag},
-        )
+        environment = {**self._environment, processes.TAG_VARIABLE: self.tag}
+        starter = processes.spawn([*self._command, self._socket], self._log, environment)
         deadline = asyncio.get_running_loop().time() + START_WAIT_S
-        while not self.pids:
+        while not self.address:
             if not processes.is_alive(starter) or asyncio.get_running_loop().time() > deadline:
                 raise UnavailableError(f"Ray did not start. {last_words(self._log)}")
             await asyncio.sleep(processes.POLL_S)
             with contextlib.suppress(control.NoAnswerError):
-                self.address, self.pids = await control.ask(self._socket, "describe", ORDER_WAIT_S)
+                self.address, self.pids = await self.ask("describe")
         self._parts = [starter, *(processes.find(pid, self.tag) for pid in self.pids.values())]
 
     def is_whole(self) -> bool:
@@ -122,4 +143,7 @@ class RayNode:
         )
 
     async def remove_broker(self, name: str) -> None:
-        await control.ask(self._socket, "remove_broker", ORDER_WAIT_S, name=name)
+        await self.ask("remove_broker", name=name)
+
+    async def ask(self, order: str, **arguments: object) -> Any:
+        return await control.ask(self._socket, order, ORDER_WAIT_S, **arguments)

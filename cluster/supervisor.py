@@ -12,8 +12,9 @@ import os
 import shutil
 import signal
 import sys
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 import psutil
@@ -53,7 +54,7 @@ class Supervisor:
             plan.grpc_port = ports.reserve(plan.grpc_port, layout.host)
             plan.http_port = ports.reserve(plan.http_port, layout.host)
         run.pids["supervisor"] = os.getpid()
-        self._etcd_node = EtcdNode(Path(commission.etcd), folder, layout)
+        self._etcd_node = EtcdNode.local(Path(commission.etcd), folder, layout)
         self._etcd = Etcd([layout.etcd], folder.etcd_tls(layout))
         self._fleet = Fleet(folder, layout, run, ports, self._changed)
         self._unpublished = asyncio.Event()
@@ -217,13 +218,14 @@ async def _supervise(commission: Commission) -> None:
     await Supervisor(commission).run()
 
 
-def main(commission: Commission) -> int:
-    os.set_inheritable(commission.lock, False)
-    logs = Folder(commission.folder).logs
+def run_supervisor(folder: str, lock: int, supervising: Coroutine[Any, Any, None]) -> int:
+    """The life of a supervisor's process. Returns its exit code."""
+    os.set_inheritable(lock, False)
+    logs = Folder(folder).logs
     start_logging(logs, "supervisor")
     processes.adopt_orphans()
     try:
-        asyncio.run(_supervise(commission))
+        asyncio.run(supervising)
     except Exception as errors:
         log.exception("the cluster failed")
         error = _first(errors)
@@ -235,4 +237,5 @@ def main(commission: Commission) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(msgspec.json.decode(sys.argv[1], type=Commission)))
+    _told = msgspec.json.decode(sys.argv[1], type=Commission)
+    sys.exit(run_supervisor(_told.folder, _told.lock, _supervise(_told)))

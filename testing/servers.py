@@ -48,7 +48,7 @@ def run_etcd(path: Path) -> Iterator[str]:
     folder.logs.mkdir(parents=True)
     client, peer = ports.reserve(0), ports.reserve(0)
     layout = Layout(store="", own_store=False, lease_s=0, etcd_port=client, etcd_peer_port=peer)
-    node = EtcdNode(program("etcd"), folder, layout)
+    node = EtcdNode.local(program("etcd"), folder, layout)
     try:
         shared_loop().run(node.start())
         yield layout.etcd

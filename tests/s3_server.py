@@ -25,14 +25,14 @@ def free_port():
 class S3Server:
     """Its root user is whoever the environment names. Stop and start keep its port and data."""
 
-    def __init__(self, directory):
-        self.directory = directory
+    def __init__(self, directory, host="127.0.0.1"):
+        self.directory, self.host = directory, host
         self.port = None
         self.process = None
 
     @property
     def endpoint(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     def url(self, folder="", bucket=BUCKET):
         return f"s3://{bucket}/{folder}?endpoint={self.endpoint}&region=us-east-1"
@@ -72,7 +72,7 @@ class S3Server:
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
         }
-        command = [program("minio"), "server", "--address", f"127.0.0.1:{self.port}", "data"]
+        command = [program("minio"), "server", "--address", f"{self.host}:{self.port}", "data"]
         with (self.directory / "log").open("a") as log:
             self.process = subprocess.Popen(
                 command,
@@ -86,7 +86,7 @@ class S3Server:
     def _came_up(self):
         deadline = time.monotonic() + START_WAIT_S
         while self.process.poll() is None and time.monotonic() < deadline:
-            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)
+            connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
             try:
                 connection.request("GET", "/minio/health/cluster")
                 if connection.getresponse().status == 200:

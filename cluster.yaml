@@ -1,0 +1,66 @@
+# Tidings on AWS, in three zones. From this folder: ray up cluster.yaml
+# Edit the lines marked EDIT. docs/deploying.md says what the account needs.
+cluster_name: tidings
+max_workers: 8
+
+provider:
+  type: aws
+  region: us-east-1  # EDIT
+  cache_stopped_nodes: false
+  disable_launch_config_check: true  # Or a change of instance type would end every node at once.
+
+auth:
+  ssh_user: ubuntu
+
+auth_mode: token
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    labels: {ray.io/availability-zone: a}
+    node_config: &instance
+      ImageId: ami-00000000000000000  # EDIT: Ubuntu 24.04, in that region.
+      IamInstanceProfile: {Name: tidings}  # EDIT
+      InstanceType: m6id.xlarge  # It must have a local SSD.
+      SubnetIds: [subnet-0000000000000000a]  # EDIT: a subnet in one zone,
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 100, VolumeType: gp3}}]
+      # Ray ends a node whose setup has failed, even one that holds data. This forbids it.
+      DisableApiTermination: true
+  zone_a:
+    min_workers: 0  # Raise the three together, to grow.
+    resources: {}
+    labels: {ray.io/availability-zone: a}
+    node_config: *instance
+  zone_b:
+    min_workers: 1
+    resources: {}
+    labels: {ray.io/availability-zone: b}
+    node_config: {<<: *instance, SubnetIds: [subnet-0000000000000000b]}  # EDIT: in a second,
+  zone_c:
+    min_workers: 1
+    resources: {}
+    labels: {ray.io/availability-zone: c}
+    node_config: {<<: *instance, SubnetIds: [subnet-0000000000000000c]}  # EDIT: in a third.
+
+file_mounts:
+  ~/tidings: .
+rsync_exclude: [.git, .venv, __pycache__]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  - |
+    mkdir -p ~/.config/tidings && cat > ~/.config/tidings/settings.yaml <<'END'
+    node:
+      store: s3://my-bucket/tidings/?region=us-east-1  # EDIT
+      spool_dir: /mnt/ssd/tidings
+      # etcd: [https://etcd-1:2379, https://etcd-2:2379, https://etcd-3:2379]  # To use your own.
+    END
+  - sh ~/tidings/deploy/prepare-ec2.sh
+  - sh ~/tidings/deploy/install.sh python3
+
+head_start_ray_commands:
+  - echo "In place of ray start --autoscaling-config:"  # The launcher looks for these words.
+  - tidings node start --head --autoscaling-config ~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - tidings node start

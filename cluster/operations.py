@@ -1,0 +1,172 @@
+"""Draining, restarting and shutting down a cluster's nodes, by orders that travel through etcd."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Final
+
+import msgspec
+
+from ..allocator.etcd import Etcd
+from ..allocator.keyspace import TXN_OPS_MAX, Delete, Put
+from ..client.core import AsyncClient
+from ..protocol.errors import (
+    InvalidError,
+    NotFoundError,
+    StoreBehindError,
+    TidingsError,
+    UnavailableError,
+)
+from ..protocol.labels import Selector
+from ..protocol.names import quote
+from ..protocol.routes import Journal
+from .roster import KNOWN, ORDERS, Deed, NodeRecord, Order, Roster, read_roster
+
+POLL_S: Final = 0.25
+STEP_WAIT_S: Final = 900.0  # Above a node's own limits on draining consumers and then journals.
+DOWN_WAIT_S: Final = 60.0
+
+Tell = Callable[[str], None]
+
+
+def check_room(name: str, journals: Iterable[Journal], staying: int) -> None:
+    """Refuse a drain that would leave a journal short of brokers."""
+    if staying < 1:
+        raise InvalidError(f"{name} is the last broker. Add another first, or stop the cluster.")
+    for journal in journals:
+        if journal.spec.replication > staying:
+            raise InvalidError(
+                f"journal {journal.name} needs {journal.spec.replication} brokers, and "
+                f"{staying} would be left. Add one first, or lower its replication."
+            )
+
+
+class Operations:
+    def __init__(self, etcd: Etcd, client: AsyncClient, tell: Tell = lambda _: None) -> None:
+        self._etcd, self._client, self._tell = etcd, client, tell
+
+    async def drain(self, name: str) -> None:
+        """Move a node's journals, shards and etcd member to others, or forget one that is down."""
+        roster = await read_roster(self._etcd)
+        if name in roster.down:
+            await self._etcd.txn([], [Delete(KNOWN + name)])
+            self._tell(f"{name} is down, and is no longer expected")
+            return
+        node = _find(roster, name)
+        if node.state != "drained":
+            staying = sum(n.state == "ready" and n is not node for n in roster.nodes.values())
+            check_room(name, (await self._client.directory.list(Selector())).journals, staying)
+            self._tell(f"moving the journals and shards of {name}")
+            await self._order([node], "drain")
+        roster = await self._until(
+            f"{name} to leave etcd, which it does only while all other members are up",
+            lambda now: name not in now.nodes or not now.nodes[name].votes,
+            DOWN_WAIT_S,
+        )
+        self._tell(f"{name} holds no data")
+        if roster.head and roster.head.node == name:
+            self._tell("it is still Ray's head: make another with `tidings node start --head`")
+
+    async def restart(self, names: Sequence[str]) -> None:
+        """Restart those nodes, or all but the drained, one at a time. The head goes first."""
+        roster = await read_roster(self._etcd)
+        chosen = [_find(roster, name) for name in names]
+        chosen = chosen or [node for node in roster.nodes.values() if node.state != "drained"]
+        chosen.sort(key=lambda node: not roster.head or node.name != roster.head.node)
+        for node in chosen:
+            await self._restart(node.name)
+
+    async def shut_down(self) -> None:
+        """Stop every node, leaving all bytes, and a final backup of etcd, in the store."""
+        roster = await read_roster(self._etcd)
+        nodes = list(roster.nodes.values())
+        if roster.down:
+            raise UnavailableError(
+                f"{', '.join(roster.down)} may hold bytes that the store lacks, and is down. Start "
+                "it first or, if it is gone for good, run `tidings drain` on it."
+            )
+        try:
+            self._tell("stopping consumers")
+            await self._order(nodes, "stop_consumers")
+            self._tell("uploading what the brokers hold")
+            await self._order(nodes, "stop_broker")
+            self._tell("backing up etcd")
+            await self._order(nodes[:1], "seal")
+        except TidingsError as error:
+            await self._give(nodes, "restart")
+            raise StoreBehindError(
+                f"the cluster cannot stop safely, so its nodes are starting again. {error}"
+            ) from None
+        await self._give(nodes, "exit")
+        self._tell("the store has everything, and the nodes are stopping")
+
+    async def _restart(self, name: str) -> None:
+        roster = await self._until(
+            f"the other nodes to be ready, before {name} restarts",
+            lambda now: not _awaited(now, but=name),
+            DOWN_WAIT_S * 3,
+        )
+        node = _find(roster, name)
+        self._tell(f"restarting {name}")
+        await self._give([node], "restart")
+
+        def is_back(now: Roster) -> bool:
+            after = now.nodes.get(name)
+            return bool(after and after.boot != node.boot and now.is_settled(after))
+
+        await self._until(f"{name} to be ready again", is_back, STEP_WAIT_S)
+
+    async def _order(self, nodes: Sequence[NodeRecord], deed: Deed) -> None:
+        id = await self._give(nodes, deed)
+
+        def records(now: Roster) -> list[NodeRecord]:
+            for node in nodes:
+                if node.name not in now.nodes or now.nodes[node.name].boot != node.boot:
+                    raise UnavailableError(f"{node.name} went down meanwhile: see `tidings status`")
+            return [now.nodes[node.name] for node in nodes]
+
+        roster = await self._until(
+            "an answer", lambda now: all(node.obeyed == id for node in records(now)), STEP_WAIT_S
+        )
+        if failures := [node.failure for node in records(roster) if node.failure]:
+            raise UnavailableError(" ".join(failures))
+
+    async def _give(self, nodes: Sequence[NodeRecord], deed: Deed) -> str:
+        id = secrets.token_hex(8)
+        puts = [Put(ORDERS + n.name, msgspec.json.encode(Order(id, n.boot, deed))) for n in nodes]
+        for at in range(0, len(puts), TXN_OPS_MAX):
+            await self._etcd.txn([], puts[at : at + TXN_OPS_MAX])
+        return id
+
+    async def _until(self, what: str, is_so: Callable[[Roster], bool], wait_s: float) -> Roster:
+        loop, roster = asyncio.get_running_loop(), None
+        deadline = loop.time() + wait_s
+        while loop.time() < deadline:
+            with contextlib.suppress(UnavailableError):  # etcd may be choosing a leader.
+                roster = await read_roster(self._etcd)
+            if roster and is_so(roster):
+                return roster
+            await asyncio.sleep(POLL_S)
+        causes = "; ".join(_awaited(roster)) if roster else "etcd does not answer"
+        raise UnavailableError(
+            f"waited {wait_s:.0f} s for {what}. {causes or 'See `tidings status`.'}"
+        )
+
+
+def _awaited(roster: Roster, but: str = "") -> list[str]:
+    """A node that cannot join the head until it is upgraded is not waited for."""
+    causes = [f"{name} is down: start it, or drain it" for name in roster.down if name != but]
+    for node in roster.nodes.values():
+        can_join = not roster.head or node.versions.shares_ray_with(roster.head.versions)
+        if node.name != but and can_join and not roster.is_settled(node):
+            causes.append(f"{node.name} is not ready: {node.trouble or 'it is starting'}")
+    return causes
+
+
+def _find(roster: Roster, name: str) -> NodeRecord:
+    if name not in roster.nodes:
+        raise NotFoundError(
+            f"no node named {quote(name)} is up: there are {', '.join(roster.nodes)}"
+        )
+    return roster.nodes[name]

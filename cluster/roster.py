@@ -1,0 +1,136 @@
+"""What etcd holds of a cluster's nodes, and of the orders to them. A local cluster has none."""
+
+import sys
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Final, Literal, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from ..allocator.etcd import Etcd
+from ..allocator.keyspace import KeyValue
+from ..protocol.errors import DamagedError
+from ..runtime.settings import ETCD_ROOT
+
+ROSTER: Final = ETCD_ROOT + "roster/"
+CLUSTER_KEY: Final = ROSTER + "cluster"
+HEAD_KEY: Final = ROSTER + "head"
+TURN_KEY: Final = ROSTER + "turn"  # Held by the one node that is replacing its broker.
+LIVE: Final = ROSTER + "live/"  # Under each supervisor's lease.
+KNOWN: Final = ROSTER + "known/"  # Outlives the lease, so that a node that is down is missed.
+ORDERS: Final = ROSTER + "orders/"
+ETCD_MEMBERS: Final = 3
+
+T = TypeVar("T")
+Deed = Literal["drain", "restart", "stop_consumers", "stop_broker", "seal", "exit"]
+
+
+class Versions(msgspec.Struct, frozen=True):
+    tidings: str
+    ray: str
+    python: str
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(version("tidings"), version("ray"), "{}.{}".format(*sys.version_info))
+
+    def shares_ray_with(self, other: "Versions") -> bool:
+        return (self.ray, self.python) == (other.ray, other.python)
+
+    def __str__(self) -> str:
+        return f"Tidings {self.tidings} with Ray {self.ray} on Python {self.python}"
+
+
+class Founding(msgspec.Struct, frozen=True):
+    """Written last when etcd is filled, so that no broker starts on half of a backup."""
+
+    id: str
+    store: str
+    sealed: bool = False  # The store may hold a backup that claims to be etcd's last word.
+
+
+class Head(msgspec.Struct, frozen=True):
+    node: str
+    ray_node: str  # Ray's id of the head's own node, which tells one head from the next.
+    address: str
+    client: str  # Where Ray Client is served, if it is.
+    dashboard: str
+    versions: Versions
+
+
+class NodeRecord(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    zone: str
+    host: str
+    address: str
+    boot: str  # New with each supervisor.
+    versions: Versions
+    peer: str = ""  # The URL that its etcd member has, or would have. Empty with the user's etcd.
+    votes: bool = False  # It runs a voting member of etcd.
+    ray_node: str = ""
+    head: str = ""  # The `ray_node` of the head under which its broker runs.
+    state: str = "starting"  # Or ready, drained or stopped.
+    trouble: str = ""
+    outdated: bool = False  # A restart would bring other settings, or another release.
+    obeyed: str = ""  # The id of the last order that it finished,
+    failure: str = ""  # and what went wrong with it.
+
+
+class Order(msgspec.Struct, frozen=True):
+    id: str
+    boot: str  # Only that supervisor obeys, so that no old order wakes up later.
+    deed: Deed
+
+
+class Roster(NamedTuple):
+    founding: Founding | None
+    head: Head | None
+    nodes: dict[str, NodeRecord]  # Those that are up, by name.
+    known: frozenset[str]
+    orders: dict[str, Order]
+    head_revision: int
+    turn: str
+
+    @classmethod
+    def of(cls, entries: Iterable[KeyValue]) -> Self:
+        by_key = {entry.key: entry for entry in entries}
+
+        def one(key: str, kind: type[T]) -> T | None:
+            return _decode(by_key[key], kind) if key in by_key else None
+
+        def each(prefix: str, kind: type[T]) -> dict[str, T]:
+            keys = sorted(key for key in by_key if key.startswith(prefix))
+            return {key.removeprefix(prefix): _decode(by_key[key], kind) for key in keys}
+
+        return cls(
+            one(CLUSTER_KEY, Founding),
+            one(HEAD_KEY, Head),
+            each(LIVE, NodeRecord),
+            frozenset(each(KNOWN, str)),
+            each(ORDERS, Order),
+            by_key[HEAD_KEY].mod_revision if HEAD_KEY in by_key else 0,
+            one(TURN_KEY, str) or "",
+        )
+
+    @property
+    def down(self) -> list[str]:
+        return sorted(self.known - self.nodes.keys())
+
+    def is_settled(self, node: NodeRecord) -> bool:
+        """Whether the node's broker runs under the present head, or is not meant to run."""
+        follows = self.head is None or node.head == self.head.ray_node
+        return node.state in ("drained", "stopped") or (node.state == "ready" and follows)
+
+
+async def read_roster(etcd: Etcd) -> Roster:
+    return Roster.of((await etcd.range(ROSTER))[0])
+
+
+def _decode(entry: KeyValue, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(entry.value, type=kind)
+    except msgspec.DecodeError as error:
+        raise DamagedError(
+            f"etcd's key {entry.key} is not as this release writes it ({error}). Upgrade Tidings "
+            "here, or delete that key."
+        ) from None

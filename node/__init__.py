@@ -1,0 +1,1 @@
+"""One host of a real cluster: its supervisor, its etcd member, its Ray node and its broker."""

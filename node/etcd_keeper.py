@@ -1,0 +1,128 @@
+"""A node's part in the nodes' own etcd: running a member if one is wanted here, and finding all."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Final
+
+from ..allocator.etcd import read_roster
+from ..cluster import processes
+from ..cluster.etcd_node import EtcdNode
+from ..protocol.errors import TidingsError, UnavailableError
+from ..runtime.secret import write_private
+from .absences import GONE_AFTER_S, Absences
+from .charter import read_charter
+from .context import Context
+from .presence import Presence
+from .quorum import Member, Step, next_step
+
+log = logging.getLogger(__name__)
+
+LOOK_S: Final = 5.0
+HURRY_S: Final = 0.5
+UNLISTED_S: Final = 20.0  # The member that is asked may be behind.
+
+
+class EtcdKeeper:
+    def __init__(self, context: Context, presence: Presence, program: str) -> None:
+        self._context, self._presence = context, presence
+        plan, folder = context.plan, context.folder
+        self._server = EtcdNode(
+            Path(program), folder, plan.etcd_url, plan.peer_url, folder.tls, name=plan.name
+        )
+        self._gone, self._unlisted = Absences(GONE_AFTER_S), Absences(UNLISTED_S)
+        self.voters: tuple[str, ...] = ()
+
+    async def found(self) -> None:
+        """Start an empty etcd of one member."""
+        await self.set_aside()
+        self._note([self._context.plan.etcd_url])
+        await self._server.start()
+
+    async def run(self) -> None:
+        while True:
+            pause_s = HURRY_S
+            try:
+                if self._has_data() and not self._is_running():
+                    log.info("starting this node's member of etcd")
+                    await self._server.spawn()
+                if not await self._take_step():
+                    pause_s = LOOK_S
+            except (TidingsError, OSError) as error:
+                log.warning("%s", error)
+                self._gone.forget()
+                self._unlisted.forget()
+                await self._consult_store()
+            await asyncio.sleep(HURRY_S)
+            await self._presence.changed.wait(pause_s - HURRY_S)
+
+    async def set_aside(self) -> None:
+        await processes.kill(self._server.process)
+        await asyncio.to_thread(self._context.folder.set_etcd_aside)
+
+    async def _take_step(self) -> bool:
+        """Returns whether there may be more to do."""
+        etcd, me = self._context.etcd, self._presence.record
+        nodes = (await self._presence.synced()).nodes
+        members = await etcd.members()
+        self._learn(members)
+        mine = next((member for member in members if member.peer == me.peer), None)
+        if self._unlisted.overdue([me.name] if self._has_data() and not mine else []):
+            log.warning("etcd has dropped this node's member")
+            await self.set_aside()
+        up = {node.peer for node in nodes.values()}
+        gone = self._gone.overdue(member.peer for member in members if member.peer not in up)
+        step = next_step(me, members, nodes.values(), gone) if me.name in nodes else None
+        if mine and not (self._has_data() or self._is_running()):
+            step = Step("remove", mine)  # A member that lost its disk must not vote again.
+        if step is None or (step.deed == "join" and self._has_data()):
+            return False
+        log.info("etcd: %s %s", step.deed, (step.member or me).peer)
+        if step.member is None:
+            members = await etcd.add_learner(me.peer)
+            await self._server.spawn(
+                {me.name if m.peer == me.peer else m.name or f"{m.id:x}": m.peer for m in members}
+            )
+        elif step.deed == "promote":
+            members = await etcd.promote(step.member)
+        else:
+            members = await etcd.remove(step.member)
+            if step.deed == "leave":
+                await self.set_aside()
+        self._learn(members)
+        return True
+
+    def _learn(self, members: Sequence[Member]) -> None:
+        voters = [member for member in members if member.client and not member.learner]
+        self.voters = tuple(sorted(member.client for member in voters))
+        self._note(self.voters)
+        self._presence.update(votes=any(m.peer == self._context.plan.peer_url for m in voters))
+
+    async def _consult_store(self) -> None:
+        """While we were away, the members may all have changed, or etcd been founded anew."""
+        context = self._context
+        try:
+            charter = await read_charter(context.plan.store)
+            if charter is None:
+                raise UnavailableError("the store has lost the cluster's charter")
+            if charter.founding == context.standing.founding:
+                return self._note([*read_roster(context.folder.roster), *charter.etcd])
+            log.warning("etcd has been founded anew: leaving the old one")
+            await self.set_aside()
+            self._note(charter.etcd)
+            context.stand(founding=charter.founding)
+        except (TidingsError, OSError) as error:
+            log.warning("%s", error)
+            await asyncio.sleep(LOOK_S)
+
+    def _note(self, endpoints: Iterable[str]) -> None:
+        roster, wanted = self._context.folder.roster, tuple(dict.fromkeys(endpoints))
+        if wanted and wanted != read_roster(roster):
+            write_private(roster, "\n".join([*wanted, ""]).encode())
+
+    def _has_data(self) -> bool:
+        return (self._context.folder.etcd / "member" / "wal").exists()
+
+    def _is_running(self) -> bool:
+        return bool(self._server.process and processes.is_alive(self._server.process))

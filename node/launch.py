@@ -1,0 +1,185 @@
+"""Starts and stops the node in a folder. These block the caller's own thread."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from typing import Final
+
+import msgspec
+
+from ..cluster import brokers, processes
+from ..cluster.folder import Run
+from ..cluster.launch import (
+    ANSWER_WAIT_S,
+    POLL_S,
+    STOP_WAIT_S,
+    clear_run,
+    new_run,
+    spawn,
+    stop_supervised,
+)
+from ..cluster.programs import program
+from ..cluster.roster import NodeRecord, Versions
+from ..protocol.errors import NotFoundError, UnavailableError
+from ..runtime import control
+from ..runtime.logs import last_words, log_path
+from ..runtime.loop import shared_loop
+from ..runtime.secret import write_private
+from ..storage.stores import check_store_url, probe_store
+from .charter import Charter
+from .plan import HeadPlan, NodeFolder, Saved
+from .preflight import Request, check_change, check_ports, survey
+
+START_WAIT_S: Final = 240.0
+TEMP_PATH_BYTES_MAX: Final = 14  # The sockets of Ray's dashboard lie deep within it.
+TROUBLE_WAIT_S: Final = 30.0  # One cause that lasts this long is told, rather than waited out.
+
+
+class Commission(msgspec.Struct, frozen=True):
+    """What a supervisor is told. One release hands it to the next, in a restart."""
+
+    folder: str
+    lock: int  # The inherited descriptor that holds the folder's lock.
+    etcd: str  # The program.
+    head: bool
+    found: bool  # Begin on an empty etcd.
+    again: bool = False
+
+    def command(self) -> list[str]:
+        told = msgspec.json.encode(self).decode()
+        return [sys.executable, "-P", "-m", f"{__package__}.supervisor", told]
+
+
+class Report(msgspec.Struct, frozen=True):
+    record: NodeRecord
+    settled: bool
+    leads: bool
+    stopping: bool
+
+
+def start(folder: NodeFolder, request: Request) -> Report:
+    """Return once the node is ready or, if it has been in the cluster before, waits on others.
+
+    A node that is running is left as it is, but keeps new settings for its next restart.
+    """
+    plan = request.plan
+    plan.check()
+    check_store_url(plan.store)
+    check_change(folder, request)
+    folder.path.mkdir(0o700, parents=True, exist_ok=True)
+    is_new = not folder.standing().founding
+    supervisor = None
+    if (lock := folder.try_lock()) is None:
+        _save(folder, request)
+    else:
+        try:
+            supervisor = _spawn(folder, request, lock)
+        finally:
+            os.close(lock)
+    try:
+        report = _wait_settled(folder, supervisor, lead=bool(request.head and not supervisor))
+        if supervisor and is_new and not report.settled:
+            raise UnavailableError(
+                f"the node did not join: {report.record.trouble or 'it took too long.'} See "
+                f"{log_path(folder.logs, 'supervisor')}."
+            )
+    except BaseException:
+        if supervisor and is_new:
+            supervisor.terminate()
+            supervisor.wait(STOP_WAIT_S)
+            if run := folder.run():
+                _end_orphans(folder, run)
+        raise
+    return report
+
+
+def stop(folder: NodeFolder) -> bool:
+    """Hand the node's work to others, end its processes, and return whether there were any."""
+    if (saved := folder.saved()) is None:
+        raise NotFoundError(f"there is no node in {folder.path}. Name its folder with --dir.")
+
+    def stop_orphans(_: object) -> list[str] | None:
+        if not ((run := folder.run()) and processes.tagged(run.tag)):
+            return None
+        problems = shared_loop().run(brokers.stop_all(run, [saved.plan.name]))
+        _end_orphans(folder, run)
+        return problems
+
+    return stop_supervised(folder, "node", stop_orphans)
+
+
+def _save(folder: NodeFolder, request: Request) -> None:
+    plan, before = request.plan, folder.saved()
+    if not folder.standing().founding or not folder.secret.exists():
+        write_private(folder.secret, request.secret.text)
+        request.secret.write_keys(folder.credentials / "keys")
+        request.secret.write_tls(folder.credentials, [plan.host])
+    folder.security(plan).check(plan.host)
+    saved = Saved(plan=plan, head=request.head or (before.head if before else HeadPlan()))
+    if saved != before:
+        folder.keep(saved)
+
+
+def _spawn(folder: NodeFolder, request: Request, lock: int) -> "subprocess.Popen[bytes]":
+    plan, run = request.plan, folder.run()
+    if run and not processes.tagged(run.tag):
+        clear_run(folder, run)
+        run = None
+    if run is None:
+        check_ports(request)
+    probe_store(plan.store)
+    charter = shared_loop().run(survey(folder, request))
+    etcd = "" if plan.etcd else str(program("etcd"))
+    _save(folder, request)
+    folder.broker_folder(plan).mkdir(0o700, parents=True, exist_ok=True)
+    if charter:
+        _enter(folder, charter)
+    commission = Commission(str(folder.path), lock, etcd, bool(request.head), charter is None)
+    return spawn(folder, run or new_run(folder, TEMP_PATH_BYTES_MAX), commission.command(), lock)
+
+
+def _enter(folder: NodeFolder, charter: Charter) -> None:
+    standing = folder.standing()
+    if standing.founding != charter.founding:
+        folder.set_etcd_aside()
+        write_private(folder.roster, "\n".join(charter.etcd).encode())
+        folder.keep(msgspec.structs.replace(standing, founding=charter.founding))
+
+
+def _wait_settled(
+    folder: NodeFolder, supervisor: "subprocess.Popen[bytes] | None", lead: bool
+) -> Report:
+    deadline, versions = time.monotonic() + START_WAIT_S, Versions.here()
+    report, trouble, troubled = None, "", 0.0
+    while supervisor is None or supervisor.poll() is None:
+        with contextlib.suppress(control.NoAnswerError):
+            if run := folder.run():
+                asking = control.ask(run.socket(), "report", ANSWER_WAIT_S, versions=versions)
+                report = msgspec.convert(shared_loop().run(asking), Report)
+                if report.stopping:
+                    raise UnavailableError("the node is stopping: start it once it has stopped")
+                if lead and not report.leads:
+                    shared_loop().run(control.ask(run.socket(), "lead", ANSWER_WAIT_S))
+                    report = None
+                lead = False
+        now = time.monotonic()
+        if report and (report.record.trouble != trouble or not trouble):
+            trouble, troubled = report.record.trouble, now
+        if report and (report.settled or now - troubled > TROUBLE_WAIT_S or now > deadline):
+            return report
+        if now > deadline:
+            raise UnavailableError(
+                f"the supervisor does not answer. See {log_path(folder.logs, 'supervisor')}."
+            )
+        time.sleep(2 * POLL_S)
+    cause = supervisor.communicate()[0].decode(errors="replace")
+    raise UnavailableError(
+        cause or f"the supervisor ended. {last_words(log_path(folder.logs, 'supervisor-stderr'))}"
+    )
+
+
+def _end_orphans(folder: NodeFolder, run: Run) -> None:
+    shared_loop().run(processes.kill_tagged(run.tag))
+    clear_run(folder, run)

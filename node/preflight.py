@@ -1,0 +1,139 @@
+"""Finds, before a node starts, what would keep it from joining. It changes nothing."""
+
+import tempfile
+from typing import Final, NamedTuple
+
+from ..allocator.etcd import Etcd, read_roster
+from ..cluster import roster as rosters
+from ..cluster.ports import is_free
+from ..cluster.roster import Roster, Versions
+from ..protocol.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
+from ..runtime.secret import Secret
+from .charter import CHARTER_KEY, Charter, read_backup, read_charter
+from .plan import HeadPlan, NodeFolder, Plan
+
+ETCD_WAIT_S: Final = 10.0
+
+
+class Request(NamedTuple):
+    plan: Plan
+    secret: Secret
+    head: HeadPlan | None = None
+    restore_etcd: bool = False
+    mixed_versions: bool = False
+
+
+def check_change(folder: NodeFolder, request: Request) -> None:
+    """Refuse what would part a node from its spools, its etcd member or its cluster."""
+    if folder.layout():
+        raise ConflictError(f"{folder.path} holds a local cluster: give the node another --dir")
+    saved, standing = folder.saved(), folder.standing()
+    if not (saved and standing.founding):
+        return
+    for name in ("store", "name", "host", "spool_dir", "etcd_peer_port"):
+        if (before := getattr(saved.plan, name)) != getattr(request.plan, name):
+            raise ConflictError(
+                f"the node in {folder.path} has --{name.replace('_', '-')} {before or 'unset'}, "
+                "which cannot change. Give that again, or drain the node and use a new --dir."
+            )
+    if folder.secret.exists() and Secret.load(folder.secret).text != request.secret.text:
+        raise _other_secret()
+
+
+def check_ports(request: Request) -> None:
+    plan, head = request.plan, request.head
+    ports = {"grpc": plan.grpc_port, "http": plan.http_port}
+    if not plan.etcd:
+        ports |= {"etcd": plan.etcd_port, "etcd-peer": plan.etcd_peer_port}
+    if head and not plan.ray_address:
+        ports |= {"dashboard": head.dashboard_port, "client": head.client_port}
+    for name, port in ports.items():
+        if port and (list(ports.values()).count(port) > 1 or not is_free(plan.host, port)):
+            raise InvalidError(
+                f"port {port} on {plan.host} is taken. End what uses it, or give another "
+                f"--{name}-port."
+            )
+
+
+async def survey(folder: NodeFolder, request: Request) -> Charter | None:
+    """The charter of the cluster to join, or None if this node is to found one."""
+    plan, was_member = request.plan, folder.standing().founding
+    charter = await read_charter(plan.store)
+    if charter is None and was_member:
+        raise NotFoundError(
+            f"the node in {folder.path} belongs to a cluster, but {plan.store} has no "
+            f"{CHARTER_KEY}. Put that file back or, for a new cluster, use a new --dir."
+        )
+    if charter is None:
+        if not request.head:
+            raise NotFoundError(
+                f"{plan.store} has no cluster yet. Check the URL, or start the first node with "
+                "--head."
+            )
+        found = await _ask_etcd(request, plan.etcd) if plan.etcd else None
+        if found and found.founding and found.founding.store != plan.store:
+            raise ConflictError(
+                f"that etcd holds the cluster of {found.founding.store}: give another --etcd"
+            )
+        return None
+    if charter.secret != request.secret.fingerprint:
+        raise _other_secret()
+    moving = charter.own_etcd == bool(plan.etcd)
+    belongs = was_member == charter.founding and not moving
+    endpoints = plan.etcd or (*charter.etcd, *(read_roster(folder.roster) if belongs else ()))
+    try:
+        if moving and not plan.etcd:
+            raise UnavailableError(f"the cluster keeps its etcd at {', '.join(charter.etcd)}.")
+        roster = await _ask_etcd(request, endpoints)
+        if roster.founding and roster.founding.id == charter.founding:
+            _check_others(request, roster)
+            return charter
+        if roster.founding and roster.founding.store != plan.store:
+            raise ConflictError(f"that etcd holds the cluster of {roster.founding.store}")
+        cause = f"etcd at {', '.join(endpoints)} does not hold this cluster."
+    except UnavailableError as error:
+        if plan.etcd:
+            raise
+        if belongs and not request.restore_etcd:
+            return charter  # Its members may be waiting for each other, or for this head.
+        cause = str(error)
+    backup = await read_backup(plan.store)
+    if request.head and (request.restore_etcd or (backup and backup.final)):
+        return None
+    raise UnavailableError(
+        f"{cause} Start the nodes that run etcd, or the head if the cluster was shut down. If "
+        "etcd's data is lost for good, start the head with --restore-etcd."
+    )
+
+
+async def _ask_etcd(request: Request, endpoints: tuple[str, ...]) -> Roster:
+    with tempfile.TemporaryDirectory(prefix="tidings-preflight-") as scratch:
+        folder = NodeFolder(scratch)
+        request.secret.write_tls(folder.credentials, [request.plan.host])
+        tls = folder.tls_for_etcd(request.plan)
+        async with Etcd(endpoints, tls, timeout_s=ETCD_WAIT_S) as etcd:
+            return await rosters.read_roster(etcd)
+
+
+def _check_others(request: Request, roster: Roster) -> None:
+    plan, own, head = request.plan, Versions.here(), roster.head
+    for node in roster.nodes.values():
+        if node.name == plan.name and node.address != plan.address:
+            raise ConflictError(f"a node at {node.host} is named {plan.name}: give another --name")
+        if node.name != plan.name and node.versions != own and not request.mixed_versions:
+            raise ConflictError(
+                f"node {node.name} runs {node.versions}, and this one {own}. Install the same "
+                "here or, during an upgrade, give --mixed-versions."
+            )
+    if head and not request.head and not own.shares_ray_with(head.versions):
+        raise ConflictError(
+            f"the head runs {head.versions}, and this node {own}. Ray joins only its own version "
+            "of Ray and Python: install those here, or upgrade the head first."
+        )
+
+
+def _other_secret() -> ConflictError:
+    return ConflictError(
+        "the cluster was founded with another secret. Give its own with --secret-file, or put it "
+        "in ~/.ray/auth_token where `ray up` runs. Each node has a copy, as credentials/secret."
+    )

@@ -1,0 +1,42 @@
+"""What a host's Ray node is to be, and the command that starts it so."""
+
+import os
+import sys
+from typing import Final
+
+import msgspec
+
+from ..cluster.ray_node import ENVIRONMENT, RayNode
+from ..runtime.security import is_loopback
+from .context import Context
+from .plan import HeadPlan
+
+HEAD_TAG: Final = "head"
+
+
+class Role(msgspec.Struct, frozen=True, kw_only=True):
+    host: str
+    name: str
+    zone: str
+    head: HeadPlan | None = None
+    port: int = 0  # The head's own.
+    address: str = ""  # Of the head to join.
+    foreign: bool = False  # The raylet is someone else's, and runs already.
+    dashboard: bool = False
+
+
+def ray_node(context: Context, role: Role, number: int) -> RayNode:
+    environment = {**os.environ, "SPT_NOENV": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    if not role.foreign:
+        environment.pop("RAY_ADDRESS", None)
+        environment.pop("RAY_AUTH_TOKEN", None)
+        environment |= ENVIRONMENT | {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(context.folder.secret),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if is_loopback(role.host) else "1",
+            # The second autoscaler ends a host, disks and all, as soon as its raylet has ended.
+            "RAY_enable_autoscaler_v2": "0",
+        }
+    command = [sys.executable, "-P", "-m", f"{__package__}.ray_starter"]
+    command.append(msgspec.json.encode(role).decode())
+    return RayNode(context.folder, context.run, number, command, environment)

@@ -1,0 +1,319 @@
+"""The real `ray up`, on three test hosts. `make hosts` runs this, as root, in order.
+
+One stream of numbered lines is published from outside through all that the tests do. No call of it
+may fail, and each test ends on exact counts.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import ray
+
+import tidings
+from tests.cluster.helpers import kill, wait_for
+from tests.hosts.launcher import Launcher
+from tests.hosts.network import OUTSIDE, Host, make_key, make_network
+from tests.s3_server import S3Server
+from tidings.cluster.roster import read_roster
+
+pytestmark = pytest.mark.timeout(1500)
+
+SETTLE_S = 240
+WORDS = ["to", "be", "or", "not", "that", "is", "the", "question"]
+
+# It publishes its count too, so that progress shows while no one can query it.
+ECHO = """
+import tidings
+
+class Echo(tidings.Consumer[dict]):
+    def consume(self, txn, lines):
+        txn.state["lines"] = txn.state.get("lines", 0) + len(lines)
+        txn.publish("name=echoes", [{"shard": lines[0]["part"], "lines": txn.state["lines"]}])
+
+    @tidings.query
+    def lines(self, state):
+        return state.get("lines", 0)
+"""
+
+JOB = """
+import ray, tidings
+ray.init()
+with tidings.connect() as cluster:
+    print("counted", sum(cluster.app("words").query_all("count", "question").values()))
+"""
+
+
+class Stream:
+    """Publishes to each partition in turn, and notes the longest wait for an acknowledgement."""
+
+    def __init__(self, cluster):
+        self.cluster, self.counts, self.written = cluster, Counter(), {}
+        self.sent, self.longest_s, self.error = Counter(), 0.0, None
+        self.paused, self._ended = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._publish, daemon=True)
+        self._thread.start()
+
+    def _publish(self):
+        try:
+            while not self._ended.wait(0.05):
+                with self.paused:
+                    number, began = self.sent.total(), time.monotonic()
+                    words, part = WORDS[: 1 + number % len(WORDS)], number % 3
+                    line = {"text": " ".join(words), "part": part}
+                    self.written |= self.cluster.publish(f"name=lines/part-00{part}", [line])
+                    self.counts.update(words)
+                    self.sent[part] += 1
+                    self.longest_s = max(self.longest_s, time.monotonic() - began)
+        except Exception as error:
+            self.error = error
+
+    def advance(self):
+        """Wait until lines that are sent from now on have passed through every shard of Echo."""
+        wanted = self.sent + Counter(range(3))
+
+        def echoed():
+            assert self.error is None
+            latest = {each["shard"]: each["lines"] for each in self.cluster.read("name=echoes")}
+            return all(latest.get(part, 0) >= count for part, count in wanted.items())
+
+        wait_for(echoed, SETTLE_S)
+
+    def check(self):
+        with self.paused:
+            assert self.error is None
+            fresh = {"read_through": self.written, "timeout_s": SETTLE_S}
+            shards = [self.cluster.shard(f"words/{name}", **fresh) for name in self.written]
+            for word in WORDS:
+                assert sum(ray.get([s.count.remote(word) for s in shards])) == self.counts[word]
+            echoed = self.cluster.app("echo").query_all("lines", **fresh)
+            assert sum(echoed.values()) == self.sent.total()
+            print(f"\n{self.sent.total()} lines; the longest append took {self.longest_s:.1f} s")
+            self.longest_s = 0.0
+
+    def end(self):
+        self._ended.set()
+        self._thread.join()
+
+
+@pytest.fixture(scope="module")
+def site():
+    make_network()
+    folder = Path(tempfile.mkdtemp(prefix="hosts-"))  # Short, for Ray's sockets.
+    key, s3 = make_key(folder / "key"), S3Server(folder / "s3", OUTSIDE)
+    site = SimpleNamespace(hosts=[], stream=None, cluster=None)
+    try:
+        s3.start()
+        site.me = Launcher(folder, key, s3.url("tidings/"))
+        site.hosts += (Host(number, folder, key) for number in (1, 2, 3))
+        yield site
+    finally:
+        if site.stream:
+            site.stream.end()
+        ray.shutdown()
+        for host in site.hosts:
+            host.close()
+        s3.stop()
+        if os.environ.get("KEEP"):
+            print(f"\nThe hosts' files are in {folder}")
+        else:
+            shutil.rmtree(folder)
+
+
+def roster(site):
+    return site.cluster.client.run(read_roster(site.cluster._etcd()))
+
+
+def settle(site, head=None, count=3):
+    def settled():
+        now = roster(site)
+        ready = [n for n in now.nodes.values() if n.state == "ready" and now.is_settled(n)]
+        led = head is None or now.head.node == head.name
+        return led and len(ready) == count == sum(node.votes for node in now.nodes.values())
+
+    wait_for(settled, SETTLE_S)
+
+
+def pids(site):
+    status = site.me.run("tidings", "status", "--json")
+    return json.loads(next(line for line in status.splitlines() if line[:1] == "{"))["processes"]
+
+
+def timed(what, action):
+    began = time.monotonic()
+    action()
+    print(f"\n{what}: {time.monotonic() - began:.1f} s")
+
+
+def test_ray_up_makes_a_cluster_in_three_zones(site):
+    site.me.edit(site.hosts[0], site.hosts[1:])
+    timed("ray up", site.me.up)
+    os.environ.update(site.me.environment)
+    site.cluster = tidings.connect()
+    timed("the other nodes", lambda: settle(site, site.hosts[0]))
+    assert [node.zone for node in roster(site).nodes.values()] == ["a", "b", "c"]
+    site.me.run("tidings", "status", "--check")
+    for host in site.hosts:
+        where = host.run("python -c 'import tidings; print(tidings.__file__)'").stdout
+        assert where.startswith(str(host.home / "tidings-env"))
+
+
+def test_a_caller_without_the_secret_is_refused(site):
+    authority = site.me.home / "ca.pem"
+    authority.write_text(site.me.run("tidings", "auth", "authority"))
+    stranger = tidings.Credentials(trusted_ca_file=authority)
+    with pytest.raises(tidings.errors.TokenError):
+        tidings.connect(credentials=stranger)
+    token = site.me.run("tidings", "auth", "token", "--can", "read").strip()
+    reader = tidings.Credentials(trusted_ca_file=authority, auth_token=token)
+    with (
+        tidings.connect(credentials=reader) as cluster,
+        pytest.raises(tidings.errors.NotAllowedError, match="TIDINGS_SECRET_FILE"),
+    ):
+        cluster.app("words")
+
+
+def test_word_count_is_submitted_and_queried_from_outside(site):
+    site.cluster.create("lines", partitions=3)
+    site.cluster.create("echoes")
+    sources = ("--sources", "topic=lines")
+    words = ("examples/wordcount.py:WordCount", "--name", "words", "--hot-standbys", 1)
+    site.me.run("tidings", "submit", *words, *sources)
+    (site.me.home / "echo.py").write_text(ECHO)
+    site.me.run("tidings", "submit", site.me.home / "echo.py:Echo", "--name", "echo", *sources)
+    site.stream = Stream(site.cluster)
+    site.stream.advance()
+    site.stream.check()
+
+
+def test_rays_own_ways_to_submit_reach_the_shards(site):
+    job = site.me.home / "job"
+    job.mkdir()
+    (job / "job.py").write_text(JOB)
+    with site.stream.paused:
+        site.cluster.app("words").wait(site.stream.written, timeout_s=SETTLE_S)
+        expected = f"counted {site.stream.counts['question']}\n"
+        assert expected in site.me.run("ray", "submit", "cluster-ssh.yaml", job / "job.py")
+        dashboard = ("--address", roster(site).head.dashboard, "--working-dir", job)
+        assert expected in site.me.run("ray", "job", "submit", *dashboard, "--", "python", "job.py")
+
+
+def test_a_second_up_changes_nothing(site):
+    before, nodes = pids(site), roster(site).nodes
+    site.me.up()
+    for host in site.hosts[1:]:
+        assert host.run("tidings node start").returncode == 0
+    assert (pids(site), roster(site).nodes) == (before, nodes)
+
+
+def test_a_host_is_cut_off_and_returns(site):
+    site.hosts[1].cut_off()
+    timed("consumers, after a host was cut off", site.stream.advance)
+    site.stream.check()
+    wait_for(lambda: roster(site).down)
+    assert site.hosts[1].name in site.me.run("tidings", "status", "--check", code=1)
+    site.hosts[1].plug_in()
+    settle(site)
+    site.stream.advance()
+    site.stream.check()
+
+
+def test_a_rolling_restart_fails_no_append(site):
+    site.cluster.create("everywhere", replication=3)
+    errors, ended = [], threading.Event()
+
+    def append():
+        while not ended.wait(0.05):
+            try:
+                site.cluster.client.append("everywhere", b"{}\n")
+            except tidings.TidingsError as error:
+                errors.append(error)
+
+    before = {name: node.boot for name, node in roster(site).nodes.items()}
+    appending = threading.Thread(target=append)
+    appending.start()
+    try:
+        timed("a rolling restart", lambda: site.me.run("tidings", "restart"))
+    finally:
+        ended.set()
+        appending.join()
+    assert not errors
+    assert all(node.boot != before[name] for name, node in roster(site).nodes.items())
+    site.cluster.create("everywhere", replication=2)
+    site.stream.check()
+
+
+def test_the_head_is_cut_off_and_another_takes_its_place(site):
+    old, new, third = site.hosts
+    old.cut_off()
+    timed("consumers, after the head was cut off", site.stream.advance)
+    time.sleep(70)  # After a minute without its head, a Ray node would end.
+    site.stream.advance()
+    site.me.edit(new, [old, third])
+    timed("ray up, for a new head", site.me.up)
+    wait_for(lambda: roster(site).head.node == new.name)
+    timed("consumers, after that", site.stream.advance)
+    timed("queries, after that", site.stream.check)
+    old.plug_in()
+    settle(site, new)
+    site.stream.check()
+
+
+def test_a_killed_raylet_and_a_killed_supervisor_are_survived(site):
+    host = site.hosts[2]
+    run, before = json.loads((host.folder / "run.json").read_text()), roster(site).nodes[host.name]
+    kill(run["pids"]["raylet"])
+    wait_for(lambda: roster(site).nodes[host.name].ray_node != before.ray_node)
+    settle(site)
+    kill(run["pids"]["supervisor"])
+    site.stream.advance()
+    assert host.run("tidings node start").returncode == 0
+    settle(site)
+    site.stream.check()
+
+
+def test_only_a_drained_node_looks_idle_to_the_autoscaler(site):
+    host = site.hosts[2]
+    script = (
+        "import json, ray; from ray.autoscaler.v2.sdk import get_cluster_resource_state as state;"
+        "ray.init(); client = ray._private.worker.global_worker.gcs_client;"
+        "print(json.dumps([n.node_ip_address for n in state(client).node_states"
+        " if n.idle_duration_ms and n.status != 2]))"
+    )
+
+    def idle():
+        done = site.hosts[1].run(f'python -c "{script}"')
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    assert idle() == []
+    timed("a drain", lambda: site.me.run("tidings", "drain", host.name))
+    assert not list(host.home.glob("spools/*/spools/*/*"))
+    wait_for(lambda: idle() == [host.address])
+    site.stream.check()
+    site.me.run("tidings", "restart", host.name)
+    settle(site)
+    wait_for(lambda: all(broker.replicas for broker in site.cluster.status().brokers))
+    site.stream.check()
+
+
+def test_after_a_shutdown_the_cluster_goes_on_from_the_store_alone(site):
+    with site.stream.paused:
+        ray.shutdown()
+        site.me.run("tidings", "shutdown")
+        for host in site.hosts:
+            wait_for(lambda host=host: not (host.folder / "run.json").exists())
+            host.crash()
+            host.wipe()
+        site.me.edit(site.hosts[0], site.hosts[1:])
+        site.me.up()
+        settle(site, site.hosts[0])
+    site.stream.advance()
+    site.stream.check()
