@@ -58,6 +58,7 @@ setup_commands:
     END
   - sh ~/tidings/deploy/prepare-ec2.sh
   - sh ~/tidings/deploy/install.sh python3
+head_setup_commands: []
 
 head_start_ray_commands:
   - echo "In place of ray start --autoscaling-config:"  # The launcher looks for these words.

@@ -65,11 +65,6 @@ def parse_argument(text: str) -> Any:
 @contextlib.contextmanager
 def operating(address: str | None) -> Iterator[Operator]:
     from ..cluster.entry import connect
-    from ..cluster.etcd_access import open_etcd
 
     with connect(address) as cluster:
-        etcd = open_etcd(cluster.info)
-        try:
-            yield Operator(cluster, etcd)
-        finally:
-            cluster.client.run(etcd.close())
+        yield Operator(cluster, cluster._etcd())

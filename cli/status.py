@@ -83,6 +83,7 @@ def _summary(found: "Status") -> str:
         [
             ("address", found.address),
             ("store", found.store),
+            ("console", found.http),
             ("journals", f"{found.journals}{short}"),
             ("shards", f"{len(found.shards)}{others}"),
         ]

@@ -210,7 +210,7 @@ class Cluster:
         return ray_attach.attach(self._way)
 
     def status(self) -> Status:
-        return self.client.run(gather_status(self.client, self._folder))
+        return self.client.run(self._status())
 
     def processes(self) -> list[ProcessRow]:
         """The `role`, `id`, `zone` and `pid` of each live process."""
@@ -223,6 +223,9 @@ class Cluster:
     def drain_broker(self, name: str) -> None:
         """Move a local broker's journals and shards to the others, and remove it for good."""
         self.client.run(self._order("drain_broker", name=name))
+
+    async def _status(self) -> Status:
+        return await gather_status(self.client, self._folder, credentials=self._credentials)
 
     def _etcd(self) -> Etcd:
         with self._lock:
@@ -305,7 +308,7 @@ class AsyncCluster:
         return await asyncio.to_thread(self._cluster.replicas, journal)
 
     async def status(self) -> Status:
-        return await _hop(gather_status(self._cluster.client, self._cluster._folder))
+        return await _hop(self._cluster._status())
 
     async def processes(self) -> list[ProcessRow]:
         return await _hop(gather_processes(self._cluster.client, self._cluster._folder))

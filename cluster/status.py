@@ -19,10 +19,12 @@ from ..client.grpc_directory import GrpcDirectory
 from ..protocol.errors import NotAllowedError, TidingsError, UnavailableError
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
+from ..runtime.credentials import Credentials
 from . import processes
 from . import status_local as local
 from .folder import Folder, Run
 from .status_local import ANSWER_WAIT_S, ProcessRow, row
+from .status_nodes import ask_nodes
 from .status_warnings import (
     LAG_BYTES_MAX,
     append_warnings,
@@ -102,6 +104,7 @@ async def gather_status(
     lag_bytes_max: int = LAG_BYTES_MAX,
     starting: bool = False,
     with_vitals: bool = True,
+    credentials: Credentials | None = None,
 ) -> Status:
     """Ask all parts at once. Raises only if nothing at all is known."""
     directory, ask = client.core.directory, _Asking()
@@ -126,6 +129,8 @@ async def gather_status(
         brokers = [broker for broker in brokers if processes.find(broker.pid, run.tag)]
         layout = layout or Folder(run.folder).layout()
         warnings += local.node_warnings(run, layout, brokers) + local.pause_warnings(rows)
+    else:
+        warnings += await ask(ask_nodes(info, credentials), "nodes could not be listed") or []
     names = {broker.name for broker in brokers}
     told = [each for each in vitals.brokers if each.name in names]
     warnings += await _ray_warnings(info, run, told)
@@ -200,7 +205,10 @@ async def _ray_warnings(
             "The supervisor replaces a dead one, and waits for a paused one."
         ]
     if not run and (away := [each.name for each in brokers if each.ray_away]):
-        return [f"Ray's head at {info.ray} does not answer {some(away)}. {effect} Bring it back."]
+        return [
+            f"Ray's head at {info.ray} does not answer {some(away)}. {effect} "
+            "Bring it back, or make another with `ray up`."
+        ]
     return []
 
 

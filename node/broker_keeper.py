@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Final
 
 from ..actors.head import head_answers
@@ -32,24 +33,29 @@ class BrokerKeeper:
         self._name = context.plan.name
         self._on: RayNode | None = None  # Where the broker was started.
         self._halted = False
+        self.failing_s = 0.0  # From the first to the last of the attempts that failed in a row.
         self.changing = asyncio.Lock()
 
     async def run(self) -> None:
+        first_failure = 0.0
         while True:
-            pause_s, seen = LOOK_S, self._presence.roster
+            seen = self._presence.roster
             try:
                 async with self.changing:
                     await self._converge()
                 self._presence.update(trouble="")
+                first_failure = self.failing_s = 0.0
                 await self._rays.check()
             except (TidingsError, OSError) as error:
                 if str(error) != self._presence.record.trouble:
                     log.warning("%s", error)
                 self._presence.update(trouble=str(error))
+                first_failure = first_failure or time.monotonic()
+                self.failing_s = time.monotonic() - first_failure
                 await asyncio.sleep(RETRY_S)
                 continue
             if self._rays.node and not self._rays.claim and seen.head == self._presence.roster.head:
-                await _first_of(self._rays.node, self._presence, pause_s)
+                await _first_of(self._rays.node, self._presence, LOOK_S)
 
     async def drain(self) -> None:
         """Hand everything on, and run no broker until a restart."""

@@ -1,6 +1,7 @@
 """A node's part in the nodes' own etcd: running a member if one is wanted here, and finding all."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -85,7 +86,8 @@ class EtcdKeeper:
                 {me.name if m.peer == me.peer else m.name or f"{m.id:x}": m.peer for m in members}
             )
         elif step.deed == "promote":
-            members = await etcd.promote(step.member)
+            with contextlib.suppress(UnavailableError):  # It has yet to catch up.
+                members = await etcd.promote(step.member)
         else:
             members = await etcd.remove(step.member)
             if step.deed == "leave":

@@ -34,7 +34,7 @@ from .preflight import Request, check_change, check_ports, survey
 
 START_WAIT_S: Final = 240.0
 TEMP_PATH_BYTES_MAX: Final = 14  # The sockets of Ray's dashboard lie deep within it.
-TROUBLE_WAIT_S: Final = 30.0  # One cause that lasts this long is told, rather than waited out.
+TROUBLE_WAIT_S: Final = 30.0  # Failures that go on for this long are told, and not waited out.
 
 
 class Commission(msgspec.Struct, frozen=True):
@@ -55,6 +55,7 @@ class Commission(msgspec.Struct, frozen=True):
 class Report(msgspec.Struct, frozen=True):
     record: NodeRecord
     settled: bool
+    failing_s: float
     leads: bool
     stopping: bool
 
@@ -152,7 +153,7 @@ def _wait_settled(
     folder: NodeFolder, supervisor: "subprocess.Popen[bytes] | None", lead: bool
 ) -> Report:
     deadline, versions = time.monotonic() + START_WAIT_S, Versions.here()
-    report, trouble, troubled = None, "", 0.0
+    report = None
     while supervisor is None or supervisor.poll() is None:
         with contextlib.suppress(control.NoAnswerError):
             if run := folder.run():
@@ -165,9 +166,7 @@ def _wait_settled(
                     report = None
                 lead = False
         now = time.monotonic()
-        if report and (report.record.trouble != trouble or not trouble):
-            trouble, troubled = report.record.trouble, now
-        if report and (report.settled or now - troubled > TROUBLE_WAIT_S or now > deadline):
+        if report and (report.settled or report.failing_s > TROUBLE_WAIT_S or now > deadline):
             return report
         if now > deadline:
             raise UnavailableError(

@@ -28,8 +28,8 @@ def next_step(
 ) -> Step | None:
     """`nodes` are up, and `gone` are the peer URLs of members whose nodes have long been down.
 
-    A member joins as a learner, which has no vote until it has caught up, so that a node that
-    fails as it joins cannot take the quorum with it.
+    Only a node that is ready joins, and as a learner, which has no vote until it has caught up. So
+    one that fails to start cannot take the quorum with it.
     """
     up = {node.peer: node for node in nodes}
     seated = [up[member.peer] for member in members if member.peer in up]
@@ -44,7 +44,7 @@ def next_step(
         spare = len(members) > ETCD_MEMBERS or last.state == "drained"
         return Step("leave", mine) if spare and last.name == me.name else None
 
-    others = [node for node in nodes if node not in seated and node.state != "drained"]
+    others = [node for node in nodes if node not in seated and node.state == "ready"]
     first = min(others, key=lambda node: (crowd[node.zone], node.name), default=None)
     if first is None or first.name != me.name:
         return None

@@ -51,8 +51,9 @@ class RayKeeper:
             await self._lead(roster)
         elif roster.head:
             await self._follow(roster.head)
+        elif (await self._presence.synced()).head:
+            return await self.converge()
         else:
-            await self._presence.synced()
             raise UnavailableError("the cluster has no head: `tidings node start --head` makes one")
         assert self.node
         return self.node

@@ -171,7 +171,8 @@ class Supervisor:
         newer = Versions(**versions) != presence.record.versions
         presence.update(outdated=newer or not saved or saved.plan != self._context.plan)
         settled = presence.roster.is_settled(presence.record) and not self._rays.claim
-        return Report(presence.record, settled, self._rays.leads, self._stopping.is_set())
+        failing_s, stopping = self._broker.failing_s, self._stopping.is_set()
+        return Report(presence.record, settled, failing_s, self._rays.leads, stopping)
 
     async def _lead(self) -> None:
         self._rays.claim = not self._context.plan.ray_address

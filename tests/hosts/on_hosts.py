@@ -19,6 +19,7 @@ import ray
 
 import tidings
 from tests.cluster.helpers import kill, wait_for
+from tests.etcd_server import EtcdServer
 from tests.hosts.launcher import Launcher
 from tests.hosts.network import OUTSIDE, Host, make_key, make_network
 from tests.s3_server import S3Server
@@ -56,6 +57,7 @@ class Stream:
 
     def __init__(self, cluster):
         self.cluster, self.counts, self.written = cluster, Counter(), {}
+        self.by_part = [Counter() for _ in range(3)]
         self.sent, self.longest_s, self.error = Counter(), 0.0, None
         self.paused, self._ended = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._publish, daemon=True)
@@ -70,6 +72,7 @@ class Stream:
                     line = {"text": " ".join(words), "part": part}
                     self.written |= self.cluster.publish(f"name=lines/part-00{part}", [line])
                     self.counts.update(words)
+                    self.by_part[part].update(words)
                     self.sent[part] += 1
                     self.longest_s = max(self.longest_s, time.monotonic() - began)
         except Exception as error:
@@ -317,3 +320,31 @@ def test_after_a_shutdown_the_cluster_goes_on_from_the_store_alone(site):
         settle(site, site.hosts[0])
     site.stream.advance()
     site.stream.check()
+
+
+def test_nodes_join_a_ray_and_an_etcd_that_were_started_by_hand(site):
+    site.stream.end()
+    ray.shutdown()
+    site.me.run("tidings", "shutdown")
+    hosts = site.hosts[:2]
+    for host in site.hosts:
+        wait_for(lambda host=host: not (host.folder / "run.json").exists())
+        host.crash()
+    urls = [f"{OUTSIDE}:{port}" for port in (2379, 2380)]
+    with EtcdServer(site.me.home, addresses=urls):
+        for host in hosts:
+            # With this file at home, Ray asks no cloud metadata address.
+            (host.home / "ray_bootstrap_config.yaml").write_text("{}")
+            role = "--head" if host is hosts[0] else f"--address={hosts[0].address}:6379"
+            start = f"RAY_AUTH_MODE=token ray start {role} --node-ip-address={host.address}"
+            done = host.run(f"{start} --temp-dir=$TMPDIR/ray > ray.log 2>&1")
+            assert not done.returncode, (host.home / "ray.log").read_text()
+        for host in hosts:
+            flags = f"--etcd={urls[0]} --ray-address={hosts[0].address}:6379"
+            head = "--head" * (host is hosts[0])
+            done = host.run(f"RAY_AUTH_MODE=token tidings node start {flags} {head}")
+            assert (done.returncode, done.stderr) == (0, "")
+        with tidings.connect() as cluster:
+            cluster.publish("name=lines/part-000", [{"text": "question", "part": 0}])
+        count = hosts[1].run("tidings shards query words/lines/part-000 count question")
+        assert int(count.stdout) == site.stream.by_part[0]["question"] + 1, count.stderr

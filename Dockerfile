@@ -1,0 +1,12 @@
+# An image for deploy/kuberay.yaml. From this folder: docker build --tag tidings .
+FROM python:3.11-slim
+
+# KubeRay's probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf /src
+
+RUN useradd --create-home --uid 1000 tidings
+USER 1000
+WORKDIR /home/tidings

@@ -1,0 +1,107 @@
+"""Two real nodes on loopback. `make hosts` has the faults that need a network."""
+
+import json
+
+import pytest
+
+from tests.cluster.helpers import kill, paused, wait_for
+from tests.conftest import run_tidings
+from tests.etcd_server import free_addresses
+from tidings.cluster import processes
+from tidings.node.plan import NodeFolder
+
+PORTS = ("grpc", "http", "etcd", "etcd-peer", "ray")
+
+COUNT = """
+import tidings
+
+class Count(tidings.Consumer[dict]):
+    def consume(self, txn, numbers):
+        txn.state["sum"] = txn.state.get("sum", 0) + sum(each["n"] for each in numbers)
+        txn.publish("name=sums", [{"sum": txn.state["sum"]}])
+
+    @tidings.query
+    def sum(self, state):
+        return state["sum"]
+"""
+
+
+class Node:
+    def __init__(self, folder, name, zone):
+        self.folder, self.name = NodeFolder(folder / name), name
+        ports = [address.rpartition(":")[2] for address in free_addresses(len(PORTS))]
+        self._flags = [f"--{kind}-port={port}" for kind, port in zip(PORTS, ports, strict=True)]
+        self._flags += [f"--name={name}", f"--zone={zone}", "--host=127.0.0.1", "--replicas=1"]
+        self._environment = {
+            "XDG_DATA_HOME": str(folder / f"{name}-home"),
+            "RAY_TMPDIR": str(folder / f"{name}-home"),
+            "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(128 << 20),
+            "TIDINGS_CACHE": str(folder / "cache"),
+            "TIDINGS_NODE_DIR": str(self.folder.path),
+            "TIDINGS_NODE_STORE": (folder / "store").as_uri() + "/",
+            "TIDINGS_NODE_SECRET_FILE": str(folder / "secret"),
+            "TIDINGS_NODE_DASHBOARD_PORT": "0",
+            "TIDINGS_NODE_CLIENT_PORT": "0",
+        }
+
+    def start(self, *flags):
+        return self.tidings("node", "start", *self._flags, *flags)
+
+    def tidings(self, *words, code=0, **options):
+        """As on the node's own host, where it needs no address and no credentials."""
+        done = run_tidings(*words, env=self._environment, timeout=300, **options)
+        assert code in (None, done.returncode), done.stderr
+        return done.stdout + done.stderr
+
+    def add(self, number):
+        self.tidings("journals", "append", "-l", "name=numbers", input=f'{{"n": {number}}}\n')
+
+    def sum(self):
+        return int(self.tidings("shards", "query", "count/numbers", "sum").split()[0])
+
+
+@pytest.mark.timeout(600)
+def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp_path, request):
+    first, second = Node(tmp_path, "first", "a"), Node(tmp_path, "second", "b")
+    later = Node(tmp_path, "later", "a")
+
+    def end_all():
+        for node in (first, second, later):
+            if node.folder.path.exists() and (run := node.folder.run()):
+                kill(*processes.tagged(run.tag))
+                node.tidings("node", "stop", code=None)
+
+    request.addfinalizer(end_all)
+    (tmp_path / "count.py").write_text(COUNT)
+    first.tidings("auth", "new-key", tmp_path / "secret")
+    assert "is Ray's head" in first.start("--head")
+    second.start()
+    runs = first.folder.run(), second.folder.run()
+    assert "warning" not in first.start("--head") + second.start()
+    assert "until `tidings restart`" in second.start("--backlog-gib=1")
+    assert (first.folder.run(), second.folder.run()) == runs
+
+    first.tidings("journals", "apply", input="[{name: numbers}, {name: sums}]")
+    first.tidings("submit", tmp_path / "count.py:Count", "--name=count", "--sources=name=numbers")
+    first.add(1)
+    assert second.sum() == 1
+    assert "needs 2 brokers" in first.tidings("drain", "second", code=1)
+
+    # With the head away no actor can start, and yet a shard that dies is replaced.
+    rows = json.loads(first.tidings("status", "--json").splitlines()[0])["processes"]
+    with paused(runs[0].pids["head"]):
+        kill(*(row["pid"] for row in rows if row["role"] == "shard"))
+        second.add(2)
+        wait_for(lambda: '"sum":3' in second.tidings("journals", "read", "-l", "name=sums"))
+        kill(runs[0].pids["head"])
+    wait_for(lambda: second.folder.run().ray == first.folder.run().ray != runs[0].ray)
+    second.add(4)
+    assert second.sum() == 7
+
+    first.tidings("shutdown")
+    wait_for(lambda: not any(processes.tagged(run.tag) for run in runs))
+    later.start("--head")
+    second.start()  # Its own member of etcd is of the cluster that was, and must not return.
+    later.add(8)
+    assert later.sum() == 15
+    assert later.tidings("journals", "read", "-l", "name=numbers").count("\n") == 4
