@@ -59,7 +59,7 @@ pipeline: .venv/installed-dev
 	$(BIN)/python -m pytest tests/pipeline/end_to_end.py $(ARGS)
 
 hosts: .venv/installed-dev
-	$(BIN)/python -m tidings.cluster.programs etcd minio
+	$(BIN)/python -m tidings.cluster.programs etcd java minio
 	unshare --net $(BIN)/python -m pytest tests/hosts/on_hosts.py --capture=no --exitfirst $(ARGS)
 
 interop: .venv/installed-dev

@@ -20,7 +20,6 @@ from ..runtime.settings import Settings
 
 SHARD_WAIT_S: Final = 1.0
 HEAD_WAIT_S: Final = 2.0
-ERROR_CHARS_MAX: Final = 2000
 
 
 async def list_consumers(etcd: Etcd) -> Consumers:
@@ -55,7 +54,7 @@ def _vitals(app: str, spec: ShardSpec, status: ShardStatus) -> ShardVitals:
         places[0] if primary else None,
         tuple(places[bool(primary) :]),
         status.hot_standbys,
-        error=next((each.error for each in status.replicas if each.error), "")[:ERROR_CHARS_MAX],
+        error=next((each.error for each in status.replicas if each.error), ""),
         labels=own_labels(status.id, spec.edits.labels),
     )
 

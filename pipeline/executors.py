@@ -13,20 +13,20 @@ from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
 from ..protocol.errors import InvalidError
+from .passes import executor_environment
 from .relay import Relay
 from .summaries import Request, Summary, make_summary
 
-TOKEN_VARIABLE: Final = "TIDINGS_AUTH_TOKEN"
 SUMMARIES_PER_TASK_MAX: Final = 4
 
 
-def equip(spark: SparkSession) -> str:
+def equip(spark: SparkSession, address: str) -> str:
     """Returns the name of a relay to the executors, unless they are threads of the driver."""
     context = spark.sparkContext
-    if token := os.environ.get(TOKEN_VARIABLE):
-        context.environment[TOKEN_VARIABLE] = token  # It travels in tasks, and is in no setting.
     if str(context.master).partition("[")[0] == "local":
         return ""
+    # It travels in tasks, and is in no setting.
+    context.environment.update(executor_environment(address))
     context.addPyFile(str(_packed_code()))
     return _relay().name
 

@@ -45,7 +45,7 @@ def register(spark: SparkSession, address: str | None = None) -> None:
     spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
     address = find_address(address)
     spark.conf.set(ADDRESS_SETTING, address)
-    fields = {"address": address, "relay": equip(spark)}
+    fields = {"address": address, "relay": equip(spark, address)}
     spark.dataSource.register(type("Journals", (Journals,), fields))
 
 

@@ -22,6 +22,7 @@ from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
 from ..storage.bucket import read_fragment
 from .formats import check_format
+from .passes import own_credentials
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.
 _MISSING: Final = "have no fragment in the store, and were not pruned"
@@ -63,7 +64,7 @@ class Source(msgspec.Struct, frozen=True, gc=False):
 @functools.cache
 def client_for(address: str) -> Client:
     """One client for the life of a Spark worker, which runs many tasks."""
-    return Client(address)
+    return Client(address, credentials=own_credentials())
 
 
 def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) -> list[Source]:

@@ -4,6 +4,7 @@ One stream of numbered lines is published from outside through all that the test
 may fail, and each test ends on exact counts.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ from tests.cluster.helpers import kill, wait_for
 from tests.etcd_server import EtcdServer
 from tests.hosts.launcher import Launcher
 from tests.hosts.network import OUTSIDE, Host, make_key, make_network
+from tests.pipeline.standalone import Standalone
 from tests.s3_server import S3Server
 from tidings.cluster.roster import read_roster
 
@@ -206,6 +208,15 @@ def test_rays_own_ways_to_submit_reach_the_shards(site):
         assert expected in site.me.run("ray", "submit", "cluster-ssh.yaml", job / "job.py")
         dashboard = ("--address", roster(site).head.dashboard, "--working-dir", job)
         assert expected in site.me.run("ray", "job", "submit", *dashboard, "--", "python", "job.py")
+
+
+def test_a_spark_cluster_beside_it_reads_the_tail_without_the_secret(site):
+    (folder := site.me.home / "spark").mkdir()
+    with contextlib.closing(Standalone(folder)) as spark, site.stream.paused:
+        spark.wait_ready()
+        query = ("--table", "lines=topic=lines", "--format", "json", "select count(*) n from lines")
+        printed = site.me.run("tidings", "sql", "--master", spark.url, *query)
+        assert json.dumps({"n": site.stream.sent.total()}) in printed
 
 
 def test_a_second_up_changes_nothing(site):

@@ -35,7 +35,7 @@ class Standalone:
     def _start(self, role, *arguments):
         home = Path(pyspark.__file__).parent
         environment = {
-            **os.environ,
+            **{k: v for k, v in os.environ.items() if k != "TIDINGS_SECRET_FILE"},
             "JAVA_HOME": str(program("java").parents[1]),
             "SPARK_HOME": str(home),
             "SPARK_SCALA_VERSION": "2.13",

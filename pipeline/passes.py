@@ -1,0 +1,40 @@
+"""How executors get in at the brokers, without the driver's files and without its secret."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+from typing import Final
+
+from ..protocol.labels import Selector
+from ..runtime.cache import cache_directory
+from ..runtime.credentials import Credentials
+from ..runtime.secret import Secret, write_private
+from ..runtime.tokens import Keys, Right
+
+AUTHORITY_VARIABLE: Final = "TIDINGS_EXECUTOR_AUTHORITY"  # The certificate itself.
+TOKEN_TTL_S: Final = 30 * 86400.0
+
+
+def executor_environment(address: str) -> dict[str, str]:
+    given = Credentials.from_environment()
+    token, authority, keys = given.auth_token, given.trusted_ca_file, Keys()
+    if given.secret_file and address.startswith("https:"):
+        secret = Secret.load(given.secret_file)
+        authority, keys = authority or secret.operator_tls().ca_file, Keys((secret.key,))
+    if not token and (keys := Keys.load(os.fspath(given.auth_keys_file)) or keys):
+        token = keys.mint(Right.LIST | Right.READ | Right.APPEND, Selector(), TOKEN_TTL_S)
+    passed = {
+        "TIDINGS_AUTH_TOKEN": token,
+        AUTHORITY_VARIABLE: Path(authority).read_text() if authority else "",
+    }
+    return {name: value for name, value in passed.items() if value}
+
+
+def own_credentials() -> Credentials:
+    found = Credentials.from_environment()
+    if not (authority := os.environ.get(AUTHORITY_VARIABLE, "").encode()):
+        return found
+    name = f"authority-{hashlib.sha256(authority).hexdigest()[:16]}.pem"
+    path = write_private(cache_directory() / "credentials" / name, authority)
+    return dataclasses.replace(found, trusted_ca_file=path)
