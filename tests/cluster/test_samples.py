@@ -28,7 +28,8 @@ def guard(tmp_path):
     shutil.copy(Path(__file__).with_name("connection_guard.py"), site / "sitecustomize.py")
     # The product must keep to loopback by itself, without the switches that tests set.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "AWS_"))}
-    environment.update(PYTHONPATH=str(site), CONNECTION_RECORD=str(record))
+    path = os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))
+    environment.update(PYTHONPATH=path, CONNECTION_RECORD=str(record))
 
     def seen(verdict):
         return [line for line in record.read_text().splitlines() if line.startswith(verdict)]
