@@ -1,6 +1,7 @@
 # Tidings on hosts of your own. From this folder: ray up cluster-ssh.yaml
 # Edit the lines marked EDIT. docs/deploying.md says what the hosts need.
 cluster_name: tidings
+idle_timeout_minutes: 5000000  # A node that is down looks idle, and may hold data.
 
 provider:
   type: local
@@ -27,10 +28,15 @@ setup_commands:
       zones: [10.0.0.1=a, 10.0.0.2=b, 10.0.0.3=c]  # EDIT
       spool_dir: ~/tidings-spools  # EDIT, if another disk is faster.
     END
-  - sh ~/tidings/deploy/install.sh python3
 
+head_setup_commands:
+  - sh ~/tidings/deploy/install.sh python3
 head_start_ray_commands:
   - echo "In place of ray start --autoscaling-config:"  # The launcher looks for these words.
   - tidings node start --head --autoscaling-config ~/ray_bootstrap_config.yaml
+
+# Ray ends a worker whose command fails, so none may fail on a node that has joined.
+worker_setup_commands:
+  - sh ~/tidings/deploy/install.sh python3 || test -e ~/.local/share/tidings/node/standing.json
 worker_start_ray_commands:
-  - tidings node start
+  - tidings node start || test -e ~/.local/share/tidings/node/standing.json

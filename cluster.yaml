@@ -2,12 +2,13 @@
 # Edit the lines marked EDIT. docs/deploying.md says what the account needs.
 cluster_name: tidings
 max_workers: 8
+idle_timeout_minutes: 5000000  # A node that is down looks idle, and may hold data.
 
 provider:
   type: aws
   region: us-east-1  # EDIT
   cache_stopped_nodes: false
-  disable_launch_config_check: true  # Or a change of instance type would end every node at once.
+  disable_launch_config_check: true  # Or a change of instance type would end every worker at once.
 
 auth:
   ssh_user: ubuntu
@@ -25,7 +26,7 @@ available_node_types:
       InstanceType: m6id.xlarge  # It must have a local SSD.
       SubnetIds: [subnet-0000000000000000a]  # EDIT: a subnet in one zone,
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 100, VolumeType: gp3}}]
-      # Ray ends a node whose setup has failed, even one that holds data. This forbids it.
+      # Ray replaces a head whose settings here have changed, and a worker that it cannot reach.
       DisableApiTermination: true
   zone_a:
     min_workers: 0  # Raise the three together, to grow.
@@ -57,11 +58,17 @@ setup_commands:
       # etcd: [https://etcd-1:2379, https://etcd-2:2379, https://etcd-3:2379]  # To use your own.
     END
   - sh ~/tidings/deploy/prepare-ec2.sh
-  - sh ~/tidings/deploy/install.sh python3
-head_setup_commands: []
 
+head_setup_commands:
+  - sh ~/tidings/deploy/install.sh python3
 head_start_ray_commands:
+  - sh ~/tidings/deploy/prepare-ec2.sh  # After a stop, the SSD is blank.
   - echo "In place of ray start --autoscaling-config:"  # The launcher looks for these words.
   - tidings node start --head --autoscaling-config ~/ray_bootstrap_config.yaml
+
+# Ray ends a worker whose command fails, so none may fail on a node that has joined.
+worker_setup_commands:
+  - sh ~/tidings/deploy/install.sh python3 || test -e ~/.local/share/tidings/node/standing.json
 worker_start_ray_commands:
-  - tidings node start
+  - sh ~/tidings/deploy/prepare-ec2.sh
+  - tidings node start || test -e ~/.local/share/tidings/node/standing.json

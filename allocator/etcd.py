@@ -197,6 +197,9 @@ class Etcd:
             call.cancel()
         raise UnavailableError(f"the watch on etcd at {to.address} ended: {cause}")
 
+    def move_to(self, endpoints: Sequence[str]) -> None:
+        self.endpoints, self._current = _without_schemes(endpoints), 0
+
     async def close(self) -> None:
         self._closed = True
         while self._opened:

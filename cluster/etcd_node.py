@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Final, Self
@@ -42,6 +43,8 @@ class EtcdNode:
             "logger": "zap",
             "log-level": "warn",
         }
+        # So that members of an etcd that was here before take this one for a stranger.
+        flags["initial-cluster-token"] = secrets.token_hex(8)
         if name == LOCAL:  # Lets a lease be as short as a second.
             flags |= {"heartbeat-interval": 50, "election-timeout": 500}
         else:  # A member that was cut off must not depose the leader when it returns.
@@ -94,8 +97,8 @@ class EtcdNode:
                 raise UnavailableError(f"etcd did not start. {last_words(self._log)}")
             await asyncio.sleep(processes.POLL_S)
 
-    async def answers(self) -> bool:
-        probe = Etcd([self._endpoint], self._tls, timeout_s=PROBE_WAIT_S)
+    async def answers(self, wait_s: float = PROBE_WAIT_S) -> bool:
+        probe = Etcd([self._endpoint], self._tls, timeout_s=wait_s)
         try:
             await probe.revision()
         except UnavailableError:

@@ -86,15 +86,16 @@ class Operations:
                 f"{', '.join(roster.down)} may hold bytes that the store lacks, and is down. Start "
                 "it first or, if it is gone for good, run `tidings drain` on it."
             )
+        working = [node for node in nodes if node.state != "drained"]
         try:
             self._tell("stopping consumers")
-            await self._order(nodes, "stop_consumers")
+            await self._order(working, "stop_consumers")
             self._tell("uploading what the brokers hold")
-            await self._order(nodes, "stop_broker")
+            await self._order(working, "stop_broker")
             self._tell("backing up etcd")
             await self._order(nodes[:1], "seal")
         except TidingsError as error:
-            await self._give(nodes, "restart")
+            await self._give(working, "restart")
             raise StoreBehindError(
                 f"the cluster cannot stop safely, so its nodes are starting again. {error}"
             ) from None
@@ -161,6 +162,8 @@ def _awaited(roster: Roster, but: str = "") -> list[str]:
         can_join = not roster.head or node.versions.shares_ray_with(roster.head.versions)
         if node.name != but and can_join and not roster.is_settled(node):
             causes.append(f"{node.name} is not ready: {node.trouble or 'it is starting'}")
+        elif node.name != but and node.ailing:
+            causes.append(f"etcd's member on {node.name} does not answer")
     return causes
 
 

@@ -14,6 +14,7 @@ from ..protocol.routes import ClusterInfo
 from ..runtime.settings import RAY_NAMESPACE
 from .folder import HOST
 from .ports import is_own_address
+from .ray_node import PATIENCE
 from .roster import Roster, Versions
 
 CLIENT_PORT: Final = 10001  # Ray's default.
@@ -141,6 +142,7 @@ def _match_settings(way: Way) -> None:
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ["RAY_AUTH_TOKEN_PATH"] = os.path.expanduser(way.token_file)  # noqa: PTH111
     if way.local or way.token_file:
+        os.environ.update(PATIENCE)
         os.environ["RAY_AUTH_MODE"] = "disabled" if way.local else "token"
         _raylet.Config.initialize("")  # type: ignore[attr-defined]
         _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]

@@ -95,7 +95,8 @@ def broker_orders(node: Any, options: Mapping[str, object]) -> control.Handlers:
             raise UnavailableError(f"Ray could not create {typed.name}: {error}") from error
 
     async def remove_broker(name: str) -> None:
-        with contextlib.suppress(ValueError):
+        # The second is how Ray says that the actor has died, and its code is forgotten.
+        with contextlib.suppress(ValueError, AssertionError):
             ray.kill(ray.get_actor(broker_actor_name(name)), no_restart=True)
 
     return {"describe": describe, "start_broker": start_broker, "remove_broker": remove_broker}

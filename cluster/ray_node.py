@@ -17,12 +17,16 @@ from ..runtime.settings import Settings
 from . import processes
 from .folder import Folder, Run
 
-START_WAIT_S: Final = 90.0
+START_WAIT_S: Final = 150.0
 ORDER_WAIT_S: Final = 10.0
 SESSIONS_KEPT: Final = 3
 _FOR_EVER_S: Final = 20 * 86400  # Ray counts some timeouts in milliseconds, in 32 bits.
 
+# Ray opens some connections before it has read the cluster's own setting of this.
+PATIENCE: Final = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(_FOR_EVER_S)}
+
 ENVIRONMENT: Final = {
+    **PATIENCE,
     # Like etcd and the brokers, a local Ray trusts whoever can reach loopback.
     "RAY_AUTH_MODE": "disabled",
     # Despite its name, this is what keeps Ray on 127.0.0.1, on Linux too.

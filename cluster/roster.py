@@ -1,8 +1,9 @@
 """What etcd holds of a cluster's nodes, and of the orders to them. A local cluster has none."""
 
+import hashlib
 import sys
 from collections.abc import Iterable
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from typing import Final, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -41,6 +42,11 @@ class Versions(msgspec.Struct, frozen=True):
         return f"Tidings {self.tidings} with Ray {self.ray} on Python {self.python}"
 
 
+def installed_build() -> str:
+    """Differs after an install of other code, even under the same version."""
+    return hashlib.sha256((distribution("tidings").read_text("RECORD") or "").encode()).hexdigest()
+
+
 class Founding(msgspec.Struct, frozen=True):
     """Written last when etcd is filled, so that no broker starts on half of a backup."""
 
@@ -67,6 +73,7 @@ class NodeRecord(msgspec.Struct, frozen=True, kw_only=True):
     versions: Versions
     peer: str = ""  # The URL that its etcd member has, or would have. Empty with the user's etcd.
     votes: bool = False  # It runs a voting member of etcd.
+    ailing: bool = False  # That member does not answer, though the others do.
     ray_node: str = ""
     head: str = ""  # The `ray_node` of the head under which its broker runs.
     state: str = "starting"  # Or ready, drained or stopped.

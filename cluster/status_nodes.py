@@ -29,6 +29,11 @@ def node_warnings(roster: Roster) -> list[str]:
         elif node.trouble or not roster.is_settled(node):
             cause = node.trouble.rstrip(".") or "it is starting its broker"
             warnings.append(f"node {node.name} is not ready: {cause}.")
+        if node.ailing:
+            warnings.append(
+                f"etcd's member on {node.name} does not answer: see its etcd.log, and its disk. "
+                "It is made anew after two minutes."
+            )
     if behind := [node.name for node in nodes if node.outdated]:
         warnings.append(
             f"new settings or a new release wait on {', '.join(behind)}: run `tidings restart`."

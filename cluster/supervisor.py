@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -34,6 +35,7 @@ from .ports import Ports
 
 log = logging.getLogger("tidings.supervisor")
 
+OPEN_FILES: Final = 1 << 18
 TICK_S: Final = 0.5
 ETCD_PAUSE_S_MAX: Final = 10.0
 REBUILD_WAIT_S: Final = 60.0
@@ -221,6 +223,9 @@ async def _supervise(commission: Commission) -> None:
 def run_supervisor(folder: str, lock: int, supervising: Coroutine[Any, Any, None]) -> int:
     """The life of a supervisor's process. Returns its exit code."""
     os.set_inheritable(lock, False)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # A login's is often 1,024.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     logs = Folder(folder).logs
     start_logging(logs, "supervisor")
     processes.adopt_orphans()

@@ -14,7 +14,6 @@ if ! mountpoint -q /mnt/ssd; then
     # A disk that has a file system may have spools.
     sudo blkid -p "$1" >/dev/null || sudo mkfs.ext4 -q "$1"
     sudo mkdir -p /mnt/ssd
-    echo "$1 /mnt/ssd ext4 noatime,nofail 0 2" | sudo tee -a /etc/fstab >/dev/null
-    sudo mount "$1" /mnt/ssd
+    sudo mount -o noatime "$1" /mnt/ssd
     sudo chown "$(id -u):$(id -g)" /mnt/ssd
 fi

@@ -10,6 +10,7 @@ from ..cluster import brokers, processes
 from ..cluster.ray_node import RayNode
 from ..protocol.errors import StoreBehindError, TidingsError, UnavailableError
 from ..runtime.settings import Settings
+from ..storage.spool import SUFFIX
 from .context import Context
 from .presence import Presence
 from .ray_keeper import RayKeeper
@@ -39,6 +40,8 @@ class BrokerKeeper:
     async def run(self) -> None:
         first_failure = 0.0
         while True:
+            if self._halted:
+                await asyncio.Event().wait()  # Only a new supervisor runs a broker again.
             seen = self._presence.roster
             try:
                 async with self.changing:
@@ -111,20 +114,25 @@ class BrokerKeeper:
             if problem := await self._stop(drain=drain, timeout_s=DRAIN_S if drain else HANDOVER_S):
                 log.warning("replacing a broker that has not uploaded all: %s", problem)
         self._presence.update(state="starting")
+        await node.remove_broker(self._name)
         await self._rays.end_earlier()
         await brokers.start(node, context.run, self._settings(node))
+        await self._scribe.admit_broker()  # A shutdown may have missed this node meanwhile.
         self._on = node
         self._presence.update(state="ready", head=self._rays.head)
         await self._presence.synced()
 
     async def _stop(self, *, drain: bool, timeout_s: float) -> str:
         """Returns why some bytes may not be in the store."""
-        run = self._context.run
-        if not self._is_running():
-            spools = self._context.folder.broker_folder(self._context.plan) / "spools"
-            return f"{self._name} is not running, and has spools" * any(spools.glob("*/*"))
-        await brokers.order(run, self._name, "stop_consumers", timeout_s, drain=drain)
-        return await brokers.order(run, self._name, "stop", timeout_s, drain=drain)
+        context, problem = self._context, ""
+        if self._is_running():
+            await brokers.order(context.run, self._name, "stop_consumers", timeout_s, drain=drain)
+            problem = await brokers.order(context.run, self._name, "stop", timeout_s, drain=drain)
+        # A broker that has stopped before, or never joined, knows nothing of these.
+        spools = context.folder.broker_folder(context.plan) / "spools"
+        if not problem and any(spools.glob(f"*/*{SUFFIX}")):
+            return f"{self._name} has spools in {spools}, and no broker at work to upload them."
+        return problem
 
     def _is_running(self) -> bool:
         found = brokers.broker_process(self._context.run, self._name)

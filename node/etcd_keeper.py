@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Final
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 LOOK_S: Final = 5.0
 HURRY_S: Final = 0.5
+CONSULT_S: Final = 60.0
+ANSWER_WAIT_S: Final = 5.0
 UNLISTED_S: Final = 20.0  # The member that is asked may be behind.
 
 
@@ -33,11 +36,13 @@ class EtcdKeeper:
             Path(program), folder, plan.etcd_url, plan.peer_url, folder.tls, name=plan.name
         )
         self._gone, self._unlisted = Absences(GONE_AFTER_S), Absences(UNLISTED_S)
+        self._ailing, self._consulted = Absences(GONE_AFTER_S), time.monotonic()
         self.voters: tuple[str, ...] = ()
 
     async def found(self) -> None:
-        """Start an empty etcd of one member."""
-        await self.set_aside()
+        """Start an empty etcd of one member. What was here may be the last copy, so it stays."""
+        if (data := self._context.folder.etcd).exists():
+            data.rename(data.with_suffix(f".before-{time.time_ns()}"))
         self._note([self._context.plan.etcd_url])
         await self._server.start()
 
@@ -50,10 +55,12 @@ class EtcdKeeper:
                     await self._server.spawn()
                 if not await self._take_step():
                     pause_s = LOOK_S
+                if time.monotonic() - self._consulted > CONSULT_S:
+                    await self._consult_store()
             except (TidingsError, OSError) as error:
                 log.warning("%s", error)
-                self._gone.forget()
-                self._unlisted.forget()
+                for absences in (self._gone, self._unlisted, self._ailing):
+                    absences.forget()
                 await self._consult_store()
             await asyncio.sleep(HURRY_S)
             await self._presence.changed.wait(pause_s - HURRY_S)
@@ -75,7 +82,11 @@ class EtcdKeeper:
         up = {node.peer for node in nodes.values()}
         gone = self._gone.overdue(member.peer for member in members if member.peer not in up)
         step = next_step(me, members, nodes.values(), gone) if me.name in nodes else None
-        if mine and not (self._has_data() or self._is_running()):
+        ailing = bool(mine and not mine.learner and not await self._server.answers(ANSWER_WAIT_S))
+        self._presence.update(ailing=ailing)
+        if self._ailing.overdue([me.name] * ailing):
+            step = Step("leave", mine)
+        elif mine and not (self._has_data() or self._is_running()):
             step = Step("remove", mine)  # A member that lost its disk must not vote again.
         if step is None or (step.deed == "join" and self._has_data()):
             return False
@@ -103,7 +114,7 @@ class EtcdKeeper:
 
     async def _consult_store(self) -> None:
         """While we were away, the members may all have changed, or etcd been founded anew."""
-        context = self._context
+        context, self._consulted = self._context, time.monotonic()
         try:
             charter = await read_charter(context.plan.store)
             if charter is None:
@@ -113,6 +124,7 @@ class EtcdKeeper:
             log.warning("etcd has been founded anew: leaving the old one")
             await self.set_aside()
             self._note(charter.etcd)
+            context.etcd.move_to(charter.etcd)
             context.stand(founding=charter.founding)
         except (TidingsError, OSError) as error:
             log.warning("%s", error)

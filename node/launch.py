@@ -21,7 +21,7 @@ from ..cluster.launch import (
     stop_supervised,
 )
 from ..cluster.programs import program
-from ..cluster.roster import NodeRecord, Versions
+from ..cluster.roster import NodeRecord, installed_build
 from ..protocol.errors import NotFoundError, UnavailableError
 from ..runtime import control
 from ..runtime.logs import last_words, log_path
@@ -30,7 +30,7 @@ from ..runtime.secret import write_private
 from ..storage.stores import check_store_url, probe_store
 from .charter import Charter
 from .plan import HeadPlan, NodeFolder, Saved
-from .preflight import Request, check_change, check_ports, survey
+from .preflight import Request, check_change, check_ports, check_running, survey
 
 START_WAIT_S: Final = 240.0
 TEMP_PATH_BYTES_MAX: Final = 14  # The sockets of Ray's dashboard lie deep within it.
@@ -73,6 +73,7 @@ def start(folder: NodeFolder, request: Request) -> Report:
     is_new = not folder.standing().founding
     supervisor = None
     if (lock := folder.try_lock()) is None:
+        check_running(folder, request)
         _save(folder, request)
     else:
         try:
@@ -152,16 +153,16 @@ def _enter(folder: NodeFolder, charter: Charter) -> None:
 def _wait_settled(
     folder: NodeFolder, supervisor: "subprocess.Popen[bytes] | None", lead: bool
 ) -> Report:
-    deadline, versions = time.monotonic() + START_WAIT_S, Versions.here()
+    deadline, build = time.monotonic() + START_WAIT_S, installed_build()
     report = None
     while supervisor is None or supervisor.poll() is None:
         with contextlib.suppress(control.NoAnswerError):
             if run := folder.run():
-                asking = control.ask(run.socket(), "report", ANSWER_WAIT_S, versions=versions)
+                asking = control.ask(run.socket(), "report", ANSWER_WAIT_S, build=build)
                 report = msgspec.convert(shared_loop().run(asking), Report)
                 if report.stopping:
                     raise UnavailableError("the node is stopping: start it once it has stopped")
-                if lead and not report.leads:
+                if lead:
                     shared_loop().run(control.ask(run.socket(), "lead", ANSWER_WAIT_S))
                     report = None
                 lead = False

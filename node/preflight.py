@@ -30,7 +30,7 @@ def check_change(folder: NodeFolder, request: Request) -> None:
     saved, standing = folder.saved(), folder.standing()
     if not (saved and standing.founding):
         return
-    for name in ("store", "name", "host", "spool_dir", "etcd_peer_port"):
+    for name in ("store", "name", "host", "spool_dir", "etcd_port", "etcd_peer_port"):
         if (before := getattr(saved.plan, name)) != getattr(request.plan, name):
             raise ConflictError(
                 f"the node in {folder.path} has --{name.replace('_', '-')} {before or 'unset'}, "
@@ -38,6 +38,13 @@ def check_change(folder: NodeFolder, request: Request) -> None:
             )
     if folder.secret.exists() and Secret.load(folder.secret).text != request.secret.text:
         raise _other_secret()
+
+
+def check_running(folder: NodeFolder, request: Request) -> None:
+    if (saved := folder.saved()) and bool(saved.plan.etcd) != bool(request.plan.etcd):
+        raise ConflictError(
+            "a running cluster cannot move to another etcd: run `tidings shutdown` first"
+        )
 
 
 def check_ports(request: Request) -> None:
@@ -59,43 +66,32 @@ async def survey(folder: NodeFolder, request: Request) -> Charter | None:
     """The charter of the cluster to join, or None if this node is to found one."""
     plan, was_member = request.plan, folder.standing().founding
     charter = await read_charter(plan.store)
-    if charter is None and was_member:
-        raise NotFoundError(
-            f"the node in {folder.path} belongs to a cluster, but {plan.store} has no "
-            f"{CHARTER_KEY}. Put that file back or, for a new cluster, use a new --dir."
-        )
     if charter is None:
-        if not request.head:
-            raise NotFoundError(
-                f"{plan.store} has no cluster yet. Check the URL, or start the first node with "
-                "--head."
-            )
-        found = await _ask_etcd(request, plan.etcd) if plan.etcd else None
-        if found and found.founding and found.founding.store != plan.store:
-            raise ConflictError(
-                f"that etcd holds the cluster of {found.founding.store}: give another --etcd"
-            )
+        await _check_unfounded(request, bool(was_member))
         return None
     if charter.secret != request.secret.fingerprint:
         raise _other_secret()
     moving = charter.own_etcd == bool(plan.etcd)
-    belongs = was_member == charter.founding and not moving
+    saved = folder.saved()
+    # A node that is pointed at another etcd is checked as a new one is.
+    belongs = was_member == charter.founding and bool(saved and saved.plan.etcd == plan.etcd)
     endpoints = plan.etcd or (*charter.etcd, *(read_roster(folder.roster) if belongs else ()))
     try:
         if moving and not plan.etcd:
             raise UnavailableError(f"the cluster keeps its etcd at {', '.join(charter.etcd)}.")
         roster = await _ask_etcd(request, endpoints)
         if roster.founding and roster.founding.id == charter.founding:
-            _check_others(request, roster)
+            if not belongs:
+                _check_others(request, roster)
             return charter
         if roster.founding and roster.founding.store != plan.store:
             raise ConflictError(f"that etcd holds the cluster of {roster.founding.store}")
         cause = f"etcd at {', '.join(endpoints)} does not hold this cluster."
     except UnavailableError as error:
-        if plan.etcd:
-            raise
         if belongs and not request.restore_etcd:
             return charter  # Its members may be waiting for each other, or for this head.
+        if plan.etcd:
+            raise
         cause = str(error)
     backup = await read_backup(plan.store)
     if request.head and (request.restore_etcd or (backup and backup.final)):
@@ -104,6 +100,24 @@ async def survey(folder: NodeFolder, request: Request) -> Charter | None:
         f"{cause} Start the nodes that run etcd, or the head if the cluster was shut down. If "
         "etcd's data is lost for good, start the head with --restore-etcd."
     )
+
+
+async def _check_unfounded(request: Request, was_member: bool) -> None:
+    """A charter that was only deleted must not let a second cluster begin on the first's files."""
+    plan, backup = request.plan, await read_backup(request.plan.store)
+    found = await _ask_etcd(request, plan.etcd) if plan.etcd else None
+    if found and found.founding and found.founding.store != plan.store:
+        raise ConflictError(f"that etcd holds the cluster of {found.founding.store}")
+    lost = was_member or (backup and not backup.final)
+    if (found and found.known) or (lost and not request.restore_etcd):
+        raise NotFoundError(
+            f"{plan.store} has had a cluster, but has no {CHARTER_KEY}. Nodes that run put it back "
+            "within a minute. If none does, put it back, or start the head with --restore-etcd."
+        )
+    if not request.head:
+        raise NotFoundError(
+            f"{plan.store} has no cluster yet. Check the URL, or start the first node with --head."
+        )
 
 
 async def _ask_etcd(request: Request, endpoints: tuple[str, ...]) -> Roster:

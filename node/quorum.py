@@ -34,7 +34,8 @@ def next_step(
     up = {node.peer: node for node in nodes}
     seated = [up[member.peer] for member in members if member.peer in up]
     crowd = Counter(node.zone for node in seated)
-    whole = len(seated) == len(members) and not any(member.learner for member in members)
+    well = sum(not node.ailing for node in seated)
+    whole = well == len(members) and not any(member.learner for member in members)
     if mine := next((member for member in members if member.peer == me.peer), None):
         if mine.learner:
             return Step("promote", mine)

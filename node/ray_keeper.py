@@ -42,6 +42,12 @@ class RayKeeper:
     def leads(self) -> bool:
         return bool(self._leading and self._is_whole())
 
+    async def lead(self) -> None:
+        if self.leads and self._presence.roster.head == self._leading:
+            await self._ask("reload")  # The launcher may have brought new files or new hosts.
+        else:
+            self.claim = not self._context.plan.ray_address
+
     async def converge(self) -> RayNode:
         plan, roster = self._context.plan, self._presence.roster
         if plan.ray_address:

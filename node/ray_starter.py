@@ -22,6 +22,7 @@ from ray._private.parameter import RayParams
 from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
 from ..cluster import processes, ray_head
+from ..cluster.ports import free_ports
 from ..cluster.ray_node import NO_DASHBOARD_CONFIG, SYSTEM_CONFIG
 from ..protocol.errors import UnavailableError
 from ..runtime import control
@@ -33,6 +34,11 @@ from .ray_role import HEAD_TAG, Role
 NODE_LABEL: Final = "tidings/node"
 ASK_WAIT_S: Final = 5.0
 REVIVE_S: Final = 10.0
+_DASHBOARD_AGENT_PORTS: Final = (
+    "metrics_agent_port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+)
 
 
 @contextlib.contextmanager
@@ -94,6 +100,10 @@ def _start_node(role: Role, scratch: Path) -> _HostNode:
         include_log_monitor=role.dashboard,  # type: ignore[arg-type]
         **ray_head.node_parameters(scratch),
     )
+    # A raylet dies if an agent takes 15 s to say which port it has picked, as under load.
+    agents = ["runtime_env_agent_port", *(_DASHBOARD_AGENT_PORTS if role.dashboard else ())]
+    for name, port in zip(agents, free_ports(role.host, len(agents)), strict=True):
+        setattr(parameters, name, port)
     if head := role.head:
         unwanted = NO_DASHBOARD_CONFIG if role.dashboard else {}
         parameters.update(  # type: ignore[no-untyped-call]
@@ -150,7 +160,13 @@ async def _serve(node: _HostNode | None, socket: Path) -> None:
     async def node_id() -> str:
         return str(context.get_node_id())
 
+    async def reload() -> None:
+        """The autoscaler reads its hosts, and hashes its files, only when it starts."""
+        for each in node.all_processes.get(ray_constants.PROCESS_TYPE_MONITOR, ()) if node else ():
+            each.process.kill()
+
     orders: control.Handlers = {
+        "reload": reload,
         **ray_head.broker_orders(node, options),
         "node_id": node_id,
         "living": nodes.living,

@@ -9,12 +9,11 @@ from typing import Final
 
 import msgspec
 
-from ..allocator.keyspace import Delete, Put
+from ..allocator.keyspace import Put
 from ..broker.catalog import JOURNALS
-from ..cluster.roster import CLUSTER_KEY, KNOWN, Founding
+from ..cluster.roster import CLUSTER_KEY, Founding
 from ..protocol.errors import ConflictError, TidingsError, UnavailableError
 from . import charter
-from .absences import Absences
 from .context import Context
 from .presence import Presence
 
@@ -22,18 +21,16 @@ log = logging.getLogger(__name__)
 
 LOOK_S: Final = 5.0
 BACKUP_S: Final = 60.0
-MISSED_S: Final = 3600.0  # For this long, `tidings status` names a node that is down.
 
 
 class Scribe:
     def __init__(self, context: Context, presence: Presence) -> None:
         self._context, self._presence = context, presence
         self._store, self._etcd = context.plan.store, context.etcd
-        self._charter: charter.Charter | None = None  # As we last wrote them.
+        self._voters: tuple[str, ...] = ()  # As we last wrote them.
         self._keys: dict[str, bytes] | None = None
         self._backed_up = -BACKUP_S
         self._writing = asyncio.Lock()
-        self._missed = Absences(MISSED_S)
 
     async def found(self) -> None:
         """Begin on an etcd that has no cluster, from the store's backup if there is one."""
@@ -44,7 +41,7 @@ class Scribe:
             await charter.restore(self._etcd, backup)
         founding = Founding(secrets.token_hex(8), self._store, sealed=backup is not None)
         await self._put(founding)
-        await self._write_charter(founding.id, self._context.etcd_endpoints())
+        await charter.write_charter(self._store, self._charter(founding, ()))
         self._context.stand(founding=founding.id)
 
     async def run(self, voters: Callable[[], tuple[str, ...]]) -> None:
@@ -55,7 +52,6 @@ class Scribe:
                     await self._look(voters())
             except TidingsError as error:
                 log.warning("cannot keep the store's record of the cluster: %s", error)
-                self._missed.forget()
 
     async def seal(self) -> None:
         """Once every broker has stopped, leave a backup from which the cluster can go on whole."""
@@ -77,29 +73,30 @@ class Scribe:
                 await self._put(msgspec.structs.replace(founding, sealed=False))
 
     async def _look(self, voters: tuple[str, ...]) -> None:
-        roster = self._presence.roster
-        overdue = self._missed.overdue(roster.down)
-        if min(roster.nodes, default="") != self._context.plan.name:
-            self._charter = self._keys = None
+        if min(self._presence.roster.nodes, default="") != self._context.plan.name:
+            self._voters, self._keys = (), None
             return
-        founding = await self._founding()
-        if voters:
-            await self._write_charter(founding.id, voters)
-        if not founding.sealed and time.monotonic() - self._backed_up >= BACKUP_S:
+        if voters == self._voters and time.monotonic() - self._backed_up < BACKUP_S:
+            return
+        founding, stored = await self._founding(), await charter.read_charter(self._store)
+        if stored and stored.founding != founding.id:
+            raise ConflictError("the cluster has moved to another etcd")
+        if (wanted := self._charter(founding, voters)) != stored:
+            await charter.write_charter(self._store, wanted)
+        if not founding.sealed:
             backup = await charter.take_backup(self._etcd, founding.id)
-            if backup.keys != self._keys:
+            if backup.keys != self._keys or not stored:
                 await charter.write_backup(self._store, backup)
-            self._keys, self._backed_up = backup.keys, time.monotonic()
-        for name in overdue:
-            await self._etcd.txn([], [Delete(KNOWN + name)])
+            self._keys = backup.keys
+        self._voters, self._backed_up = voters, time.monotonic()
 
     async def _founding(self) -> Founding:
-        """Of the etcd that the store's charter names. No other gets brokers, or a backup."""
-        founding = (await self._presence.synced()).founding
-        if founding and founding.id != self._context.standing.founding:
-            stored = await charter.read_charter(self._store)
-            self._context.stand(founding=stored.founding if stored else "")
-        if founding is None or founding.id != self._context.standing.founding:
+        """Raises unless etcd is the one that this node has joined."""
+        context, founding = self._context, (await self._presence.synced()).founding
+        if context.plan.etcd and founding and founding.id != context.standing.founding:
+            stored = await charter.read_charter(self._store)  # It may have been restored.
+            context.stand(founding=stored.founding if stored else context.standing.founding)
+        if founding is None or founding.id != context.standing.founding:
             raise UnavailableError(
                 "etcd does not hold this cluster. If its data is lost for good, start the head "
                 "with --restore-etcd."
@@ -114,9 +111,11 @@ class Scribe:
         put = Put(CLUSTER_KEY, msgspec.json.encode(founding))
         return (await self._etcd.txn([], [put])).revision
 
-    async def _write_charter(self, founding: str, etcd: tuple[str, ...]) -> None:
-        secret, own_etcd = self._context.secret.fingerprint, not self._context.plan.etcd
-        wanted = charter.Charter(founding=founding, secret=secret, etcd=etcd, own_etcd=own_etcd)
-        if wanted != self._charter:
-            await charter.write_charter(self._store, wanted)
-            self._charter = wanted
+    def _charter(self, founding: Founding, voters: tuple[str, ...]) -> charter.Charter:
+        context = self._context
+        return charter.Charter(
+            founding=founding.id,
+            secret=context.secret.fingerprint,
+            etcd=voters or context.etcd_endpoints(),
+            own_etcd=not context.plan.etcd,
+        )

@@ -19,7 +19,7 @@ from ..cluster import processes
 from ..cluster.deaths import DeathWatch
 from ..cluster.etcd_node import ETCD_TAG
 from ..cluster.launch import clear_run
-from ..cluster.roster import Deed, Versions
+from ..cluster.roster import Deed, installed_build
 from ..cluster.supervisor import run_supervisor
 from ..protocol.errors import TidingsError
 from ..runtime import control
@@ -58,6 +58,7 @@ class Supervisor:
         self._stopped: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._again = False
         self._pointed = b""
+        self._build = installed_build()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -165,17 +166,17 @@ class Supervisor:
                 write_private(node_settings_path(), content)
                 self._pointed = content
 
-    async def _report(self, versions: dict[str, str]) -> Report:
-        """`versions` are the caller's, which are those on disk."""
+    async def _report(self, build: str) -> Report:
+        """`build` is the caller's, which is the one on disk."""
         presence, saved = self._presence, self._context.folder.saved()
-        newer = Versions(**versions) != presence.record.versions
+        newer = build != self._build
         presence.update(outdated=newer or not saved or saved.plan != self._context.plan)
         settled = presence.roster.is_settled(presence.record) and not self._rays.claim
         failing_s, stopping = self._broker.failing_s, self._stopping.is_set()
         return Report(presence.record, settled, failing_s, self._rays.leads, stopping)
 
     async def _lead(self) -> None:
-        self._rays.claim = not self._context.plan.ray_address
+        await self._rays.lead()
         self._presence.changed.fire()
 
     async def _stop(self) -> list[str]:

@@ -36,7 +36,7 @@ def test_rays_launcher_takes_the_file_and_tidings_takes_its_commands(name, tmp_p
     monkeypatch.setenv("TIDINGS_SETTINGS", str(tmp_path / "settings.yaml"))
     for kind in ("head", "worker"):
         commands = [*config[f"{kind}_setup_commands"], *config[f"{kind}_start_ray_commands"]]
-        options = parse(shlex.split(commands[-1])[1:])
+        options = parse(shlex.split(commands[-1].partition("||")[0])[1:])
         assert (options["head"], options["store"][:5]) == (kind == "head", "s3://")
         # Ray's defaults, which these must replace, stop Ray by name and install from an index.
         assert not re.search(r"ray stop|pip install", " ".join(commands))

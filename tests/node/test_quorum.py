@@ -72,6 +72,7 @@ def test_a_drained_member_stays_while_the_quorum_needs_it():
     drained, members = node("a1", state="drained"), seats("a1", "b1", "c1")
     assert next_step(drained, members, [drained, node("b1")], ()) is None
     assert next_step(drained, members[:1], [drained], ()) is None
+    assert next_step(drained, members, [drained, node("b1"), node("c1", ailing=True)], ()) is None
     everyone = [drained, node("b1"), node("c1")]
     assert next_step(drained, members, everyone, ()) == Step("leave", members[0])
 
@@ -93,6 +94,7 @@ def test_status_names_what_is_wrong_with_the_nodes():
         ({"trouble": "no head."}, "c1 is not ready: no head."),
         ({"head": "an earlier one"}, "c1 is not ready"),
         ({"state": "stopped"}, "`tidings restart c1`"),
+        ({"ailing": True}, "member on c1 does not answer"),
         ({"outdated": True}, "wait on c1"),
         ({"versions": replace(VERSIONS, tidings="2.0")}, "c1 runs Tidings 2.0"),
     ]:

@@ -159,6 +159,15 @@ def test_a_node_that_was_in_the_cluster_starts_before_etcd_has_a_quorum(start, s
         start("--head", f"--spool-dir={tmp_path}")
 
 
+def test_a_deleted_charter_lets_no_second_cluster_begin(start, store, etcd):
+    keys = {"cluster": roster.Founding("first", store), "known/first": "host"}
+    write_cluster(store, etcd, final=False, **keys)
+    Path(store.removeprefix("file://"), charter.CHARTER_KEY).unlink()
+    for flags in ([], [f"--etcd={etcd}", "--restore-etcd"]):
+        with pytest.raises(errors.NotFoundError, match="has had a cluster"):
+            start("--head", *flags)
+
+
 def test_another_secret_or_another_clusters_etcd_is_refused(start, store, etcd):
     write_cluster(store, etcd, secret=Secret(b"t" * 64))
     with pytest.raises(errors.ConflictError, match="another secret"):
