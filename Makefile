@@ -46,7 +46,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
+bench: .venv/installed-bench
 	$(BIN)/python -m bench $(ARGS)
 
 soak: .venv/installed-dev
@@ -105,6 +105,9 @@ endef
 
 .venv/installed-clouds: .venv/installed-dev
 	$(call install,$(CLOUDS))
+
+.venv/installed-bench: .venv/installed-dev
+	$(call install,.[bench])
 
 .venv/installed-fuzz: .venv/installed-dev
 	$(call install,.[fuzz])

@@ -1,4 +1,4 @@
-"""`make bench`. Each part runs on a local cluster of its own, beside its baseline."""
+"""`make bench`. Workloads run on Tidings and on each peer that is found, and parts on us alone."""
 
 import argparse
 import os
@@ -8,37 +8,13 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import (
-    allocator,
-    appends,
-    consumer,
-    failover,
-    idle,
-    journals,
-    lake,
-    large,
-    recovery,
-    shard,
-)
-from bench.report import Report
+from bench import allocator, idle, journals, lake, large, recovery, shard
+from bench.peers.compare import add_options, compare
+from bench.peers.workloads import WORKLOADS
 from tests.environment import isolate
 
-CONSUMER_ROUNDS = 3
-
-
-def measure_consumer(cluster, folder):
-    runs = [consumer.measure(cluster) for _ in range(CONSUMER_ROUNDS)]
-    shard, plain = ([run[f"{kind}_messages_per_s"] for run in runs] for kind in ("shard", "plain"))
-    report = Report("Word count, against a plain loop")
-    report.versus("One exactly-once shard: messages/s", shard, plain, least=1 / 5)
-    return report
-
-
 ON_A_CLUSTER = {
-    "appends": appends.measure,
-    "consumer": measure_consumer,
     "shard": shard.measure,
-    "failover": failover.measure,
     "journals": journals.measure,
     "idle": idle.measure,
     "large": large.measure,
@@ -54,21 +30,25 @@ PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, "allocator"]
 def measure(part, folder):
     if part in ON_THEIR_OWN:
         return ON_THEIR_OWN[part](folder)
-    with tidings.local(Path(folder, "cluster"), lease_s=failover.LEASE_S) as cluster:
+    with tidings.local(Path(folder, "cluster")) as cluster:
         return ON_A_CLUSTER[part](cluster, folder)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parts = parser.parse_args().parts or PARTS
-    if unknown := [part for part in parts if part not in PARTS]:
-        parser.error(f"there is no part {unknown[0]!r}")
+    choices = f"workloads: {', '.join(WORKLOADS)}. Parts: {', '.join(PARTS)}"
+    parser.add_argument("names", nargs="*", help=f"all by default. `peers` is all {choices}")
+    add_options(parser)
+    options = parser.parse_args()
+    names = options.names or ["peers", *([] if options.quick else PARTS)]
+    if unknown := [name for name in names if name not in ("peers", *WORKLOADS, *PARTS)]:
+        parser.error(f"there is no {unknown[0]!r}. Give `peers`, or any of the {choices}")
+    workloads = [name for name in WORKLOADS if name in names or "peers" in names]
     print(f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}")
     print("Figures are medians, with their range.\n", flush=True)
     isolate()  # Some parts have an S3 server of their own.
-    missed = 0
-    for part in parts:
+    missed = compare(workloads, options) if workloads else 0
+    for part in [name for name in names if name in PARTS]:
         if part == "allocator":
             missed += allocator.main()
             continue

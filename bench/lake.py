@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from bench.appends import make_blocks
+from bench.blocks import make_blocks
 from bench.report import Report
 from tidings.pipeline.options import ReadOptions
 from tidings.pipeline.session import start_spark

@@ -14,6 +14,13 @@ def spread(values, digits=2):
     return f"{median} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
 
 
+def show(*parts):
+    console = Console()
+    console.width = console.width if console.is_terminal else 150
+    for part in (*parts, ""):
+        console.print(part)
+
+
 class Report:
     def __init__(self, title):
         self.table = Table(title, "Tidings", "Baseline", "Ratio", "Target", "", box=None)
@@ -36,7 +43,5 @@ class Report:
         self.table.add_row(name, *cells, target, "missed" if missed else "")
 
     def show(self):
-        console = Console()
-        console.width = console.width if console.is_terminal else 150
-        console.print(self.table, "")
+        show(self.table)
         return self.missed
