@@ -37,6 +37,8 @@ SETTINGS = {
 
 
 class Kafka(System):
+    warm_up_share = 1  # Java compiles for a long time.
+
     def _jar(self):
         return next(self.options.kafka.glob("kafka_2.*.jar"), None)
 
@@ -86,6 +88,7 @@ class Kafka(System):
 
 class Quix(Kafka):
     share = 1 / 8  # The whole would take it several minutes.
+    warm_up_share = 1 / 4
 
     @property
     def _python(self):

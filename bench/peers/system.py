@@ -15,6 +15,7 @@ START_WAIT_S = 180
 
 class System:
     share = 1  # Of a workload's count that it is given.
+    warm_up_share = 1 / 4  # Of that, which it runs first and untimed.
 
     def __init__(self, options):
         self.options = options

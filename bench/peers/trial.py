@@ -18,7 +18,6 @@ from bench.peers.talk import BLOCK_BYTES
 from bench.peers.workloads import RATE_PER_S
 
 JOB_WAIT_S = 900
-WARM_UP_SHARE = 4
 TRANSACTION_MESSAGES = 5000
 RENEWAL_S_MAX = 7  # Gazette renews its lease of 20 s three times within it.
 
@@ -132,7 +131,7 @@ def run_trial(system, workload, data, quick):
             "folder": folder,
         }
         if not (quick or workload.fault or workload.load == "spark"):
-            warm_up = job | {"name": "warm-up", "count": count // WARM_UP_SHARE}
+            warm_up = job | {"name": "warm-up", "count": int(count * system.warm_up_share)}
             run_job(system, workload, servers, warm_up, data)
             os.sync()
         return run_job(system, workload, servers, job | {"name": "timed", "count": count}, data)
