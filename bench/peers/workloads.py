@@ -40,9 +40,9 @@ def _rate(unit, targets):
     return {"rate": Figure(unit, targets)}
 
 
-def _fault(title, load, fault, targets):
+def _fault(title, load, fault, targets, peers=("gazette",)):
     figures = {"pause": Figure("seconds without progress", targets, 2, lower_is_better=True)}
-    return Workload(title, load, PULSES, PULSES, figures, fault=fault)
+    return Workload(title, load, PULSES, PULSES, figures, peers, fault=fault)
 
 
 _EVERY_LOG = ("gazette", "kafka", "jetstream")
@@ -98,7 +98,8 @@ WORKLOADS = {
         "SIGKILL of a journal's primary", "pulse", ("primary", "kill"), {"gazette": 0.1},
     ),
     "follower-kill": _fault("SIGKILL of its follower", "pulse", ("follower", "kill"), {}),
-    "broker-freeze": _fault("A journal's primary frozen", "pulse", ("primary", "suspend"), {}),
+    # Gazette's next primary waits for as long as the frozen one's connections stay open.
+    "broker-freeze": _fault("Its primary frozen", "pulse", ("primary", "suspend"), {}, peers=()),
     "shard-kill": _fault(
         "SIGKILL of a shard's primary", "shard_pulse", ("primary", "kill"), {"gazette": 0.1},
     ),
