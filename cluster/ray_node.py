@@ -39,7 +39,9 @@ ENVIRONMENT: Final = {
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": str(_FOR_EVER_S),
-    "RAY_enable_worker_prestart": "1",
+    # The fork server serves the job whose worker starts first, which must be that of the brokers.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_ROTATION_MAX_BYTES": str(16 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     # Ray retitles its processes, which would otherwise overwrite their tag.

@@ -1,7 +1,7 @@
 """What the raylet runs to start a worker process, as a script and with Ray's own arguments.
 
 Ray's launcher imports Ray only to apply a runtime environment, and then starts a new interpreter
-that imports it again. A worker with no such environment starts here, and imports it once.
+that imports it again. A worker with no such environment starts here, where it can be forked.
 """
 
 import gc
@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _LANGUAGE = "--language=PYTHON"
+_RAYLET = "--raylet-name="
 _CONTEXT = "--serialized-runtime-env-context="
 
 
@@ -26,6 +27,14 @@ def main(arguments: list[str]) -> None:
         launcher = Path(ray.origin).parent / "_private/workers/setup_worker.py"
         os.execv(sys.executable, [sys.executable, str(launcher), *arguments])
 
+    from tidings.actors.fork_server import delegate
+
+    raylet = next(each for each in arguments if each.startswith(_RAYLET)).removeprefix(_RAYLET)
+    if not delegate(f"{raylet}.forks", arguments, _work):
+        _work(arguments)
+
+
+def _work(arguments: list[str]) -> None:
     # What is imported lives as long as the process, so the collector would search it in vain.
     gc.disable()
     __import__("ray")

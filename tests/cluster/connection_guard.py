@@ -34,3 +34,4 @@ def audit(event, arguments):
 
 sys.addaudithook(audit)
 note("watching", "")
+os.register_at_fork(after_in_child=lambda: note("watching", ""))

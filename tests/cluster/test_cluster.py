@@ -106,6 +106,12 @@ def test_replicas_are_handles_of_the_routes_processes(cluster):
     assert {p.id: p.pid for p in described}.items() <= pids(cluster.processes(), "replica").items()
 
 
+def test_actors_are_forked_from_one_server(cluster):
+    actors = [row["pid"] for row in cluster.processes() if row["role"] in ("broker", "replica")]
+    (parent,) = {psutil.Process(pid).parent() for pid in actors}
+    assert parent.name() != "raylet"
+
+
 def test_status_lists_true_processes(cluster, tidings_cli):
     status = output(tidings_cli("status", "--json"))
     assert list(status)[:5] == ["address", "grpc", "http", "store", "processes"]
