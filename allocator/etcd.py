@@ -82,6 +82,9 @@ class Etcd:
             raise InvalidError(f"etcd endpoints must be a list of host:port, not {endpoints!r}")
         self.endpoints = _without_schemes(endpoints)
         self._roster = roster
+        # Without a roster: whom to ask for the members, after one of them has failed.
+        self.rediscover: Callable[[], Awaitable[Sequence[str]]] | None = None
+        self._doubtful = False
         self._tls = tls or (Tls() if any(a.startswith("https:") for a in endpoints) else None)
         self.identity = Identity()  # Of the last reply.
         self._timeout_s = timeout_s
@@ -240,6 +243,7 @@ class Etcd:
     async def _connect(self, deadline: float) -> _Endpoint:
         """A connected member. Nothing has been sent yet, so even a write may try them all."""
         while (left_s := deadline - time.monotonic()) > 0:
+            await self._settle_doubt(left_s / 2)
             for _ in self.endpoints:
                 if self._closed:
                     raise UnavailableError("this etcd client has been closed")
@@ -256,7 +260,17 @@ class Etcd:
             + (", and that each side trusts the other's certificate." if self._tls else ".")
         )
 
+    async def _settle_doubt(self, timeout_s: float) -> None:
+        if self._doubtful and self.rediscover:
+            self._doubtful = False
+            with contextlib.suppress(TimeoutError, UnavailableError):
+                async with asyncio.timeout(timeout_s):
+                    found = await self.rediscover()
+                if set(_without_schemes(found)) != set(self.endpoints):
+                    self.move_to(found)
+
     def _pass_over(self, failed: _Endpoint) -> None:
+        self._doubtful = True
         # Calls that fail together must move us on by one member, not by one each.
         if self.endpoints[self._current] == failed.address:
             self.endpoints = _without_schemes(read_roster(self._roster)) or self.endpoints

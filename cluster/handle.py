@@ -231,7 +231,11 @@ class Cluster:
         with self._lock:
             if self._opened_etcd is None:
                 self._opened_etcd = open_etcd(self.info, credentials=self._credentials)
+                self._opened_etcd.rediscover = self._etcd_members
             return self._opened_etcd
+
+    async def _etcd_members(self) -> tuple[str, ...]:
+        return (await self.client.core.directory.describe()).etcd
 
     def _apps(self) -> "Apps":
         from .apps import Apps

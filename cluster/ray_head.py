@@ -75,6 +75,14 @@ def _start_node(scratch: Path, user_home: str) -> Any:
     return _QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False)
 
 
+def attach_quietly(address: str, **where: Any) -> None:
+    ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, **where)
+    # The thread that prints the cluster's errors would take a whole core while the head is away.
+    worker: Any = ray._private.worker.global_worker
+    worker.threads_stopped.set()
+    worker.gcs_error_subscriber.close()
+
+
 def broker_orders(node: Any, options: Mapping[str, object]) -> control.Handlers:
     """`node` is None on a raylet that is someone else's. `options` are for the Broker actor."""
 
@@ -111,7 +119,7 @@ def main(socket: Path) -> None:
     scratch, user_home = socket.parent, str(Path.home())
     os.environ["HOME"] = quiet_home(scratch)  # Should a later Ray probe from elsewhere.
     node = _start_node(scratch, user_home)
-    ray.init(node.gcs_address, namespace=RAY_NAMESPACE, log_to_driver=False)
+    attach_quietly(node.gcs_address)
     asyncio.run(_serve(node, socket))
 
 

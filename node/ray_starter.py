@@ -27,7 +27,6 @@ from ..cluster.ray_node import NO_DASHBOARD_CONFIG, SYSTEM_CONFIG
 from ..protocol.errors import UnavailableError
 from ..runtime import control
 from ..runtime.security import is_loopback
-from ..runtime.settings import RAY_NAMESPACE
 from .place import ZONE_LABEL
 from .ray_role import HEAD_TAG, Role
 
@@ -184,9 +183,7 @@ def main(role: Role, socket: Path) -> None:
     # Of several raylets on this host, the folder picks ours.
     where: dict[str, Any] = {"_temp_dir": node.temp_dir} if node else {}
     address = node.gcs_address if node else role.address
-    ray.init(
-        address, namespace=RAY_NAMESPACE, log_to_driver=False, _node_ip_address=role.host, **where
-    )
+    ray_head.attach_quietly(address, _node_ip_address=role.host, **where)
     if node:
         note = Path(get_ray_address_file(None))  # For a bare `ray.init()` on this host.
         note.parent.mkdir(parents=True, exist_ok=True)

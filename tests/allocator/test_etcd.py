@@ -103,3 +103,17 @@ async def test_an_unreachable_etcd_is_named():
         await etcd.get("key")
     with pytest.raises(InvalidError, match="list of host:port"):
         Etcd(address)
+
+
+async def test_a_client_learns_of_other_members_once_those_that_it_knew_fail(
+    etcd_endpoints, tmp_path
+):
+    async def rediscover():
+        return etcd_endpoints
+
+    (tmp_path / "roster").write_text(f"http://{etcd_endpoints[0]}\n")
+    dead = free_addresses(1)
+    async with Etcd(dead, roster=str(tmp_path / "roster")) as by_file, Etcd(dead) as by_asking:
+        by_asking.rediscover = rediscover
+        assert await by_file.revision()
+        assert await by_asking.revision()
