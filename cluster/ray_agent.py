@@ -4,14 +4,17 @@ The real agent exits a minute after the head has gone away, taking the raylet an
 it. So with `--keep` it runs as a child, and is started again. Without a dashboard it is left out.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 import threading
 import time
 
-_PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN")
+_PORTS = {
+    "--grpc-port": "METRICS_AGENT_PORT_NAME",
+    "--metrics-export-port": "METRICS_EXPORT_PORT_NAME",
+    "--listen-port": "DASHBOARD_AGENT_LISTEN_PORT_NAME",
+}
 _PAUSE_S = 10.0
 
 
@@ -21,23 +24,20 @@ def _keep(command: list[str]) -> None:
         time.sleep(_PAUSE_S)
 
 
-def _decline_ports() -> None:
+def _tell_ports(in_use: bool) -> None:
+    """The raylet dies unless it hears of each within 15 s, which the real agent can miss."""
     from ray import _raylet
 
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--session-dir")
-    parser.add_argument("--node-id")
-    options, _ = parser.parse_known_args()
-    for port in _PORTS:  # The raylet waits to hear of each. -1 says that it is not in use.
-        name = getattr(_raylet, f"{port}_PORT_NAME")
-        _raylet.persist_port(options.session_dir, options.node_id, name, -1)  # type: ignore[attr-defined]
+    given = dict(each.split("=", 1) for each in sys.argv if "=" in each)
+    for flag, name in _PORTS.items():
+        where = given["--session-dir"], given["--node-id"], getattr(_raylet, name)
+        _raylet.persist_port(*where, int(given[flag]) if in_use else -1)  # type: ignore[attr-defined]
 
 
 def main() -> None:
-    if sys.argv[1] == "--keep":
+    _tell_ports(keep := sys.argv[1] == "--keep")
+    if keep:
         threading.Thread(target=_keep, args=([sys.executable, "-u", *sys.argv[2:]],)).start()
-    else:
-        _decline_ports()
     sys.stdin.buffer.read()  # A pipe that closes when the raylet ends. The child sees that too.
     os._exit(0)
 

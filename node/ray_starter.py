@@ -99,7 +99,7 @@ def _start_node(role: Role, scratch: Path) -> _HostNode:
         include_log_monitor=role.dashboard,  # type: ignore[arg-type]
         **ray_head.node_parameters(scratch),
     )
-    # A raylet dies if an agent takes 15 s to say which port it has picked, as under load.
+    # Picked here, so that the raylet need not wait for its agents to start and say.
     agents = ["runtime_env_agent_port", *(_DASHBOARD_AGENT_PORTS if role.dashboard else ())]
     for name, port in zip(agents, free_ports(role.host, len(agents)), strict=True):
         setattr(parameters, name, port)
