@@ -24,6 +24,7 @@ TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
 
 # These start first, longest first, so that short files are left to even out the workers' ends.
 LONG_FILES = [
+    "tests/node/test_nodes.py",
     "tests/test_docs.py",
     "tests/consumer/test_cluster.py",
     "tests/cluster/test_samples.py",

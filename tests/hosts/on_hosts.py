@@ -293,6 +293,21 @@ def test_a_killed_raylet_and_a_killed_supervisor_are_survived(site):
     site.stream.check()
 
 
+def test_a_host_that_lost_its_disks_joins_again_and_so_does_its_member_of_etcd(site):
+    host = site.hosts[2]
+    boot = roster(site).nodes[host.name].boot
+    host.crash()
+    for folder in (host.folder, host.home / "spools"):
+        shutil.rmtree(folder)
+    done = host.run("tidings node start")
+    assert done.returncode == 0, done.stderr
+    wait_for(lambda: (host.folder / "etcd/member").exists())
+    settle(site)
+    assert roster(site).nodes[host.name].boot != boot
+    site.stream.advance()
+    site.stream.check()
+
+
 def test_only_a_drained_node_looks_idle_to_the_autoscaler(site):
     host = site.hosts[2]
     script = (
@@ -359,3 +374,22 @@ def test_nodes_join_a_ray_and_an_etcd_that_were_started_by_hand(site):
             cluster.publish("name=lines/part-000", [{"text": "question", "part": 0}])
         count = hosts[1].run("tidings shards query words/lines/part-000 count question")
         assert int(count.stdout) == site.stream.by_part[0]["question"] + 1, count.stderr
+
+
+def test_after_etcd_is_lost_the_backup_brings_back_the_specs_and_no_offset_is_used_twice(site):
+    hosts = site.hosts[:2]
+    for host in hosts:
+        host.crash()
+    refused = hosts[0].run("tidings node start --head")
+    assert (refused.returncode, "--restore-etcd" in refused.stderr) == (1, True)
+    for host, flags in zip(hosts, ("--head --restore-etcd", ""), strict=True):
+        done = host.run(f"tidings node start {flags}")
+        assert done.returncode == 0, done.stderr
+    with tidings.connect() as cluster:
+        with pytest.raises(tidings.errors.HeadLostError):
+            cluster.client.append("lines/part-001", b"{}\n")
+        stored = sum(1 for _ in cluster.read("name=lines/part-001"))
+        assert stored == site.stream.sent[1]
+        site.me.run("tidings", "journals", "reset-head", "-l", "topic=lines")
+        [end] = cluster.publish("name=lines/part-001", [{"text": "", "part": 1}]).values()
+        assert end > 1 << 40
