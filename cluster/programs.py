@@ -3,27 +3,24 @@
 `python -m tidings.cluster.programs NAME...` installs ahead of time and prints each path.
 """
 
-import contextlib
-import fcntl
 import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from ..protocol.errors import InvalidError, ProgramError, TidingsError
+from ..runtime.cache import cache_directory, locked
 
 JAVA_VERSION_MIN: Final = 17  # Spark 4 starts on nothing older.
 ETCD_VERSION_MIN: Final = (3, 4)
 PROBE_WAIT_S: Final = 60.0
 INSTALL_WAIT_S: Final = 900.0
 LOCK_WAIT_S: Final = INSTALL_WAIT_S + 60.0
-LOCK_POLL_S: Final = 0.1
 
 
 def _probe(*command: str | Path) -> str:
@@ -72,12 +69,6 @@ _RECIPES: Final = {
 }
 
 
-def cache_directory() -> Path:
-    if chosen := os.environ.get("TIDINGS_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tidings").absolute()
-
-
 def program(name: str) -> Path:
     """The path of a program such as "etcd": from PATH if fit for use, else from the cache.
 
@@ -98,7 +89,7 @@ def program(name: str) -> Path:
         return found
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(prefix.with_suffix(".lock")) as lock:
+        with locked(prefix.with_suffix(".lock"), LOCK_WAIT_S) as lock:
             if not recipe.usable(installed):  # Another process may have had the lock first.
                 _install(recipe, prefix, lock)
     except OSError as error:
@@ -109,24 +100,6 @@ def program(name: str) -> Path:
     if found := recipe.usable(installed):
         return found
     raise ProgramError(f"{installed} does not run on this machine. Put {recipe.wanted} on PATH.")
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    deadline = time.monotonic() + LOCK_WAIT_S
-    with path.open("a") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise ProgramError(
-                        f"another process has held {path} for {LOCK_WAIT_S:.0f} s. "
-                        "End it and try again."
-                    ) from None
-                time.sleep(LOCK_POLL_S)
-        yield file.fileno()
 
 
 def _install(recipe: _Recipe, prefix: Path, lock: int) -> None:

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tests.hosts.network import own_program
+from tidings.runtime.cache import cache_directory
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +21,8 @@ class Launcher:
         for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")[:-1]:
             (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, self.checkout / name, follow_symlinks=False)
+        (self.home / "cache").mkdir()
+        (self.home / "cache/programs").symlink_to(cache_directory() / "programs")
         self.environment = {
             "HOME": str(self.home),
             "RAY_TMPDIR": str(self.home),

@@ -1,6 +1,7 @@
 """Two real nodes on loopback. `make hosts` has the faults that need a network."""
 
 import json
+import os
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.cluster.helpers import kill, paused, wait_for
 from tests.conftest import run_tidings
 from tests.etcd_server import free_addresses
 from tidings.cluster import processes
+from tidings.cluster.programs import program
 from tidings.node.plan import NodeFolder
 
 PORTS = ("grpc", "http", "etcd", "etcd-peer", "ray")
@@ -36,6 +38,7 @@ class Node:
             "XDG_DATA_HOME": str(folder / f"{name}-home"),
             "RAY_TMPDIR": str(folder / f"{name}-home"),
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(128 << 20),
+            "PATH": f"{program('etcd').parent}{os.pathsep}{os.environ['PATH']}",
             "TIDINGS_CACHE": str(folder / "cache"),
             "TIDINGS_NODE_DIR": str(self.folder.path),
             "TIDINGS_NODE_STORE": (folder / "store").as_uri() + "/",
