@@ -60,7 +60,8 @@ def _from_etcd(fields: dict[str, Any], process: str) -> Entry:
     time = datetime.fromisoformat(str(fields.pop("ts"))).timestamp()
     level, message = _level(str(fields.pop("level"))), str(fields.pop("msg"))
     logger = str(fields.pop("caller", ""))
-    error = "\n".join(str(fields.pop(name)) for name in ("error", "stacktrace") if name in fields)
+    # The cause comes last, as in a Python traceback, for those who show only the end.
+    error = "\n".join(str(fields.pop(name)) for name in ("stacktrace", "error") if name in fields)
     details = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
     return Entry(time, level, process, message + details, error, logger)
 
