@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 LOOK_S: Final = 5.0
 RETRY_S: Final = 1.0
-HANDOVER_S: Final = 10.0  # A broker that is replaced keeps its spools, so it need not finish.
+HANDOVER_S: Final = 3.0  # A broker that is replaced keeps its spools, so it need not finish.
 DRAIN_S: Final = 300.0
 
 
