@@ -167,5 +167,7 @@ def _show(report: "Report") -> None:
     print(f"From elsewhere: export TIDINGS_ADDRESS={node.address} TIDINGS_SECRET_FILE=...")
     if not report.settled:
         warn(f"it is not ready, and keeps trying: {node.trouble or 'see `tidings logs`'}")
+    if node.state in ("drained", "stopped"):
+        warn(f"it runs no broker until `tidings restart {node.name}`.")
     if node.outdated:
         warn("it runs with its earlier settings or release, until `tidings restart`.")

@@ -171,7 +171,8 @@ class Supervisor:
         presence, saved = self._presence, self._context.folder.saved()
         newer = build != self._build
         presence.update(outdated=newer or not saved or saved.plan != self._context.plan)
-        settled = presence.roster.is_settled(presence.record) and not self._rays.claim
+        claiming = self._rays.claim and presence.record.state != "stopped"
+        settled = presence.roster.is_settled(presence.record) and not claiming
         failing_s, stopping = self._broker.failing_s, self._stopping.is_set()
         return Report(presence.record, settled, failing_s, self._rays.leads, stopping)
 
