@@ -273,12 +273,12 @@ class Etcd:
         self._doubtful = True
         # Calls that fail together must move us on by one member, not by one each.
         if self.endpoints[self._current] == failed.address:
-            self.endpoints = _without_schemes(read_roster(self._roster)) or self.endpoints
+            self.endpoints = _without_schemes(read_endpoints(self._roster)) or self.endpoints
             at = self.endpoints.index(failed.address) if failed.address in self.endpoints else -1
             self._current = (at + 1) % len(self.endpoints)
 
 
-def read_roster(path: str | Path) -> tuple[str, ...]:
+def read_endpoints(path: str | Path) -> tuple[str, ...]:
     try:
         return tuple(Path(path).read_text().split()) if path else ()
     except OSError:

@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec.structs import astuple
 
-from ..allocator.etcd import Check, Delete, Put, read_roster
+from ..allocator.etcd import Check, Delete, Put, read_endpoints
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
 from ..protocol.errors import ConflictError, TidingsError
 from ..protocol.labels import Selector
@@ -92,7 +92,7 @@ class LocalDirectory:
         addresses = dict.fromkeys([*own.address.split(","), *(scheme + b.grpc for b in brokers)])
         # A certificate for the nodes' own etcd comes from the secret, not from their files.
         tls = astuple(own.etcd_tls) if own.etcd_tls and not own.etcd_roster else ()
-        etcd = read_roster(own.etcd_roster) or own.etcd
+        etcd = read_endpoints(own.etcd_roster) or own.etcd
         return ClusterInfo(",".join(addresses), own.store, etcd, own.ray, brokers, tls)
 
     async def close(self) -> None:

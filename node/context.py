@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..allocator.etcd import read_roster
+from ..allocator.etcd import read_endpoints
 from ..runtime.secret import Secret
 from .etcd_members import EtcdMembers
 from .plan import NodeFolder
@@ -24,7 +24,7 @@ class Context:
         )
 
     def etcd_endpoints(self) -> tuple[str, ...]:
-        return self.plan.etcd or read_roster(self.roster_path) or (self.plan.etcd_url,)
+        return self.plan.etcd or read_endpoints(self.roster_path) or (self.plan.etcd_url,)
 
     def stand(self, **changes: Any) -> None:
         if (standing := replace(self.standing, **changes)) != self.standing:

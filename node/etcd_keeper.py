@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Final
 
-from ..allocator.etcd import read_roster
+from ..allocator.etcd import read_endpoints
 from ..cluster import processes
 from ..cluster.etcd_node import EtcdNode
 from ..protocol.errors import TidingsError, UnavailableError
@@ -120,7 +120,7 @@ class EtcdKeeper:
             if charter is None:
                 raise UnavailableError("the store has lost the cluster's charter")
             if charter.founding == context.standing.founding:
-                return self._note([*read_roster(context.folder.roster), *charter.etcd])
+                return self._note([*read_endpoints(context.folder.roster), *charter.etcd])
             log.warning("etcd has been founded anew: leaving the old one")
             await self.set_aside()
             self._note(charter.etcd)
@@ -132,7 +132,7 @@ class EtcdKeeper:
 
     def _note(self, endpoints: Iterable[str]) -> None:
         roster, wanted = self._context.folder.roster, tuple(dict.fromkeys(endpoints))
-        if wanted and wanted != read_roster(roster):
+        if wanted and wanted != read_endpoints(roster):
             write_private(roster, "\n".join([*wanted, ""]).encode())
 
     def _has_data(self) -> bool:

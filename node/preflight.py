@@ -3,10 +3,9 @@
 import tempfile
 from typing import Final, NamedTuple
 
-from ..allocator.etcd import Etcd, read_roster
-from ..cluster import roster as rosters
+from ..allocator.etcd import Etcd, read_endpoints
 from ..cluster.ports import is_free
-from ..cluster.roster import Roster, Versions
+from ..cluster.roster import Roster, Versions, read_roster
 from ..protocol.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
 from ..runtime.secret import Secret
 from .charter import CHARTER_KEY, Charter, read_backup, read_charter
@@ -75,7 +74,7 @@ async def survey(folder: NodeFolder, request: Request) -> Charter | None:
     saved = folder.saved()
     # A node that is pointed at another etcd is checked as a new one is.
     belongs = was_member == charter.founding and bool(saved and saved.plan.etcd == plan.etcd)
-    endpoints = plan.etcd or (*charter.etcd, *(read_roster(folder.roster) if belongs else ()))
+    endpoints = plan.etcd or (*charter.etcd, *(read_endpoints(folder.roster) if belongs else ()))
     try:
         if moving and not plan.etcd:
             raise UnavailableError(f"the cluster keeps its etcd at {', '.join(charter.etcd)}.")
@@ -126,7 +125,7 @@ async def _ask_etcd(request: Request, endpoints: tuple[str, ...]) -> Roster:
         request.secret.write_tls(folder.credentials, [request.plan.host])
         tls = folder.tls_for_etcd(request.plan)
         async with Etcd(endpoints, tls, timeout_s=ETCD_WAIT_S) as etcd:
-            return await rosters.read_roster(etcd)
+            return await read_roster(etcd)
 
 
 def _check_others(request: Request, roster: Roster) -> None:

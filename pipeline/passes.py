@@ -8,9 +8,9 @@ from typing import Final
 
 from ..protocol.labels import Selector
 from ..runtime.cache import cache_directory
-from ..runtime.credentials import Credentials
-from ..runtime.secret import Secret, write_private
-from ..runtime.tokens import Keys, Right
+from ..runtime.credentials import Credentials, keys_and_authority
+from ..runtime.secret import write_private
+from ..runtime.tokens import Right
 
 AUTHORITY_VARIABLE: Final = "TIDINGS_EXECUTOR_AUTHORITY"  # The certificate itself.
 TOKEN_TTL_S: Final = 30 * 86400.0
@@ -18,12 +18,9 @@ TOKEN_TTL_S: Final = 30 * 86400.0
 
 def executor_environment(address: str) -> dict[str, str]:
     given = Credentials.from_environment()
-    token, authority, keys = given.auth_token, given.trusted_ca_file, Keys()
-    if given.secret_file and address.startswith("https:"):
-        secret = Secret.load(given.secret_file)
-        authority, keys = authority or secret.operator_tls().ca_file, Keys((secret.key,))
-    if not token and (keys := Keys.load(os.fspath(given.auth_keys_file)) or keys):
-        token = keys.mint(Right.LIST | Right.READ | Right.APPEND, Selector(), TOKEN_TTL_S)
+    keys, authority = keys_and_authority(given, secure=address.startswith("https:"))
+    rights = Right.LIST | Right.READ | Right.APPEND
+    token = keys.mint(rights, Selector(), TOKEN_TTL_S) if keys else given.auth_token
     passed = {
         "TIDINGS_AUTH_TOKEN": token,
         AUTHORITY_VARIABLE: Path(authority).read_text() if authority else "",

@@ -43,6 +43,18 @@ class Credentials:
         return cls(**{each.name: setting(each.name) for each in fields(cls)})
 
 
+def keys_and_authority(given: Credentials, secure: bool) -> tuple[Keys, str]:
+    """The keys to sign with, if there is no token, and the file of the authority to trust."""
+    token, authority = given.auth_token.strip(), os.fspath(given.trusted_ca_file)
+    keys = Keys.load("" if token else os.fspath(given.auth_keys_file))
+    if given.secret_file and secure:  # Nothing that is derived from it travels in the clear.
+        secret = Secret.load(given.secret_file)
+        authority = authority or secret.operator_tls().ca_file
+        if not (token or keys):
+            keys = Keys((secret.key,), admit_anyone=False)
+    return keys, authority
+
+
 class Caller:
     """Credentials in use, for gRPC and the link alike."""
 
@@ -55,13 +67,7 @@ class Caller:
         self._token, self._renew_at = given.auth_token.strip(), 0.0
         if len(self._token) > TOKEN_BYTES_MAX or not re.fullmatch(r"[!-~]*", self._token):
             raise InvalidError("the token is not one: give what `tidings auth token` printed")
-        self._keys = Keys.load("" if self._token else os.fspath(given.auth_keys_file))
-        authority = given.trusted_ca_file
-        if given.secret_file and secure:  # Nothing that is derived from it travels in the clear.
-            secret = Secret.load(given.secret_file)
-            authority = authority or secret.operator_tls().ca_file
-            if not (self._token or self._keys):
-                self._keys = Keys((secret.key,), admit_anyone=False)
+        self._keys, authority = keys_and_authority(given, secure)
         files = given.cert_file, given.cert_key_file, authority
         self._tls = Tls(*(os.fspath(path) for path in files))
 

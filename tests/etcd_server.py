@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from http.client import HTTPConnection, HTTPException
@@ -12,17 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from tidings.cluster.ports import free_ports
 from tidings.cluster.programs import program
 
 START_TIMEOUT_S = 60
 
 
 def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+    return [f"127.0.0.1:{port}" for port in free_ports("127.0.0.1", count)]
 
 
 class EtcdServer:

@@ -2,13 +2,13 @@
 
 import http.client
 import os
-import socket
 import subprocess
 import time
 import uuid
 
 import pytest
 
+from tidings.cluster.ports import free_ports
 from tidings.cluster.programs import program
 
 BUCKET = "tidings"
@@ -17,9 +17,7 @@ START_ATTEMPTS_MAX = 3
 
 
 def free_port():
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        return holder.getsockname()[1]
+    return free_ports("127.0.0.1", 1)[0]
 
 
 class S3Server:
