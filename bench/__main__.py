@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, idle, journals, lake, large, recovery, shard
+from bench import allocator, hour, idle, journals, lake, large, recovery, shard
 from bench.peers.compare import add_options, compare
 from bench.peers.workloads import WORKLOADS
 from tests.environment import isolate
@@ -25,35 +25,43 @@ ON_THEIR_OWN = {
     "planning": lake.measure_planning,
 }
 PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, "allocator"]
+WHEN_NAMED = ["hour"]
 
 
-def measure(part, folder):
+def measure(part, folder, options):
     if part in ON_THEIR_OWN:
         return ON_THEIR_OWN[part](folder)
     with tidings.local(Path(folder, "cluster")) as cluster:
+        if part == "hour":
+            return hour.measure(cluster, options.minutes)
         return ON_A_CLUSTER[part](cluster, folder)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    choices = f"workloads: {', '.join(WORKLOADS)}. Parts: {', '.join(PARTS)}"
-    parser.add_argument("names", nargs="*", help=f"all by default. `peers` is all {choices}")
+    parts = [*PARTS, *WHEN_NAMED]
+    choices = f"workloads: {', '.join(WORKLOADS)}. Parts: {', '.join(parts)}"
+    usage = f"all but `hour` by default. `peers` is all {choices}"
+    parser.add_argument("names", nargs="*", help=usage)
+    parser.add_argument("--minutes", type=int, default=60, help="how long `hour` runs")
     add_options(parser)
     options = parser.parse_args()
+    if options.minutes < 1:
+        parser.error("--minutes must be 1 or more")
     names = options.names or ["peers", *([] if options.quick else PARTS)]
-    if unknown := [name for name in names if name not in ("peers", *WORKLOADS, *PARTS)]:
+    if unknown := [name for name in names if name not in ("peers", *WORKLOADS, *parts)]:
         parser.error(f"there is no {unknown[0]!r}. Give `peers`, or any of the {choices}")
     workloads = [name for name in WORKLOADS if name in names or "peers" in names]
     print(f"{os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}")
     print("Figures are medians, with their range.\n", flush=True)
     isolate()  # Some parts have an S3 server of their own.
     missed = compare(workloads, options) if workloads else 0
-    for part in [name for name in names if name in PARTS]:
+    for part in [name for name in names if name in parts]:
         if part == "allocator":
             missed += allocator.main()
             continue
         with tempfile.TemporaryDirectory(prefix="tidings-bench-") as folder:
-            missed += measure(part, folder).show()
+            missed += measure(part, folder, options).show()
     return int(missed > 0)
 
 

@@ -1,9 +1,14 @@
-"""The table that the benchmarks fill."""
+"""The table that the benchmarks fill, and their check of an output."""
 
 import statistics
 
 from rich.console import Console
 from rich.table import Table
+
+
+def expect(what, found, expected):
+    if found != expected:
+        raise AssertionError(f"{what}: found {found!r:.200}, and expected {expected!r:.200}")
 
 
 def spread(values, digits=2):
@@ -22,8 +27,8 @@ def show(*parts):
 
 
 class Report:
-    def __init__(self, title):
-        self.table = Table(title, "Tidings", "Baseline", "Ratio", "Target", "", box=None)
+    def __init__(self, title, sides=("Tidings", "Baseline")):
+        self.table = Table(title, *sides, "Ratio", "Target", "", box=None)
         self.missed = 0
 
     def versus(self, name, ours, theirs, digits=0, least=None, most=None):
