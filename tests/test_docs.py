@@ -160,14 +160,30 @@ def test_console_blocks_print_what_they_show(page, tmp_path, shared_home):
     check_console(text, tmp_path, None if stops else shared_home)
 
 
+def links(page):
+    """Each link within the repository, as a path and an anchor, which may be empty."""
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    found = re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose)
+    return [(page.parent / path if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pages_with(lambda page: True)
 def test_links_and_make_targets_exist(page):
-    text = page.read_text()
-    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
-    links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path, at) for path, at in links(page) if at and at not in anchors(path)] == []
     targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:\$ |`)make (\w+)", text)) <= set(targets)
+    assert set(re.findall(r"(?:\$ |`)make (\w+)", page.read_text())) <= set(targets)
+
+
+def test_the_readme_links_to_every_page():
+    readme, *manual = PAGES
+    assert set(manual) - {path for path, _ in links(readme)} == set()
 
 
 def test_the_runner_keeps_one_shell_and_takes_long_commands(tmp_path):
