@@ -8,14 +8,13 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, hour, idle, journals, lake, large, recovery, shard
+from bench import allocator, growth, hour, idle, lake, large, recovery, shard
 from bench.peers.compare import add_options, compare
 from bench.peers.workloads import WORKLOADS
 from tests.environment import isolate
 
 ON_A_CLUSTER = {
     "shard": shard.measure,
-    "journals": journals.measure,
     "idle": idle.measure,
     "large": large.measure,
 }
@@ -24,11 +23,13 @@ ON_THEIR_OWN = {
     "lake": lake.measure,
     "planning": lake.measure_planning,
 }
-PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, "allocator"]
+PARTS = [*ON_A_CLUSTER, *ON_THEIR_OWN, *growth.PIECES, "allocator"]
 WHEN_NAMED = ["hour"]
 
 
 def measure(part, folder, options):
+    if part in growth.PIECES:
+        return growth.measure(part, folder, options.rounds or 1)
     if part in ON_THEIR_OWN:
         return ON_THEIR_OWN[part](folder)
     with tidings.local(Path(folder, "cluster")) as cluster:
@@ -41,6 +42,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parts = [*PARTS, *WHEN_NAMED]
     choices = f"workloads: {', '.join(WORKLOADS)}. Parts: {', '.join(parts)}"
+    choices += f". `growth` is {', '.join(growth.PIECES)}"
     usage = f"all but `hour` by default. `peers` is all {choices}"
     parser.add_argument("names", nargs="*", help=usage)
     parser.add_argument("--minutes", type=int, default=60, help="how long `hour` runs")
@@ -49,6 +51,7 @@ def main():
     if options.minutes < 1:
         parser.error("--minutes must be 1 or more")
     names = options.names or ["peers", *([] if options.quick else PARTS)]
+    names = [each for name in names for each in (growth.PIECES if name == "growth" else [name])]
     if unknown := [name for name in names if name not in ("peers", *WORKLOADS, *parts)]:
         parser.error(f"there is no {unknown[0]!r}. Give `peers`, or any of the {choices}")
     workloads = [name for name in WORKLOADS if name in names or "peers" in names]

@@ -1,15 +1,20 @@
-"""A thousand journals: how soon they take appends, and what they cost while idle."""
+"""Many journals: how soon they take appends, and what they cost while idle."""
 
 import asyncio
 import time
 
 import psutil
 
-from bench.report import Report
+from bench.report import expect, median_ms
 
-JOURNALS = 1000
 REPLICATION = 2
 IDLE_S = 6
+BOUNDS = (
+    ("  the same, against a fixed bound: s", 10),
+    ("Memory for each idle replica: KB", 100),
+    ("Threads added, in all", None),
+    ("Open files added, in all", None),
+)
 
 
 def usage(cluster):
@@ -25,7 +30,7 @@ async def append_to_all(client, selector, content):
     return await asyncio.gather(*(client.append(name, content) for name in names))
 
 
-def measure(cluster, folder):
+def costs(cluster, count):
     client = cluster.client
     # Thread pools and connections are bounded, and paid for once: fill them first.
     warm = cluster.create("bench/warm", partitions=60, replication=REPLICATION)
@@ -34,17 +39,20 @@ def measure(cluster, folder):
     before = usage(cluster)
 
     began = time.perf_counter()
-    selector = cluster.create("bench/many", partitions=JOURNALS, replication=REPLICATION)
+    selector = cluster.create("bench/many", partitions=count, replication=REPLICATION)
     appended = client.run(append_to_all(client.core, selector, b"first\n"))
     seconds = time.perf_counter() - began
-    assert [each.end for each in appended] == [6] * JOURNALS
+    expect("the journals' ends", [each.end for each in appended], [6] * count)
     time.sleep(IDLE_S)
     memory, threads, files = (b - a for a, b in zip(before, usage(cluster), strict=True))
 
-    report = Report(f"{JOURNALS:,} journals of {REPLICATION} replicas")
-    report.alone("Seconds from apply until each has taken an append", [seconds], most=10)
-    replicas = JOURNALS * REPLICATION
-    report.alone("KB of memory for each idle replica", [memory / replicas / 1e3], 1, most=100)
-    report.alone("Threads added, in all", [threads], 0)
-    report.alone("Open files added, in all", [files], 0)
-    return report
+    def list_all():
+        expect("journals listed", len(client.list(selector)), count)
+
+    bounded = seconds, memory / (count * REPLICATION) / 1e3, threads, files
+    return {
+        "From apply until each has taken an append: s": seconds,
+        **{name: figure for (name, _), figure in zip(BOUNDS, bounded, strict=True)},
+        "Listing them: ms": median_ms(list_all),
+        "Memory added, in brokers and replicas: MB": memory / 1e6,
+    }

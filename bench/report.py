@@ -1,9 +1,20 @@
-"""The table that the benchmarks fill, and their check of an output."""
+"""How the benchmarks time a call and check its output, and the table that they fill."""
 
 import statistics
+import time
 
 from rich.console import Console
 from rich.table import Table
+
+
+def timed(call):
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def median_ms(call, times=7):
+    return 1000 * statistics.median(timed(call) for _ in range(times))
 
 
 def expect(what, found, expected):
