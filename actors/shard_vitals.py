@@ -14,7 +14,7 @@ from ..client.core import AsyncClient
 from ..consumer.gauges import Progress, ask_progress, shard_folders
 from ..consumer.listing import own_labels
 from ..consumer.specs import ShardSpec, WorkerInfo
-from ..consumer.status import ShardStatus, read_apps, read_placement, shard_statuses
+from ..consumer.status import ShardStatus, read_apps, read_placement, shard_statuses, shown_state
 from ..protocol.errors import TidingsError
 from ..runtime.settings import Settings
 
@@ -50,7 +50,7 @@ def _vitals(app: str, spec: ShardSpec, status: ShardStatus) -> ShardVitals:
     return ShardVitals(
         status.id,
         app,
-        "paused" if primary and primary.paused and not primary.error else status.state,
+        shown_state(status),
         places[0] if primary else None,
         tuple(places[bool(primary) :]),
         status.hot_standbys,

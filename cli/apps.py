@@ -12,7 +12,7 @@ import typer
 
 from ..protocol.errors import InvalidError
 from .common import Address
-from .journals_common import table, tell, warn
+from .output import table, tell, warn
 from .shards_common import operating
 from .submit import Start
 

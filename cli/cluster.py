@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .status import Json, show, warn
+from .output import warn
+from .status import Json, show
 
 if TYPE_CHECKING:
     from ..cluster.folder import Folder

@@ -1,7 +1,5 @@
 """What every command shares: finding the cluster, and running a coroutine."""
 
-import os
-import sys
 from collections.abc import Coroutine, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -40,11 +38,6 @@ def parse_pairs(
             raise typer.BadParameter(f"{argument!r} repeats a name.", param_hint=flag)
         pairs[name] = value
     return pairs
-
-
-def discard_output() -> None:
-    """Once a pipe is closed. Python flushes again at exit, and would complain."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -15,7 +15,7 @@ from ..protocol.frames import LARGE_APPEND_BYTES_MAX
 from ..protocol.labels import label_value
 from ..protocol.routes import Journal
 from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, within
-from .journals_common import for_each, opened_input, tell, warn
+from .journals_common import for_each, opened_input
 from .journals_input import (
     Batch,
     Mapping,
@@ -25,6 +25,7 @@ from .journals_input import (
     map_records,
     split_lines,
 )
+from .output import tell, warn
 from .progress import progress
 
 BLOCK_BYTES: Final = 4 << 20

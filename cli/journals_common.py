@@ -1,4 +1,4 @@
-"""What the journal commands share: input files, tables, warnings and work on many journals."""
+"""What the journal commands share: input files, and work on many journals."""
 
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -25,23 +25,6 @@ def opened_input(path: str) -> Iterator[BufferedReader]:
         raise InvalidError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     with file:
         yield file
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def tell(message: str) -> None:
-    """Confirm success to a person. A script hears nothing."""
-    if sys.stderr.isatty():
-        print(message, file=sys.stderr)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain columns that are never cut or wrapped, so that `grep` and `awk` can use them."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, (cell or "-" for cell in row), widths)) for row in rows)
-    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
 async def for_each(names: Sequence[str], work: Callable[[str], Awaitable[T]]) -> list[T]:

@@ -12,7 +12,8 @@ from ..protocol.fragments import Fragment
 from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.specs import within
-from .journals_common import for_each, table, tell
+from .journals_common import for_each
+from .output import table, tell
 
 
 class Wanted(NamedTuple):

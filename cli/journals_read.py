@@ -19,7 +19,7 @@ from ..protocol.fragments import OFFSET_MAX
 from ..protocol.labels import Selector
 from ..protocol.routes import Journal
 from ..protocol.specs import PROTOBUF
-from .journals_common import warn
+from .output import warn
 
 OFFSETS_BYTES_MAX: Final = 64 << 20
 LAST_WRITE_WAIT_S: Final = 2.0

@@ -18,7 +18,7 @@ from ..protocol.routes import Change, ClusterInfo, Journal, Listing
 from ..protocol.spec_yaml import format_specs, parse_specs, spec_document
 from ..protocol.specs import Codec
 from ..storage.stores import check_store_url
-from .journals_common import table, tell, warn
+from .output import table, tell, warn
 from .spec_files import edit_specs, read_specs
 
 _UNREADABLE: Final = {

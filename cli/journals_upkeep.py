@@ -17,8 +17,9 @@ from ..protocol.fragments import OFFSET_MAX, Cut, Fragment, Inventory
 from ..protocol.proto.convert import URL_TTL_S_MAX
 from ..protocol.specs import RECOVERY_LOG, within
 from ..storage.bucket import read_fragment
-from .journals_common import for_each, table, tell, warn
+from .journals_common import for_each
 from .journals_files import files_table
+from .output import table, tell, warn
 
 CHECKS_AT_ONCE_MAX: Final = 4
 

@@ -33,9 +33,9 @@ from ..protocol.loose_values import ABSENT, AvroValues, ProtobufValues
 from ..protocol.names import quote
 from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 from ..storage.stores import open_store
-from .common import discard_output
 from .journals_common import opened_input
 from .load_input import Dialect, read_messages
+from .output import discard_output
 from .progress import progress
 
 RECEIPTS: Final = "_tidings/loads/"

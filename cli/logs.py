@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 import typer
 
 from ..protocol.errors import InvalidError, NotFoundError
+from ..runtime.log_entries import LEVELS, Entry, format_time, printable
 from .common import Address, find_address, run
-from .status import warn
+from .output import warn
 
 if TYPE_CHECKING:
     from ..client.logs import Batch
-    from ..runtime.log_entries import Entry
     from ..runtime.log_reading import Query
 
 FOLLOW_S: Final = 0.5
@@ -62,7 +62,6 @@ def logs(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON each.")] = False,
 ) -> None:
     """Show the logs of every process of a cluster, in order of time."""
-    from ..runtime.log_entries import LEVELS
     from ..runtime.log_reading import Query
 
     if dir is not None and address is not None:
@@ -88,7 +87,7 @@ def logs(
     from ..client.logs import ClusterLogs
 
     directory = GrpcDirectory(find_address(address))
-    source = ClusterLogs(directory, query, warn)
+    source = ClusterLogs(directory, query, lambda warning: warn(printable(warning)))
     try:
         _show(lambda: run(source.read()), lines, follow, form)
     finally:
@@ -152,19 +151,15 @@ def _show(
         entries, cut, _ = read()
 
 
-def _as_text(broker: str, entry: "Entry") -> str:
+def _as_text(broker: str, entry: Entry) -> str:
     """Later lines are indented, so that no message can pass for another entry."""
-    from ..runtime.log_entries import format_time, printable
-
     who = f"{entry.process}@{broker}" if broker else entry.process
     head = f"{format_time(entry.time)} {entry.level.upper():7} {printable(who)}: "
     text = f"{entry.message}\n{entry.error}".rstrip()
     return head + "\n    ".join(printable(line.expandtabs(4)) for line in text.split("\n"))
 
 
-def _as_json(broker: str, entry: "Entry") -> str:
+def _as_json(broker: str, entry: Entry) -> str:
     from msgspec.structs import asdict
-
-    from ..runtime.log_entries import format_time
 
     return json.dumps(asdict(entry) | {"time": format_time(entry.time), "beside": broker})

@@ -25,8 +25,8 @@ from . import (
     status,
     submit,
 )
-from .common import discard_output
 from .configured import Configured
+from .output import discard_output
 
 app = typer.Typer(
     name="tidings",

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..runtime.log_entries import printable
 from .configured import Configured
-from .status import warn
+from .output import warn
 
 if TYPE_CHECKING:
     from ..node.launch import Report
@@ -166,7 +167,9 @@ def _show(report: "Report") -> None:
     print(f"{node.name} in zone {node.zone} is {node.state}{role}.")
     print(f"From elsewhere: export TIDINGS_ADDRESS={node.address} TIDINGS_SECRET_FILE=...")
     if not report.settled:
-        warn(f"it is not ready, and keeps trying: {node.trouble or 'see `tidings logs`'}")
+        warn(
+            f"it is not ready, and keeps trying: {printable(node.trouble) or 'see `tidings logs`'}"
+        )
     if node.state in ("drained", "stopped"):
         warn(f"it runs no broker until `tidings restart {node.name}`.")
     if node.outdated:

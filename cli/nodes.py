@@ -8,6 +8,7 @@ import typer
 
 from ..protocol.errors import NotAllowedError
 from .common import Address, run
+from .shards_common import operating
 
 if TYPE_CHECKING:
     from ..cluster.handle import Cluster
@@ -45,12 +46,10 @@ def shutdown(address: Address = None) -> None:
 
 @contextlib.contextmanager
 def _operating(address: str | None) -> Iterator[tuple["Cluster", "Operations | None"]]:
-    from ..cluster.entry import connect
     from ..cluster.operations import Operations
     from ..cluster.roster import CLUSTER_KEY
 
-    with connect(address) as cluster:
-        etcd = cluster._etcd()
+    with operating(address) as (cluster, etcd):
         operations = Operations(etcd, cluster.client.core, lambda news: print(news, flush=True))
         yield cluster, operations if run(etcd.get(CLUSTER_KEY)) else None
 

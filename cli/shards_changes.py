@@ -9,7 +9,7 @@ from ..consumer.listing import Listed
 from ..consumer.repairs import skip_input
 from ..protocol.shard_specs import ShardChange
 from ..protocol.shard_yaml import parse_shards
-from .journals_common import table, tell
+from .output import table, tell
 from .shards_common import Operator
 from .shards_list import as_yaml
 from .spec_files import edit_specs, read_specs

@@ -10,11 +10,12 @@ import msgspec
 
 from ..actors.shard_stats import Stats
 from ..consumer.listing import Listed, view_of
-from ..consumer.status import ReplicaStatus
+from ..consumer.status import shown_state
 from ..protocol.errors import TidingsError
 from ..protocol.shard_specs import ShardChange
 from ..protocol.shard_yaml import format_shards
-from .journals_common import for_each, table, warn
+from .journals_common import for_each
+from .output import table, warn
 from .shards_common import Operator
 
 LAG_WAIT_S: Final = 10.0
@@ -24,15 +25,9 @@ Lags = Mapping[str, int | None]
 _CONTROL: Final = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def _state(replica: ReplicaStatus | None) -> str:
-    if replica is None:
-        return "unassigned"
-    return "paused" if replica.paused and not replica.error else replica.state
-
-
 _COLUMNS: Final[dict[str, Callable[[Listed], str]]] = {
     "ID": lambda shard: shard.id,
-    "STATUS": lambda shard: _state(shard.status.primary),
+    "STATUS": lambda shard: shown_state(shard.status),
     "RF": lambda shard: str(1 + shard.spec.hot_standbys),
     "PRIMARY": lambda shard: shard.status.primary.broker if shard.status.primary else "",
     "REPLICAS": lambda shard: ",".join(
@@ -71,7 +66,7 @@ def as_json(shards: Sequence[Listed], lags: Lags | None) -> str:
     records = [
         {
             **msgspec.to_builtins(shard.status),
-            "state": _state(shard.status.primary),
+            "state": shown_state(shard.status),
             "labels": [{"name": name, "value": text} for name, text in shard.spec.edits.labels],
             "log": shard.spec.log,
             "skips": shard.spec.skips,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .common import Address
-from .journals_common import tell
+from .output import tell
 from .shards_common import Selector, ShardId, operating
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Final
 import typer
 
 from ..protocol.errors import NotFoundError
+from ..runtime.log_entries import printable
 from .common import Address, find_address
-from .journals_common import table
+from .output import table, warn
 
 if TYPE_CHECKING:
     from ..cluster.status import Status
@@ -57,14 +58,6 @@ def status(
         raise typer.Exit(1)
 
 
-def warn(warning: str) -> None:
-    """It may quote a record, or a consumer's error."""
-    from ..runtime.log_entries import printable
-
-    sys.stdout.flush()
-    print(f"warning: {printable(warning)}", file=sys.stderr)
-
-
 def show(found: "Status", as_json: bool) -> None:
     if as_json:
         print(json.dumps(found.as_json()))
@@ -72,7 +65,7 @@ def show(found: "Status", as_json: bool) -> None:
         sections = (section(found) for section in (_summary, _brokers, _shards))
         sys.stdout.write("\n".join(filter(None, sections)))
     for warning in found.warnings:
-        warn(warning)
+        warn(printable(warning))  # It may quote a record, or a consumer's error.
 
 
 def _summary(found: "Status") -> str:
@@ -118,6 +111,4 @@ def _shards(found: "Status") -> str:
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
-    from ..runtime.log_entries import printable
-
     return table([["" if cell is None else printable(str(cell)) for cell in row] for row in rows])

@@ -7,7 +7,7 @@ import typer
 
 from ..protocol.errors import UnavailableError
 from .common import Address, parse_pairs
-from .journals_common import tell, warn
+from .output import tell, warn
 from .shards_common import parse_argument
 
 if TYPE_CHECKING:

@@ -93,6 +93,12 @@ def current_report(spec: ShardSpec, assignment: Assignment) -> Report:
     return report if spec.keeps(report.launch_id, assignment.member) else Report()
 
 
+def shown_state(shard: ShardStatus) -> str:
+    """For operators, to whom a pause is a state too."""
+    primary = shard.primary
+    return "paused" if primary and primary.paused and not primary.error else shard.state
+
+
 def is_rolling(app: AppSpec, shards: Iterable[ShardSpec]) -> bool:
     """Whether an upgrade, or the undoing of one, has yet to be done with any of these shards."""
     return bool(app.good) or any(s.holdover or s.release != app.release for s in shards)
