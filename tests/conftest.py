@@ -1,6 +1,7 @@
 """Fixtures for every test."""
 
 import gc
+import io
 import os
 import signal
 import subprocess
@@ -10,6 +11,8 @@ import tempfile
 import pytest
 
 from tests.environment import isolate
+from tests.schedule import Batches, rank
+from tidings.cli.main import main
 
 pytest_plugins = [
     "tests.etcd_server",
@@ -21,31 +24,6 @@ pytest_plugins = [
 ]
 
 TIDINGS = [sys.executable, "-m", "tidings.cli.main"]
-
-# These start first, longest first, so that short files are left to even out the workers' ends.
-LONG_FILES = [
-    "tests/node/test_nodes.py",
-    "tests/test_docs.py",
-    "tests/consumer/test_cluster.py",
-    "tests/cluster/test_samples.py",
-    "tests/cluster/test_faults.py",
-    "tests/cli/test_demo.py",
-    "tests/cluster/test_lifecycle.py",
-    "tests/consumer/test_lifecycle.py",
-    "tests/soak/test_soak.py",
-    "tests/soak/test_consumers.py",
-    "tests/simulator/test_simulator.py",
-    "tests/pipeline/test_spark.py",
-    "tests/pipeline/test_stream.py",
-    "tests/cli/test_sql.py",
-    "tests/broker/test_faults.py",
-    "tests/cli/test_shards.py",
-    "tests/examples/test_flights.py",
-    "tests/testing/test_fixtures.py",
-    "tests/broker/test_limits.py",
-    "tests/allocator/test_leader.py",
-    "tests/test_packaging.py",
-]
 
 
 def pytest_configure(config):
@@ -64,6 +42,11 @@ def pytest_xdist_auto_num_workers():
     return len(os.sched_getaffinity(0)) + 1
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return Batches(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # Or each full collection would search every module and test again.
@@ -71,8 +54,7 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    ranks = {name: rank for rank, name in enumerate(LONG_FILES)}
-    items.sort(key=lambda item: ranks.get(item.nodeid.partition("::")[0], len(ranks)))
+    items.sort(key=lambda item: rank(item.nodeid))
 
 
 def run_tidings(*args, input=None, env=None, cwd=None, timeout=120):
@@ -88,18 +70,48 @@ def run_tidings(*args, input=None, env=None, cwd=None, timeout=120):
     )
 
 
-@pytest.fixture(scope="session")
-def cluster(tidings_cluster):
-    """One local cluster for all tests. Use unique names, and leave its brokers running."""
-    return tidings_cluster
+def call_tidings(*args, input="", env=None, cwd=None):
+    """As `run_tidings` with text, but in this process, which saves up to two seconds.
+
+    This process may be attached to Ray already, so run each command in its own at least once.
+    """
+    streams = {
+        name: io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", write_through=True)
+        for name, text in (("stdin", input), ("stdout", ""), ("stderr", ""))
+    }
+    argv, code = ["tidings", *map(str, args)], 0
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"argv": argv, **streams}.items():
+            patch.setattr(sys, name, value)
+        for name, value in {"GRPC_VERBOSITY": "ERROR", **(env or {})}.items():
+            patch.setenv(name, value)
+        patch.chdir(cwd or ".")
+        try:
+            main()
+        except SystemExit as ended:
+            code = ended.code or 0
+    printed = (streams[name].buffer.getvalue().decode() for name in ("stdout", "stderr"))
+    return subprocess.CompletedProcess(argv, code, *printed)
+
+
+@pytest.fixture(scope="module")
+def cluster(tidings_cluster, request):
+    """One local cluster for all tests. Use unique names, and leave its brokers running.
+
+    A file that uses it belongs in the first batch of `schedule.py`.
+    """
+    yield tidings_cluster
+    users = [item.path for item in request.session.items if "tidings_cluster" in item.fixturenames]
+    if request.path == users[-1]:
+        tidings_cluster.close()  # Or it would idle through all the other tests.
 
 
 @pytest.fixture
 def tidings_cli(cluster):
-    """`run_tidings`, aimed at the shared cluster."""
+    """`run_tidings`, or with `here` `call_tidings`, aimed at the shared cluster."""
 
-    def run(*args, env=None, **options):
-        return run_tidings(
+    def run(*args, env=None, here=False, **options):
+        return (call_tidings if here else run_tidings)(
             *args, env={"TIDINGS_ADDRESS": cluster.address, **(env or {})}, **options
         )
 

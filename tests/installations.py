@@ -3,6 +3,7 @@
 Nothing is downloaded: each environment borrows the dependencies of the one that runs the tests.
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -41,7 +42,8 @@ def install(checkout, tmp_path_factory):
     [wheel], [sdist] = checkout.glob("dist/*.whl"), checkout.glob("dist/*.tar.gz")
     sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{checkout.as_uri()}"}
 
-    def into_new_environment(kind):
+    @functools.cache
+    def environment_of(kind):
         home = tmp_path_factory.mktemp(kind)
         venv.create(home, symlinks=True)
         [packages] = home.glob("lib/*/site-packages")
@@ -52,4 +54,4 @@ def install(checkout, tmp_path_factory):
         run(*pip, sources[kind], cwd=home)
         return home, packages
 
-    return into_new_environment
+    return environment_of

@@ -11,7 +11,7 @@ import pytest
 import rocksdict
 
 from tests.cluster.helpers import wait_for
-from tests.conftest import run_tidings
+from tests.conftest import call_tidings, run_tidings
 from tests.consumer.apps import Line, Relay
 from tidings.allocator.etcd import Etcd
 from tidings.cli.submit import await_shards
@@ -73,8 +73,8 @@ def running(cluster):
 
 @pytest.fixture
 def shards(tidings_cli):
-    def run(*args, fails=False, **options):
-        done = tidings_cli("shards", *args, **options)
+    def run(*args, fails=False, here=True, **options):
+        done = tidings_cli("shards", *args, here=here, **options)
         assert done.returncode == fails, done.stderr
         return done.stderr if fails else done.stdout
 
@@ -83,11 +83,12 @@ def shards(tidings_cli):
 
 def test_a_disabled_shard_takes_no_input_and_may_be_given_a_start(running, shards):
     chosen = ("-l", f"app={running.name}")
-    shards("edit", *chosen, env={"GAZ_EDITOR": "sed -i 's/^common:/common:\\n  disable: true/'"})
+    editor = "sed -i 's/^common:/common:\\n  disable: true/'"
+    shards("edit", *chosen, env={"GAZ_EDITOR": editor}, here=False)
     running.await_primary(lambda primary: primary.paused)
     start = running.publish("early")[running.journal]
     end = running.publish("late")[running.journal]
-    row = shards("list", *chosen, "--lag", "-L", "source").splitlines()[1]
+    row = shards("list", *chosen, "--lag", "-L", "source", here=False).splitlines()[1]
     assert row.split() == [running.id, "paused", running.journal, str(end)]
 
     listed = shards("list", *chosen, "-o", "yaml")
@@ -95,7 +96,7 @@ def test_a_disabled_shard_takes_no_input_and_may_be_given_a_start(running, shard
         "  revision:", f"    min_offset: {start}\n  revision:"
     )
     assert shards("apply", "--dry-run", input=changed) == f"{running.id}  sources,disable,labels\n"
-    shards("apply", input=changed)
+    shards("apply", input=changed, here=False)
     assert "list it again" in shards("apply", input=listed, fails=True)
     assert (running.count("early"), running.count("late")) == (0, 1)
     with pytest.raises(grpc.RpcError, match="has already read"):
@@ -123,7 +124,7 @@ def test_skip_passes_only_the_bad_record_that_is_named(running, shards):
     stopped = running.stat(written)
     assert (stopped.status, f"offset {bad.begin} " in stopped.error) == (pb.SHARD_STOPPED, True)
     assert f"has stopped at offset {bad.begin}" in shards(*place, bad.end, fails=True)
-    assert f"skips the record at offset {bad.begin}" in shards(*place, bad.begin)
+    assert f"skips the record at offset {bad.begin}" in shards(*place, bad.begin, here=False)
     assert running.count("behind") == 1
 
 
@@ -137,10 +138,11 @@ def test_skip_passes_input_that_was_pruned_unread(running, shards, tidings_cli):
     cluster.flush(running.source)
     cluster.create(journal, retention="1s")
 
-    def pruned():
-        assert tidings_cli("journals", "prune", "-l", running.source).returncode == 0
+    def pruned(here=True):
+        assert tidings_cli("journals", "prune", "-l", running.source, here=here).returncode == 0
         return not cluster.client.extent(journal).stored
 
+    pruned(here=False)
     wait_for(pruned)
     cluster.create(journal)
     shards("unassign", "-l", f"id={running.id}")  # Or it would still hold what it had read ahead.
@@ -153,7 +155,7 @@ def test_skip_passes_input_that_was_pruned_unread(running, shards, tidings_cli):
 
 def test_a_failure_is_shown_and_unassign_starts_a_fresh_process(running, shards, tmp_path):
     chosen = ("-l", f"id={running.id}")
-    assert shards("unassign", *chosen, "--failed") == ""
+    assert shards("unassign", *chosen, "--failed", here=False) == ""
     offset = running.stat(running.publish("")).read_through[running.journal]
     running.publish("again", unless=str(tmp_path / "fixed"))
     failing = running.await_primary(lambda primary: primary.error).pid
@@ -170,7 +172,7 @@ def test_recover_rebuilds_the_store_and_leaves_the_primary_alone(running, shards
     running.publish("kept kept")
     assert running.count("kept") == 2
     pid = running.primary().pid
-    shards("recover", running.id, tmp_path)
+    shards("recover", running.id, tmp_path, here=False)
     state = rocksdict.Rdict(str(tmp_path)).get_column_family("tidings")
     assert msgspec.msgpack.decode(state[encode_key("kept")]) == 2
     assert running.app.query("any key", "pid") == pid
@@ -191,15 +193,15 @@ def test_prune_deletes_what_precedes_the_last_two_bases(tidings_broker, tidings_
                 await Hints(etcd, spec.hints).save(base)
                 await client.core.flush(spec.log)
 
-    def prune(*options):
+    def prune(run, *options):
         command = ("shards", "prune", "-l", f"app={name}", "--address", tidings_broker.address)
-        return run_tidings(*command, *options).stdout, list(client.extent(spec.log).stored)
+        return run(*command, *options).stdout, list(client.extent(spec.log).stored)
 
     client.run(write_bases())
     first, *rest = client.extent(spec.log).stored
     said = f"1 files, of {first.end} bytes\n"
-    assert prune("--dry-run") == (f"{spec.id}: would prune {said}", [first, *rest])
-    assert prune() == (f"{spec.id}: pruned {said}", rest)
+    assert prune(call_tidings, "--dry-run") == (f"{spec.id}: would prune {said}", [first, *rest])
+    assert prune(run_tidings) == (f"{spec.id}: pruned {said}", rest)
 
 
 def test_submit_shows_a_passing_error_once_while_it_waits(capsys):

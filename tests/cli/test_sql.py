@@ -13,7 +13,7 @@ import pytest
 
 import tidings
 from tests.cluster.helpers import wait_for
-from tests.conftest import run_tidings
+from tests.conftest import call_tidings
 from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result, read_statements
 from tidings.pipeline.query import scans_once
 from tidings.protocol.errors import InvalidError
@@ -49,7 +49,7 @@ def test_missing_java_is_a_message(tidings_cli, tmp_path):
 
 @pytest.mark.parametrize("tables", [["lines"], ["a;b=app=x"], ["t="], ["t=app=x", "T=app=y"]])
 def test_a_malformed_table_is_wrong_usage(tables):
-    done = run_tidings("sql", *(f"--table={table}" for table in tables), "select 1")
+    done = call_tidings("sql", *(f"--table={table}" for table in tables), "select 1")
     assert done.returncode == 2
     assert "--table" in done.stderr
 

@@ -15,15 +15,20 @@ from tidings.storage.bucket import read_fragment, take_inventory
 DEADLINE_S = 120
 
 
-def wait_for(condition, deadline_s=DEADLINE_S):
+def wait_for(condition, deadline_s=DEADLINE_S, passing=(UnavailableError,)):
     """Return the condition's first true value. An unavailable cluster counts as not yet."""
-    deadline = time.monotonic() + deadline_s
-    while time.monotonic() < deadline:
-        with contextlib.suppress(UnavailableError):
+    started = time.monotonic()
+    while (waited_s := time.monotonic() - started) < deadline_s:
+        with contextlib.suppress(*passing):
             if found := condition():
                 return found
-        time.sleep(0.1)
+        time.sleep(min(0.03 + waited_s / 8, 0.5))  # Asking takes CPU from what is awaited.
     raise AssertionError(f"still false after {deadline_s} s: {condition}")
+
+
+def until(condition):
+    """As `wait_for`, where the cluster must answer throughout."""
+    return wait_for(condition, 90, passing=())
 
 
 def pids(rows, role):
@@ -38,6 +43,13 @@ def family(folder):
 
 def living(found):
     return [process for process in found if processes.is_alive(process)]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def kill(*victims):

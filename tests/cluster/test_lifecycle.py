@@ -12,7 +12,7 @@ import pytest
 
 import tidings
 from tests.cluster.helpers import family, kill, living, output, pids, stored, wait_for
-from tests.conftest import run_tidings
+from tests.conftest import call_tidings, run_tidings
 from tidings.cluster import processes
 from tidings.cluster.folder import Folder
 from tidings.cluster.layout import Request, plan_layout
@@ -31,7 +31,7 @@ with tidings.local(brokers=1, store=sys.argv[1]) as cluster:
 def folder(tmp_path):
     """An awkward path. Whatever a failed test left running there is stopped."""
     yield (path := tmp_path / "my données" / ("long-" * 20))
-    run_tidings("down", "--dir", path)
+    call_tidings("down", "--dir", path)
 
 
 def append(address, journal, content):
@@ -43,7 +43,7 @@ def append(address, journal, content):
 @pytest.mark.timeout(400)
 def test_up_survives_the_death_of_everything_and_down_uploads_all(folder, s3_store):
     first = output(run_tidings("up", "--dir", folder, "--store", s3_store, "--brokers=2", "--json"))
-    assert output(run_tidings("up", "--dir", folder, "--json")) == first
+    assert output(call_tidings("up", "--dir", folder, "--json")) == first
     with pytest.raises(ConflictError, match="running already"):
         tidings.local(folder)
     append(first["address"], "kept/all", b"one\n")
@@ -55,7 +55,7 @@ def test_up_survives_the_death_of_everything_and_down_uploads_all(folder, s3_sto
         psutil.Process(pid).suspend()
     kill(*(process for process in earlier if process.pid not in orphans))
     assert stored(s3_store, "kept/all") == b""
-    refused = run_tidings("up", "--dir", folder, "--brokers=1")
+    refused = call_tidings("up", "--dir", folder, "--brokers=1")
     assert (refused.returncode, "only copy" in refused.stderr) == (1, True)
 
     second = output(run_tidings("up", "--dir", folder, "--json"))
@@ -69,14 +69,14 @@ def test_up_survives_the_death_of_everything_and_down_uploads_all(folder, s3_sto
     assert not living(later)
     assert not scratch.exists()
     assert stored(s3_store, "kept/all") == b"one\ntwo\n"
-    again = run_tidings("down", "--dir", folder)
+    again = call_tidings("down", "--dir", folder)
     assert (again.returncode, "was not running" in again.stderr) == (0, True)
-    assert "no cluster is running" in run_tidings("status", "--dir", folder).stderr
+    assert "no cluster is running" in call_tidings("status", "--dir", folder).stderr
 
 
 def test_a_bare_up_is_found_and_down_says_what_it_could_not_upload(tmp_path):
     env, folder = {"XDG_DATA_HOME": str(tmp_path)}, tmp_path / "tidings" / "default"
-    assert "no cluster was found" in run_tidings("status", env=env).stderr
+    assert "no cluster was found" in call_tidings("status", env=env).stderr
     try:
         started = output(run_tidings("up", "--brokers=1", "--json", env=env))
         assert output(run_tidings("status", "--json", env=env)) == started
@@ -166,7 +166,7 @@ def test_a_failed_start_names_the_cause_and_the_log(folder):
 )
 def test_bad_input_is_refused_and_makes_nothing(tmp_path, arguments, code, words):
     (tmp_path / "file").touch()
-    done = run_tidings(*arguments, cwd=tmp_path)
+    done = call_tidings(*arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (code, "")
     assert words in done.stderr
     assert "Traceback" not in done.stderr

@@ -5,45 +5,22 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
-import threading
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 
-import tidings
-from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words, make_lines
-from tidings.allocator.etcd import Etcd
+from tests.cluster.helpers import is_gone, until
+from tests.consumer.apps import Line, Relay, Tally, WordCount, add_up, count_words
+from tests.consumer.stream import Stream
 from tidings.protocol.errors import (
     InvalidError,
     NotFoundError,
     QueryError,
     ShardFailedError,
-    UnavailableError,
 )
-from tidings.runtime.certificates import issue
-from tidings.runtime.tokens import new_key
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "wordcount.py"
-
-
-def until(check, timeout_s=90):
-    deadline = time.monotonic() + timeout_s
-    while not (result := check()):
-        assert time.monotonic() < deadline, "the condition did not come to hold"
-        time.sleep(0.05)
-    return result
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture
@@ -51,38 +28,6 @@ def name(name, cluster):
     yield name
     with contextlib.suppress(NotFoundError):
         cluster.app(name).remove()
-
-
-class Stream(threading.Thread):
-    """Publishes without a pause until the block ends."""
-
-    def __init__(self, cluster, selector):
-        super().__init__()
-        self.cluster, self.selector = cluster, selector
-        self.lines, self.written, self.ending, self.error = [], {}, False, None
-
-    def run(self):
-        try:
-            while not self.ending:
-                lines = make_lines(20, seed=len(self.lines))
-                self.written = self.cluster.publish(self.selector, lines)
-                self.lines += lines
-                time.sleep(0.005)
-        except Exception as error:
-            self.error = error
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self.ending = True
-        self.join()
-        assert self.error is None
-
-    def await_progress(self, app):
-        before = app.progress()
-        until(lambda: app.progress() != before)
 
 
 class Unloadable:
@@ -186,32 +131,36 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
     source, shard = cluster.create(f"{name}/in"), f"{name}/{name}/in"
     script = tmp_path / "wordcount.py"
 
-    def submit(text):
+    def submit(text, here=True):
         script.write_text(text)
-        ran = tidings_cli("submit", f"{script}:WordCount", "--name", name, "--sources", source)
+        options = ("--name", name, "--sources", source)
+        ran = tidings_cli("submit", f"{script}:WordCount", *options, here=here)
         script.unlink()
         return ran
 
-    assert submit(EXAMPLE.read_text()).returncode == 0
+    def shards(*args):
+        return tidings_cli("shards", *args, here=True)
+
+    assert submit(EXAMPLE.read_text(), here=False).returncode == 0
     cluster.publish(source, [Line("to be or not to be")])
-    assert tidings_cli("shards", "query", shard, "count", "be").stdout == "2\n"
+    assert shards("query", shard, "count", "be").stdout == "2\n"
 
     broken = submit("import absent")
     assert (broken.returncode, "No module named 'absent'" in broken.stderr) == (1, True)
     bad = cluster.client.append(f"{name}/in", b'{"text": ["be"]}\n')
     cause = f"offset {bad.begin} of journal {name}/in cannot be decoded: "
-    failed = tidings_cli("shards", "query", shard, "count", "be")
+    failed = shards("query", shard, "count", "be")
     assert (failed.returncode, cause in failed.stderr) == (1, True)
-    listed = tidings_cli("shards", "list", "-l", f"app={name}", "--lag").stdout
+    listed = shards("list", "-l", f"app={name}", "--lag").stdout
     assert listed.splitlines()[1].split() == [shard, "failed", str(bad.end - bad.begin)]
     assert cause in listed
 
     fixed = EXAMPLE.read_text().replace("text: str", "text: str | list[str]")
     assert submit(fixed.replace("line.text.split()", "line.text")).returncode == 0
-    assert tidings_cli("shards", "query", shard, "count", '"be"').stdout == "3\n"
+    assert shards("query", shard, "count", '"be"').stdout == "3\n"
     cluster.client.append(f"{name}/in", b'{"text": ["be"]}\n{"text": ["unfini')
-    assert tidings_cli("shards", "query", shard, "count", "be").stdout == "4\n"
-    listed = json.loads(tidings_cli("shards", "list", "-l", f"id={shard}", "-o", "json").stdout)
+    assert shards("query", shard, "count", "be").stdout == "4\n"
+    listed = json.loads(shards("list", "-l", f"id={shard}", "-o", "json").stdout)
     assert (listed["id"], listed["state"]) == (shard, "primary")
 
 
@@ -266,35 +215,3 @@ def test_an_exception_reaches_whoever_waits(cluster, name, tmp_path):
     (tmp_path / "fixed").touch()
     until(lambda: app.progress() == written)
     assert app.query_all("count", "word") == {f"{name}/{name}/in": 1}
-
-
-@pytest.mark.timeout(400)
-def test_an_application_comes_back_with_its_guarded_cluster(tmp_path):
-    """The example submits from its __main__, and is deleted before the second start."""
-    script = tmp_path / "wordcount.py"
-    tls, keys = issue(tmp_path / "tls", ["127.0.0.2"]), tmp_path / "keys"
-    keys.write_text(new_key())
-    security = tidings.Security(
-        auth_keys_file=str(keys),
-        cert_file=tls.cert_file,
-        cert_key_file=tls.key_file,
-        trusted_ca_file=tls.ca_file,
-        client_ca_file=tls.ca_file,
-    )
-    settings = f"brokers=2, host='127.0.0.2', security=tidings.{security!r}"
-    lasting = f"local({str(tmp_path / 'data')!r}, {settings})"
-    script.write_text(EXAMPLE.read_text().replace("local()", lasting))
-    subprocess.run([sys.executable, script], check=True, timeout=170)
-    script.unlink()
-    with tidings.local(tmp_path / "data") as cluster:
-        written = cluster.publish("app=lines", [{"text": "let it be"}])
-        shard = cluster.shard("words/lines/part-000", read_through=written)
-        assert ray.get(shard.count.remote("be")) == 3
-        assert (cluster.address[:18], cluster.status().warnings) == ("https://127.0.0.2:", [])
-        with pytest.raises(UnavailableError, match="cannot reach etcd"):
-            cluster.client.run(read_without_a_certificate(cluster.info.etcd))
-
-
-async def read_without_a_certificate(endpoints):
-    async with Etcd(endpoints, timeout_s=0.5) as etcd:
-        await etcd.revision()

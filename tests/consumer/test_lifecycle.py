@@ -13,9 +13,10 @@ import pytest
 import ray
 
 import tidings
+from tests.cluster.helpers import is_gone, until
 from tests.consumer.apps import Line, Relay, Tally, add_up, count_words
 from tests.consumer.releases import First, Joining, Second, Summing
-from tests.consumer.test_cluster import Stream, is_gone, until
+from tests.consumer.stream import Stream
 from tidings.cluster import apps_changes
 from tidings.protocol.errors import (
     InvalidError,
@@ -111,7 +112,8 @@ def test_pause_resume_reset_and_remove(cluster, name, tidings_cli, monkeypatch):
     written = cluster.publish(source, [Line("two")])
     with pytest.raises(UnavailableError, match="is paused"):
         app.wait(written, timeout_s=1)
-    assert json.loads(tidings_cli("shards", "query", shard, "counts").stdout) == {"one": 1}
+    counts = tidings_cli("shards", "query", shard, "counts", here=True).stdout
+    assert json.loads(counts) == {"one": 1}
     app.resume()
     assert app.query("any key", "pid", read_through=written) == pid
 
@@ -136,7 +138,8 @@ def test_pause_resume_reset_and_remove(cluster, name, tidings_cli, monkeypatch):
         patch.setattr(apps_changes, "clear_removed", interrupted)
         with pytest.raises(UnavailableError, match="interrupted"):
             app.remove()
-    rows = map(json.loads, tidings_cli("apps", "list", "-o", "json").stdout.splitlines())
+    listed = tidings_cli("apps", "list", "-o", "json", here=True).stdout
+    rows = map(json.loads, listed.splitlines())
     assert [row["state"] for row in rows if row["name"] == name] == ["removing"]
     assert log_files(cluster, name)
     assert tidings_cli("apps", "remove", name, "--yes").returncode == 0
@@ -162,7 +165,7 @@ def test_the_command_joins_journals_and_passes_parameters(cluster, name, tidings
         list(app.query_all("seen", "all", read_through=written).values()) == [[["shared", 7]]] * 2
     )
     cluster.publish(right, [Line("a")], key="text")
-    seen = tidings_cli("shards", "query", app.shard_for("a"), "seen", "a").stdout
+    seen = tidings_cli("shards", "query", app.shard_for("a"), "seen", "a", here=True).stdout
     assert json.loads(seen) == [["left", 7], ["right", 7], ["right", 7]]
     other = cluster.create(f"{name}/other", partitions=2)
     with pytest.raises(InvalidError, match="in place of"):

@@ -2,11 +2,12 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 
 from tests.cluster.helpers import kill, paused, wait_for
-from tests.conftest import run_tidings
+from tests.conftest import call_tidings, run_tidings
 from tests.etcd_server import free_addresses
 from tidings.cluster import processes
 from tidings.cluster.programs import program
@@ -50,14 +51,19 @@ class Node:
     def start(self, *flags):
         return self.tidings("node", "start", *self._flags, *flags)
 
-    def tidings(self, *words, code=0, **options):
+    def tidings(self, *words, code=0, here=False, **options):
         """As on the node's own host, where it needs no address and no credentials."""
-        done = run_tidings(*words, env=self._environment, timeout=300, **options)
+        run = call_tidings if here else partial(run_tidings, timeout=300)
+        done = run(*words, env=self._environment, **options)
         assert code in (None, done.returncode), done.stderr
         return done.stdout + done.stderr
 
     def add(self, number):
-        self.tidings("journals", "append", "-l", "name=numbers", input=f'{{"n": {number}}}\n')
+        line = f'{{"n": {number}}}\n'
+        self.tidings("journals", "append", "-l", "name=numbers", input=line, here=True)
+
+    def read(self, journal):
+        return self.tidings("journals", "read", "-l", f"name={journal}", here=True)
 
     def sum(self):
         return int(self.tidings("shards", "query", "count/numbers", "sum").split()[0])
@@ -76,7 +82,7 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
 
     request.addfinalizer(end_all)
     (tmp_path / "count.py").write_text(COUNT)
-    first.tidings("auth", "new-key", tmp_path / "secret")
+    first.tidings("auth", "new-key", tmp_path / "secret", here=True)
     assert "is Ray's head" in first.start("--head")
     second.start()
     runs = first.folder.run(), second.folder.run()
@@ -95,7 +101,7 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     with paused(runs[0].pids["head"]):
         kill(*(row["pid"] for row in rows if row["role"] == "shard"))
         second.add(2)
-        wait_for(lambda: '"sum":3' in second.tidings("journals", "read", "-l", "name=sums"))
+        wait_for(lambda: '"sum":3' in second.read("sums"))
         kill(runs[0].pids["head"])
     wait_for(lambda: second.folder.run().ray == first.folder.run().ray != runs[0].ray)
     second.add(4)
@@ -107,4 +113,4 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     second.start()  # Its own member of etcd is of the cluster that was, and must not return.
     later.add(8)
     assert later.sum() == 15
-    assert later.tidings("journals", "read", "-l", "name=numbers").count("\n") == 4
+    assert later.read("numbers").count("\n") == 4

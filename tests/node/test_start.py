@@ -132,7 +132,10 @@ def test_a_missing_bucket_and_one_that_refuses_writes_are_found(start, s3_server
         start("--head", f"--store={s3_server.url('refused/')}")
 
 
-def test_an_unreachable_etcd_is_found_and_is_replaced_only_when_that_is_safe(start, store):
+def test_an_unreachable_etcd_is_found_and_is_replaced_only_when_that_is_safe(
+    start, store, monkeypatch
+):
+    monkeypatch.setattr(preflight, "ETCD_WAIT_S", 0.2)  # It is only ever waited out here.
     [dead] = free_addresses(1)
     with pytest.raises(errors.UnavailableError, match=f"cannot reach etcd at {dead}"):
         start("--head", f"--etcd={dead}")

@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 from msgspec.structs import replace
 
-from tests.conftest import TIDINGS, run_tidings
+from tests.conftest import TIDINGS, call_tidings
 from tidings.runtime import log_reading
 from tidings.runtime.log_entries import parse_entry
 from tidings.runtime.log_reading import Query, read_logs
@@ -161,5 +161,5 @@ def test_the_command_follows_a_clusters_folder(tmp_path):
     ],
 )
 def test_bad_input_is_named(tmp_path, args, status, message):
-    done = run_tidings("logs", *args, cwd=tmp_path)
+    done = call_tidings("logs", *args, cwd=tmp_path)
     assert (done.returncode, message in done.stderr, done.stdout) == (status, True, "")
