@@ -6,11 +6,11 @@ from functools import partial
 from ..protocol.errors import NotPrimaryError
 from ..protocol.frames import Ack, Failure, Mark, Nudge, Replicate, Roll
 from ..runtime.link import Body, Link
-from ..runtime.tasks import Signal
 from ..storage.spool import Spool
 from ..storage.spool_records import HEADER, decode_note, parse_header
 from .context import Context
 from .syncer import Syncer
+from .tails import Tails
 
 
 class Follower:
@@ -23,7 +23,7 @@ class Follower:
         context: Context,
         spool: Spool,
         link: Link,
-        readers: Signal,
+        readers: Tails,
         review: Callable[[], None],
     ) -> None:
         self.spool = spool
@@ -52,7 +52,7 @@ class Follower:
             return
         self.syncer.after(partial(self._acknowledge, call))
         if spool.mark > shown:
-            self._readers.fire()
+            self._readers.feed()
 
     def _acknowledge(self, call: int, error: OSError | None) -> None:
         if error is None:
@@ -69,7 +69,9 @@ class Follower:
             return
         spool.opened = True
         spool.mark = max(spool.mark, frame.mark)
-        self._readers.fire()
+        if self._readers:
+            self._readers.feed()
+            self.nudge()
         if frame.rolled > spool.rolled:
             spool.rolled = frame.rolled
             self._review()

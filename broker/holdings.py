@@ -1,10 +1,11 @@
 """What one process holds and knows of one journal."""
 
 import asyncio
+import logging
 from typing import Final
 
 from ..protocol.epochs import Epoch, Grade, Target
-from ..protocol.errors import NotPrimaryError, TidingsError, UnavailableError
+from ..protocol.errors import DamagedError, NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.tally import Tally
 from ..runtime.link import Body
@@ -14,7 +15,10 @@ from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from .context import Context
 from .ledger import Ledger
+from .tails import Tails
 from .throttle import Throttle
+
+log = logging.getLogger(__name__)
 
 INVENTORY_WAIT_S: Final = 120.0
 
@@ -36,8 +40,8 @@ class Holdings:
         # Whether the ledger is known to be the journal's real past, and not an old backup's.
         self.trusted = False
         self.throttle = Throttle(context, name)
-        self.readers = Signal()  # The mark has moved.
-        self.changed = Signal()  # Anything else has.
+        self.readers = Tails(self.read)
+        self.changed = Signal()  # Anything but the mark has.
         self._listing: asyncio.Task[TidingsError | None] | None = None
         self._stored_meanwhile: list[Fragment] = []
         self._stores: tuple[str, ...] = ()
@@ -55,6 +59,16 @@ class Holdings:
             return 0
         # A power cut may have taken a spool's first files, which then only look as if stored.
         return spool.oldest if spool and spool.grade > Grade.UNUSABLE else ledger.head
+
+    def read(self, offset: int) -> list[memoryview]:
+        """Committed bytes from `offset`, if a spool here can show them."""
+        for spool in self.spools.values():
+            try:
+                if pieces := spool.read(offset):
+                    return pieces
+            except (DamagedError, OSError) as error:
+                log.error("%s", error)
+        return []
 
     def seed(self, epoch: Epoch, tally: Tally, window: Body, target: Target | None) -> Spool:
         context = self.context

@@ -23,6 +23,7 @@ from .gate import no_such_journal
 from .gauging import Gauger
 from .primary import Session
 from .replica import Replica
+from .tails import Pieces
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ STALL_S: Final = 1.0
 REQUESTS_MAX: Final = 1 << 16
 SESSIONS_PER_LINK_MAX: Final = 1 << 16
 SESSION_GONE: Final = f.Failure.of(UnavailableError("the writer's session has ended"))
+MORE: Final = f.More()
 # Any one of these rights admits a frame. All other frames are for brokers alone.
 RIGHTS: Final[dict[type[f.Frame], Right]] = {
     f.Open: Right.APPEND,
@@ -199,7 +201,7 @@ class Node:
                 self._fence(link, call, frame.epoch)
             case f.Borrow():
                 replica = self.replicas.get(frame.journal)
-                pieces = reads.read_spools(replica.held, frame.offset) if replica else []
+                pieces = replica.held.read(frame.offset) if replica else []
                 link.reply(call, f.Content(), pieces)
             case f.Gauge():
                 link.reply(call, self._gauger.read())
@@ -236,7 +238,7 @@ class Node:
             replica = self._replica(request.journal)
             replica.requests += 1
             try:
-                link.reply(call, *await self._answer(link, replica, request))
+                link.reply(call, *await self._answer(link, call, replica, request))
             finally:
                 replica.requests -= 1
                 replica.used_at = self.context.loop.time()
@@ -245,11 +247,17 @@ class Node:
         finally:
             self._requests -= 1
 
-    async def _answer(self, link: Link, replica: Replica, request: f.Request) -> reads.Answer:
+    def _send_more(self, link: Link, call: int, pieces: Pieces) -> None:
+        self.context.read_bytes += sum(map(len, pieces))
+        link.reply(call, MORE, pieces)
+
+    async def _answer(
+        self, link: Link, call: int, replica: Replica, request: f.Request
+    ) -> reads.Answer:
         held, leader = replica.held, replica.leader
         match request:
             case f.Read():
-                reply, pieces = await replica.read(request)
+                reply, pieces = await replica.read(request, partial(self._send_more, link, call))
                 self.context.read_bytes += sum(map(len, pieces))
                 return reply, pieces
             case f.Open():

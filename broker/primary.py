@@ -23,12 +23,12 @@ from ..protocol.postfix import render_postfix
 from ..protocol.specs import JournalSpec
 from ..protocol.tally import WRITERS_MAX
 from ..runtime.link import Body, Link, SilenceError
-from ..runtime.tasks import Signal
 from ..storage.spool import Spool
 from ..storage.spool_records import Note, parse_header, record_head
 from .admission import Group, check_doubt
 from .context import Context
 from .syncer import Syncer
+from .tails import Tails
 from .throttle import Throttle
 
 GROUP_BYTES: Final = 4 << 20  # A group closes once it is this large.
@@ -43,7 +43,7 @@ APPENDS_REMEMBERED_MAX: Final = 1 << 17
 class Host(Protocol):
     """The replica that a primary serves."""
 
-    readers: Signal
+    readers: Tails
     throttle: Throttle
 
     def review(self) -> None: ...
@@ -315,6 +315,7 @@ class Primary:
             self._context.commits += flight.end > spool.mark
             spool.mark = flight.end
             self.commits += 1
+            self._host.readers.feed()
             for link, call, reply in flight.replies:
                 link.reply(call, reply)
             for probe in flight.probes:
@@ -323,7 +324,6 @@ class Primary:
                 spool.rolled, rolled = flight.end, True
                 for member in self.members:
                     member.mark = -1
-        self._host.readers.fire()
         self._spread_mark(everyone=rolled)
         if self._queue or self._probes or (not flights and self._must_roll()):
             self._schedule()

@@ -1,18 +1,16 @@
 """Finding the bytes at an offset: in a spool here, in the store, or in another member's spool."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from ..protocol.errors import DamagedError, GapError, TidingsError, UnavailableError
+from ..protocol.errors import GapError, TidingsError, UnavailableError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Borrow, Content, Frame, Stored
 from ..runtime.link import Body
 from ..storage.bucket import sign
 from .holdings import Holdings, damage
 from .ledger import Ledger
-
-log = logging.getLogger(__name__)
+from .tails import Tail
 
 Answer = tuple[Frame, Sequence[Body]]
 
@@ -22,32 +20,23 @@ BORROW_WAIT_S: Final = 2.0
 LISTING_FRESH_S: Final = 1.0
 
 
-def read_spools(held: Holdings, offset: int) -> list[memoryview]:
-    for spool in held.spools.values():
-        try:
-            if pieces := spool.read(offset):
-                return pieces
-        except (DamagedError, OSError) as error:
-            log.error("%s", error)
-    return []
-
-
-async def read(held: Holdings, offset: int, wait: bool, nudge: Callable[[], None]) -> Answer:
+async def read(held: Holdings, tail: Tail, wait: bool, nudge: Callable[[], None]) -> Answer:
     loop = held.context.loop
     deadline = loop.time() + POLL_S
     while True:
-        if pieces := read_spools(held, offset):
+        if pieces := tail.feed(held.read):
             return Content(), pieces
-        if not _is_at_tail(held, offset) and (answer := await _read_elsewhere(held, offset)):
-            return answer
-        if pieces := read_spools(held, offset):
-            return Content(), pieces
+        if not _is_at_tail(held, tail.offset):
+            if answer := await _read_elsewhere(held, tail.offset):
+                return answer
+            if pieces := tail.feed(held.read):
+                return Content(), pieces
         if not wait or loop.time() >= deadline:
-            closed = held.ledger.closed_at(offset)
+            closed = held.ledger.closed_at(tail.offset)
             cause = held.throttle.cause or "a large append is still being copied into place"
             return Again(reason=cause if closed and closed.staged else ""), ()
         nudge()
-        await held.readers.wait(deadline - loop.time())
+        await held.readers.wait(tail, deadline - loop.time())
 
 
 def _is_at_tail(held: Holdings, offset: int) -> bool:

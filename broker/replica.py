@@ -1,6 +1,7 @@
 """One journal in one process: its spools, and whichever roles the process has in it."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Final
 
 from ..protocol.errors import NotPrimaryError
@@ -13,9 +14,11 @@ from .follower import Follower
 from .holdings import Holdings
 from .keeper import Keeper
 from .leader import Leader
+from .tails import Pieces, Tail
 
 FILES_OPEN_S: Final = 2.0  # How long an unused spool file stays open.
 FORGET_S: Final = 60.0
+AHEAD_BYTES_MAX: Final = 1 << 20
 
 
 class Replica:
@@ -37,7 +40,7 @@ class Replica:
         if self.followers:
             self.followers = {id: f for id, f in self.followers.items() if id in held.spools}
         held.changed.fire()
-        held.readers.fire()
+        held.readers.stir()
 
     def tick(self, now: float) -> bool:
         """Returns whether the replica is still of any use."""
@@ -71,7 +74,7 @@ class Replica:
             with contextlib.suppress(OSError):
                 self.held.drop(follower.spool)
 
-    async def read(self, request: Read) -> reads.Answer:
+    async def read(self, request: Read, send_more: Callable[[Pieces], None]) -> reads.Answer:
         context, name = self._context, self.held.name
         spec, members = context.catalog.spec(name), context.catalog.route(name).members
         if spec is None or all(peer.process != context.process for peer in members):
@@ -79,7 +82,8 @@ class Replica:
         check_readable(spec)
         if request.relist:
             await self.held.refresh()
-        return await reads.read(self.held, request.offset, request.wait, self._nudge)
+        tail = Tail(request.offset, min(request.ahead, AHEAD_BYTES_MAX), send_more)
+        return await reads.read(self.held, tail, request.wait, self._nudge)
 
     def _nudge(self) -> None:
         for follower in self.followers.values():

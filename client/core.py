@@ -35,8 +35,9 @@ from ..protocol.routes import Change, Journal
 from ..protocol.specs import JournalSpec
 from ..runtime.credentials import Caller, Credentials
 from ..runtime.link import expect
+from .asking import HISTORY_WAIT_S
 from .directory import Directory
-from .reader import HISTORY_WAIT_S, Chunk, read_journal
+from .reader import Chunk, read_journal
 from .router import ROUTE_FRESH_S, Router
 from .writer import Writer
 

@@ -19,8 +19,9 @@ from ..protocol.proto.statuses import error_of
 from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
 from . import grpc_append
+from .asking import HISTORY_WAIT_S
 from .grpc_connection import Connection
-from .reader import HISTORY_WAIT_S, Chunk, download
+from .reader import Chunk, download
 from .router import Backoff, Router
 
 GATHER_BYTES: Final = 1 << 20  # Gazette sends 32 KiB at a time.

@@ -3,8 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing
-from functools import partial
+from contextlib import aclosing, closing
 from typing import Final
 
 import msgspec
@@ -18,13 +17,13 @@ from ..protocol.errors import (
     UnavailableError,
 )
 from ..protocol.fragments import OFFSET_MAX, Fragment
-from ..protocol.frames import POLL_S, Again, Content, Frame, Read, Stored
+from ..protocol.frames import Again, Content, Stored
 from ..protocol.routes import Journal
-from ..runtime.link import Body
+from .asking import Question
 from .router import ROUTE_FRESH_S, Backoff, Router
 
 FRAGMENTS_AHEAD: Final = 2
-HISTORY_WAIT_S: Final = 150.0  # A replica may first have to list a large bucket.
+TAIL_AHEAD_BYTES: Final = 256 << 10
 CHUNK_BYTES_MAX: Final = 4 << 20
 
 
@@ -62,7 +61,12 @@ async def read_journal(
     backoff = Backoff(router, name)
     recheck = False
     while offset < stop:
-        reply, body = await router.retry(name, partial(_ask, router, offset, bounded, recheck))
+        ahead = min(TAIL_AHEAD_BYTES, stop - offset - 1) if block else 0
+        with closing(Question(router, name, offset, bounded, recheck, ahead)) as question:
+            while content := await question.more():
+                yield Chunk(offset, content)
+                offset += len(content)
+            reply, body = question.answer()
         if isinstance(reply, Stored):
             try:
                 async with aclosing(download(reply, offset, stop)) as chunks:
@@ -102,21 +106,6 @@ async def read_journal(
 
 async def _is_linked(journal: Journal, _revision: int, _tries: int) -> bool:
     return journal.linked
-
-
-async def _ask(
-    router: Router,
-    offset: int,
-    wait: bool,
-    relist: bool,
-    journal: Journal,
-    revision: int,
-    tries: int,
-) -> tuple[Frame, Body]:
-    request = Read(journal.name, revision, offset, wait, relist)
-    peer = router.nearest(journal, tries)
-    _, reply, body = await router.call(journal.name, peer, request, False, POLL_S, HISTORY_WAIT_S)
-    return reply, body
 
 
 async def _refresh(router: Router, name: str) -> None:

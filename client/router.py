@@ -135,6 +135,7 @@ class Router:
         lead: bool,
         usual_s: float = 0.0,
         limit_s: float = SILENCE_S,
+        on_more: Callable[[Body], None] | None = None,
     ) -> tuple[Link, Frame, Body]:
         """Call a replica, but give up as soon as the route leaves it."""
         loop = asyncio.get_running_loop()
@@ -154,7 +155,7 @@ class Router:
             async with asyncio.timeout(None) as moved:
                 link = await self.dialer.link(peer.link, peer.process)
                 try:
-                    return link, *await link.call(frame, limit_s)
+                    return link, *await link.call(frame, limit_s, on_more=on_more)
                 except SilenceError:
                     link.close()
                     raise

@@ -118,10 +118,15 @@ class Read(Request, frozen=True):
     offset: Count
     wait: bool
     relist: bool = False  # A file that the last answer named is gone.
+    ahead: Count = 0  # So many bytes may come as `More`, before the answer.
+
+
+class More(Frame, frozen=True):
+    """The body holds the next committed bytes. Unlike other replies, this leaves its call open."""
 
 
 class Content(Frame, frozen=True):
-    """The body holds committed bytes, from the offset asked for."""
+    """The body holds committed bytes, from the offset asked for or the end of the last `More`."""
 
 
 class Stored(Frame, frozen=True):
@@ -281,7 +286,7 @@ class Gauged(Frame, frozen=True):
 AnyFrame = (
     Hello | Done | Again | Failure
     | Open | Opened | Append | Appended | Close
-    | Read | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
+    | Read | More | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
     | Suspend | Graft
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
     | Ping | Pong | Gauge | Gauged

@@ -1,7 +1,7 @@
 """The link: calls and notices as length-prefixed frames on one TCP connection.
 
 A frame is the size of its head, the size of its body and a call number, then head and body.
-The number is positive in a call, negated in its reply, and zero in a notice.
+The number is positive in a call, negated in its replies, and zero in a notice.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from ..protocol.frames import (
     Failure,
     Frame,
     Hello,
+    More,
     decode_frame,
     encode_frame,
 )
@@ -69,36 +70,56 @@ class Link(asyncio.BufferedProtocol):
         self._on_frame = on_frame
         self._process = process
         self._greeted = False
+        self._loop: asyncio.AbstractEventLoop
         self._transport: asyncio.Transport
         self._timer: asyncio.TimerHandle  # For the hello, and then for the token's end.
         self._calls: dict[int, OnReply] = {}
         self._last_call = 0
         self._congested = False
+        self._gathered: bytearray | None = None
         self._rest = b""  # The start of a small frame.
         self._large: memoryview | None = None  # A large frame, received in place.
         self._large_prefix = (0, 0)
         self._filled = 0
 
     def send(self, frame: Frame, body: Sequence[Body] = (), call: int = 0) -> None:
-        if self.closed or self._transport.is_closing():
+        """The first frame of a turn of the loop goes at once. Small ones behind it go together."""
+        if self.closed:
             return
-        head = encode_frame(frame)
-        if not body:
-            self._transport.write(PREFIX.pack(len(head), 0, call) + head)
+        head, size = encode_frame(frame), sum(map(len, body))
+        start = PREFIX.pack(len(head), size, call) + head
+        if (gathered := self._gathered) is None:
+            self._write((start, *body))
+            self._gathered = bytearray()
+            self._loop.call_soon(self._end_turn)
+        elif len(gathered) + size > SCRATCH_BYTES:
+            self._gathered = bytearray()
+            self._write((gathered + start, *body))
         else:
-            size = sum(map(len, body))
-            self._transport.writelines((PREFIX.pack(len(head), size, call) + head, *body))
-        if self._congested and self._transport.get_write_buffer_size() > UNSENT_BYTES_MAX:
-            self.close()
+            gathered += start
+            for piece in body:
+                gathered += piece
+
+    def _end_turn(self) -> None:
+        gathered, self._gathered = self._gathered, None
+        if gathered:
+            self._write((gathered,))
+
+    def _write(self, parts: Sequence[Body | bytearray]) -> None:
+        transport = self._transport
+        if not transport.is_closing():
+            transport.writelines(parts)
+            if self._congested and transport.get_write_buffer_size() > UNSENT_BYTES_MAX:
+                transport.abort()
 
     def reply(self, call: int, frame: Frame, body: Sequence[Body] = ()) -> None:
         if call:
             self.send(frame, body, -call)
 
     def request(self, frame: Frame, body: Sequence[Body], on_reply: OnReply) -> int:
-        """`on_reply` is called once, later: with the reply, or a Failure if the link closes."""
+        """`on_reply` gets any `More`, and then the reply, or a Failure if the link closes."""
         if self.closed:
-            asyncio.get_running_loop().call_soon(on_reply, self._lost(), b"")
+            self._loop.call_soon(on_reply, self._lost(), b"")
             return 0
         self._last_call = call = self._last_call + 1
         self._calls[call] = on_reply
@@ -106,17 +127,24 @@ class Link(asyncio.BufferedProtocol):
         return call
 
     async def call(
-        self, frame: Frame, timeout_s: float, body: Sequence[Body] = ()
+        self,
+        frame: Frame,
+        timeout_s: float,
+        body: Sequence[Body] = (),
+        on_more: Callable[[Body], None] | None = None,
     ) -> tuple[Frame, Body]:
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[tuple[Frame, Body] | None] = loop.create_future()
+        answer: asyncio.Future[tuple[Frame, Body] | None] = self._loop.create_future()
 
         def settle(reply: Frame | None = None, content: Body = b"") -> None:
-            if not answer.done():
+            if answer.done():
+                return
+            if on_more and type(reply) is More:
+                on_more(content)
+            else:
                 answer.set_result(None if reply is None else (reply, content))
 
         call = self.request(frame, body, settle)
-        timer = loop.call_later(timeout_s, settle)
+        timer = self._loop.call_later(timeout_s, settle)
         try:
             result = await answer
         finally:
@@ -130,6 +158,7 @@ class Link(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         if not self.closed:
+            self._end_turn()
             self._transport.abort()
 
     def _lost(self) -> Failure:
@@ -137,7 +166,8 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._timer = asyncio.get_running_loop().call_later(HELLO_WAIT_S, self.close)
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(HELLO_WAIT_S, self.close)
         if self.on_open:
             self.on_open(self)
 
@@ -210,7 +240,8 @@ class Link(asyncio.BufferedProtocol):
         if not self._greeted:
             self._greet(call, frame)
         if call < 0:
-            if on_reply := self._calls.pop(-call, None):
+            calls = self._calls
+            if on_reply := calls.get(-call) if type(frame) is More else calls.pop(-call, None):
                 on_reply(frame, body)
         elif self._greeted and self._on_frame and not isinstance(frame, Hello):
             self._on_frame(self, call, frame, body)
@@ -238,7 +269,7 @@ class Link(asyncio.BufferedProtocol):
         self._timer.cancel()
         # A client then dials again with a new token. Between brokers, that would end epochs.
         if not self.grant.is_broker and (left_s := self.grant.left_s()) is not None:
-            self._timer = asyncio.get_running_loop().call_later(left_s, self.close)
+            self._timer = self._loop.call_later(left_s, self.close)
 
     def _refuse(self, reason: str) -> None:
         log.warning("closing the connection with %s: %s", self.name, reason)
