@@ -43,6 +43,7 @@ class Context:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     tasks: Tasks = field(default_factory=Tasks)
     spools: dict[int, Spool] = field(default_factory=dict)  # Of all journals here, by epoch id.
+    packers: set[object] = field(default_factory=set)  # The uploaders that pack files ahead.
     backlog_bytes: int = 0  # Of all journals here.
     read_bytes: int = 0
     commits: int = 0

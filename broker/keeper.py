@@ -2,24 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Final
 
 from msgspec.structs import replace
 
 from ..protocol.epochs import Target
 from ..protocol.errors import DamagedError, TidingsError
-from ..protocol.fragments import ORPHANS, Fragment, Inventory
+from ..protocol.fragments import ORPHANS, Inventory
 from ..runtime.tasks import Signal
 from ..storage import staging
-from ..storage.bucket import find_fragment, find_fragments, list_markers, write_fragment
+from ..storage.bucket import find_fragment, find_fragments, list_markers
 from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from . import grafts
 from . import ledger as ledgers
 from .holdings import Holdings, damage
 from .ledger import Closed
+from .uploader import Uploader
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ TURN_S_HURRIED: Final = 2.0
 LOOK_S_MIN: Final = 0.1
 LOOK_S_MAX: Final = 2.0
 SWEEP_S: Final = 10.0
+PACKED_AHEAD_MAX: Final = 2
 AUDIT_AFTER_S: Final = 1.0  # A mirror may lag the primary's by this much without being wrong.
 _SWEEP: Final = 0
 _GRAFTS: Final = -1
@@ -51,15 +55,15 @@ class Keeper:
             self._pressed.fire()
         for id, spool in self._held.spools.items():
             if id not in self._tasks and (spool.sealed() or self._is_stray(spool)):
-                self._start(id, partial(self._step, spool))
+                self._start(id, self._keep(spool))
         if leading and (closed := self._held.ledger.closed):
             if _SWEEP not in self._tasks:
-                self._start(_SWEEP, self._sweep)
+                self._start(_SWEEP, self._run(self._sweep))
             if _GRAFTS not in self._tasks and any(each.staged for each in closed):
-                self._start(_GRAFTS, self._place_graft)
+                self._start(_GRAFTS, self._run(self._place_graft))
 
-    def _start(self, id: int, step: Callable[[], Awaitable[bool]]) -> None:
-        task = self._context.tasks.spawn(self._run(step), f"keep {self._held.name}")
+    def _start(self, id: int, work: Coroutine[None, None, None]) -> None:
+        task = self._context.tasks.spawn(work, f"keep {self._held.name}")
         self._tasks[id] = task
         task.add_done_callback(lambda _: self._tasks.pop(id))
 
@@ -77,7 +81,11 @@ class Keeper:
                 throttle.cause = str(error)
                 await asyncio.sleep(pause_s := min(2 * pause_s, LOOK_S_MAX))
 
-    async def _step(self, spool: Spool) -> bool:
+    async def _keep(self, spool: Spool) -> None:
+        with closing(Uploader(self._context, self._held.name)) as uploader:
+            await self._run(partial(self._step, spool, uploader))
+
+    async def _step(self, spool: Spool, uploader: Uploader) -> bool:
         """Do one thing for the spool. False if there is nothing to do now."""
         if spool.epoch.id not in self._held.spools:
             return False
@@ -85,7 +93,7 @@ class Keeper:
             await self._place_stray(spool)
         elif sealed := spool.sealed():
             segment, end = sealed
-            if end > segment.begin and not await self._store(spool, segment, end):
+            if end > segment.begin and not await self._store(spool, segment, end, uploader):
                 return True
             self._context.persisted += end > segment.begin
             spool.segments.remove(segment)
@@ -107,7 +115,7 @@ class Keeper:
             return spool.opened  # Else its swap may be on the way.
         return not any(closed.epoch == spool.epoch.id for closed in ledger.closed)
 
-    async def _store(self, spool: Spool, segment: Segment, end: int) -> bool:
+    async def _store(self, spool: Spool, segment: Segment, end: int, uploader: Uploader) -> bool:
         """See the file into the store. False if the spool's standing changed meanwhile."""
         held, context, target = self._held, self._context, segment.target
         # With more files behind it, this one is probably stored, and a pause would add to them.
@@ -128,8 +136,10 @@ class Keeper:
                     markers = await context.ask_store(list_markers, [target.store], held.name)
                     if Inventory(markers=markers).is_pruned(segment.begin, end):
                         return True
+                later = ((s, e) for s, e in spool.all_sealed() if end <= s.begin < e and s.holds(e))
                 try:
-                    held.note_stored(await self._upload(segment, end, ""))
+                    behind = list(islice(later, PACKED_AHEAD_MAX))
+                    held.note_stored(await uploader.upload((segment, end), behind))
                 except DamagedError as error:
                     log.error("%s", error)
                     segment.damaged = True
@@ -138,7 +148,7 @@ class Keeper:
             await (self._pressed.wait(look_s) if look_s else asyncio.sleep(0))
             longest_s = LOOK_S_MAX / 8 if context.hurry or len(spool.segments) > 2 else LOOK_S_MAX
             look_s = min(max(2 * look_s, LOOK_S_MIN), longest_s)
-            if held.throttle.pressed():
+            if held.throttle.pressed() or len(spool.segments) > 2:
                 await self._look_ahead(spool, segment, target)
             elif found := await context.ask_store(
                 find_fragment, target.store, held.name, segment.begin, end, target.postfix
@@ -164,22 +174,6 @@ class Keeper:
         if context.hurry:
             return TURN_S_HURRIED * len(earlier)
         return TURN_S * sum(1 for seat in earlier if context.catalog.occupant(seat))
-
-    async def _upload(self, segment: Segment, end: int, prefix: str) -> Fragment:
-        target = segment.target
-        assert target is not None
-        write = partial(
-            write_fragment,
-            target.store,
-            self._held.name,
-            segment.begin,
-            end,
-            segment.stream(end),
-            target.codec,
-            target.postfix,
-            prefix=prefix,
-        )
-        return await self._context.loop.run_in_executor(self._context.machine.uploads, write)
 
     async def _settle(self, spool: Spool, closed: Closed) -> None:
         """All of our files of a closed epoch are stored. If they were all it had, say so."""
@@ -239,7 +233,8 @@ class Keeper:
 
     async def _rescue(self, spool: Spool, segment: Segment) -> None:
         try:
-            fragment = await self._upload(segment, segment.end, ORPHANS)
+            with closing(Uploader(self._context, self._held.name)) as uploader:
+                fragment = await uploader.upload((segment, segment.end), prefix=ORPHANS)
         except DamagedError as error:
             log.error("%s It is left in its folder, since it may be the only copy.", error)
             segment.rest()

@@ -315,7 +315,6 @@ class Primary:
             self._context.commits += flight.end > spool.mark
             spool.mark = flight.end
             self.commits += 1
-            self._host.readers.feed()
             for link, call, reply in flight.replies:
                 link.reply(call, reply)
             for probe in flight.probes:
@@ -324,6 +323,7 @@ class Primary:
                 spool.rolled, rolled = flight.end, True
                 for member in self.members:
                     member.mark = -1
+        self._host.readers.feed()
         self._spread_mark(everyone=rolled)
         if self._queue or self._probes or (not flights and self._must_roll()):
             self._schedule()

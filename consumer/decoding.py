@@ -1,12 +1,14 @@
 """A batch of records as what `consume` takes, and what becomes of those that will not decode."""
 
-import io
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
 
 from ..client.committed import Batch
 from ..protocol.errors import InvalidError
 from ..protocol.framing import Framing, RecordError, framing_for
+from ..protocol.framing_json import line_bounds
 from ..protocol.specs import AVRO, JSON_LINES, JournalSpec
 from .shape import Shape
 
@@ -68,10 +70,11 @@ def _parser(source: JournalSpec, framing: Framing, shape: Shape) -> Callable[[by
             if source.content_type == AVRO:
                 return pa.RecordBatch.from_pylist(framing.decode(content), schema)
             # Arrow's parser can crash on a line that is not an object, and passes over some.
-            if content.count(b"\n{") + content.startswith(b"{") != count:
+            if (np.frombuffer(content, np.uint8)[line_bounds(content)[:-1]] != ord("{")).any():
                 raise RecordError("the record does not begin with {, as Arrow needs")
             whole = json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-            table = json.read_json(io.BytesIO(content), whole, options)
+            file = cast(BinaryIO, pa.BufferReader(content))  # BytesIO would be copied.
+            table = json.read_json(file, whole, options)
             table.validate(full=True)
         except (pa.ArrowException, OverflowError) as error:
             raise RecordError(str(error)) from error

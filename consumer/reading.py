@@ -53,6 +53,7 @@ class Input:
         self._starts = {
             name: positions.get(name) or Position(spec.min_offsets.get(name, 0)) for name in ends
         }
+        self._heads: dict[str, int] = {}
         self._ahead: deque[Item] = deque()
         self._room = asyncio.Semaphore(BATCHES_AHEAD_MAX)
         self._changed = changed
@@ -89,6 +90,10 @@ class Input:
         self._room.release()
         return self._ahead.popleft()
 
+    def is_backlog(self, batch: Batch) -> bool:
+        """Whether more was already written behind it when its source's read began."""
+        return batch.read_through < self._heads[batch.journal]
+
     @property
     def has_news(self) -> bool:
         """Whether there is a batch, an error or the end."""
@@ -115,6 +120,7 @@ class Input:
         if head == position.read_through:
             self.idle.add(name)
             self._changed.fire()
+        self._heads[name] = head if end is None else min(head, end)
         while end is None or end > position.read_through:
             last = None
             try:

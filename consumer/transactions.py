@@ -180,7 +180,9 @@ class Transactions:
                 break
             if not source.ready:
                 await self._committer.settle()  # This cannot commit sooner, and input may come.
-                await self._wait(lambda: source.has_news, began + options.min_txn_s)
+                # A backlog's next batch is on its way, and fewer commits write fewer keys.
+                until = deadline if source.is_backlog(batch) else began + options.min_txn_s
+                await self._wait(lambda: source.has_news, until)
         if last:
             await self._commit(last)
             self._counts.transactions += 1

@@ -49,10 +49,10 @@ class JsonLines:
             lines = _ENCODER.encode_lines(messages)
         except _ENCODE_ERRORS:
             lines = b""
-        bounds = _line_bounds(lines)
+        bounds = line_bounds(lines)
         if len(bounds) - 1 != len(messages) or not self._is_regular(lines, bounds):
             lines = b"".join(itertools.starmap(self._encode_one, enumerate(messages)))
-            bounds = _line_bounds(lines)
+            bounds = line_bounds(lines)
 
         field = self._opening + b"0" * UUID_CHARS + b'"'
         growth = len(field)
@@ -122,7 +122,7 @@ class JsonLines:
 
     def split(self, content: bytes, offset: int) -> Records:
         end = offset + len(content)
-        bounds = _line_bounds(content)
+        bounds = line_bounds(content)
         offsets = bounds[:-1] + offset
         if _MAY_BE_PADDING[np.frombuffer(content, np.uint8)[bounds[:-1]]].any():
             lines = [
@@ -130,7 +130,7 @@ class JsonLines:
                 for line in content.split(b"\n")[:-1]
             ]
             content = b"".join(lines)
-            bounds = _line_bounds(content)
+            bounds = line_bounds(content)
             offsets = offsets[np.fromiter(map(bool, lines), bool, len(lines))]
         return Records(content, bounds, offsets, unpack(self._find_uuids(content, bounds)), end)
 
@@ -185,13 +185,13 @@ class JsonLines:
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         decoder, ignores_unknown = _decoder(type)
-        bounds = _line_bounds(content)
-        if len(bounds) > 1 and not ignores_unknown and self.uuid_field == UUID_FIELD:
-            content = bytes(self._hide_uuids(content, bounds))
+        count = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+        if count and not ignores_unknown and self.uuid_field == UUID_FIELD:
+            content = bytes(self._hide_uuids(content, line_bounds(content)))
         with contextlib.suppress(*DECODE_ERRORS):
             messages = decoder.decode_lines(content)
             # decode_lines takes any white space for a line end, and a line end for white space.
-            if len(messages) == len(bounds) - 1:
+            if len(messages) == count:
                 return messages
         messages = []
         for index, line in enumerate(filter(_unpadded, content.split(b"\n"))):
@@ -235,7 +235,7 @@ def _unpadded(line: bytes) -> bytes:
     return line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
 
 
-def _line_bounds(content: bytes) -> Offsets:
+def line_bounds(content: bytes) -> Offsets:
     ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
     return np.concatenate(([0], ends + 1))
 

@@ -6,10 +6,11 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
-from typing import BinaryIO, Final, cast
+from typing import BinaryIO, Final, NamedTuple, cast
 
 import msgspec
 
+from ..protocol.epochs import Target
 from ..protocol.errors import DamagedError, InvalidError, StoreError
 from ..protocol.fragments import (
     Fragment,
@@ -27,6 +28,7 @@ from .counts import counted
 from .interface import Entry, TransientStoreError
 from .signed import open_signed
 from .stores import open_store
+from .uploads import as_file
 
 # What one call keeps in memory. The rest waits in an unnamed temporary file.
 WRITE_HELD_BYTES_MAX: Final = 16 << 20
@@ -34,21 +36,33 @@ READ_HELD_BYTES_MAX: Final = 32 << 20
 READ_RETRY_PAUSES_S: Final = (0.05, 0.25, 1.0)
 
 
-def write_fragment(
-    store: str,
+class Packed(NamedTuple):
+    """A fragment that is ready for its store."""
+
+    fragment: Fragment
+    content: BinaryIO
+
+    def put(self, prefix: str = "") -> Fragment:
+        """Store it under `prefix` + its key, and close it."""
+        fragment, encoding = self.fragment, content_encoding(self.fragment.codec)
+        with self.content, counted(fragment.store, "put"):
+            open_store(fragment.store).put(prefix + fragment.key, self.content, encoding=encoding)
+        return msgspec.structs.replace(fragment, mod_time=int(time.time()))
+
+
+def pack_fragment(
+    target: Target,
     journal: str,
     begin: int,
     end: int,
-    chunks: Iterable[bytes | memoryview],
-    codec: Codec,
-    postfix: str,
-    *,
-    prefix: str = "",
-) -> Fragment:
-    """Store `chunks` as the bytes `[begin, end)` of `journal`, under `prefix` + its key.
+    chunks: Iterable[Bytes],
+    again: Iterable[Bytes] | None = None,
+) -> Packed:
+    """Sum and compress `chunks`, the bytes `[begin, end)` of `journal`. The sum is in the name.
 
-    The store sees nothing until all the chunks have been read, since their sum is in the name.
+    `again` gives the same bytes once more, which saves keeping them if they are not compressed.
     """
+    store, codec, postfix = target.store, target.codec, target.postfix
     fragment = Fragment(journal, begin, end, bytes(20), codec, store, postfix)
     if parse_key(journal, fragment.key, store) != fragment:
         raise InvalidError(
@@ -56,22 +70,40 @@ def write_fragment(
             f"{postfix!r}: it needs content, and an `=` in the first level of any postfix"
         )
     tally = Checksum()
-    with tempfile.SpooledTemporaryFile(WRITE_HELD_BYTES_MAX) as packed:
-        for piece in compress(codec, map(tally.add, in_blocks(chunks))):
+    with contextlib.ExitStack() as on_failure:
+        if codec == Codec.NONE and again is not None:
+            for block in in_blocks(chunks):
+                tally.add(block)
+            content = as_file(iter(again))
+        else:
+            held = on_failure.enter_context(tempfile.SpooledTemporaryFile(WRITE_HELD_BYTES_MAX))
+            for piece in compress(codec, map(tally.add, in_blocks(chunks))):
+                with _temporary_space():
+                    held.write(piece)
             with _temporary_space():
-                packed.write(piece)
+                held.seek(0)
+            content = cast(BinaryIO, held)
         if tally.size != end - begin:
             raise DamagedError(
                 f"fragment [{begin}, {end}) of {journal} was given {tally.size} bytes instead of "
                 f"{end - begin}, and was not stored"
             )
-        with _temporary_space():
-            packed.seek(0)
-        fragment = msgspec.structs.replace(fragment, sha1=tally.sha1.digest())
-        encoding = content_encoding(codec)
-        with counted(store, "put"):
-            open_store(store).put(prefix + fragment.key, cast(BinaryIO, packed), encoding=encoding)
-    return msgspec.structs.replace(fragment, mod_time=int(time.time()))
+        on_failure.pop_all()
+    return Packed(msgspec.structs.replace(fragment, sha1=tally.sha1.digest()), content)
+
+
+def write_fragment(
+    store: str,
+    journal: str,
+    begin: int,
+    end: int,
+    chunks: Iterable[Bytes],
+    codec: Codec,
+    postfix: str,
+    prefix: str = "",
+) -> Fragment:
+    """Pack a fragment and store it, in one step."""
+    return pack_fragment(Target(store, codec, postfix), journal, begin, end, chunks).put(prefix)
 
 
 def read_fragment(fragment: Fragment, url: str = "") -> Iterator[bytes]:

@@ -3,16 +3,15 @@
 Every call blocks.
 """
 
-import io
 import secrets
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, cast
+from collections.abc import Iterable
 
 from ..protocol.epochs import Staged, Target
 from ..protocol.fragments import ORPHANS, Fragment, object_name
 from .bucket import Checksum
 from .codecs import Bytes, compress, content_encoding, in_blocks
 from .stores import copy_object, open_store
+from .uploads import as_file
 
 
 def staging_directory(journal: str) -> str:
@@ -23,9 +22,9 @@ def stage(journal: str, target: Target, chunks: Iterable[Bytes], name: str = "")
     """Stream `chunks` into the store. If they raise, nothing is left there."""
     key = staging_directory(journal) + (name or secrets.token_hex(16))
     seen = Checksum()
-    packed = io.BufferedReader(_Pieces(compress(target.codec, map(seen.add, in_blocks(chunks)))))
+    packed = as_file(compress(target.codec, map(seen.add, in_blocks(chunks))))
     encoding = content_encoding(target.codec)
-    open_store(target.store).put(key, cast(BinaryIO, packed), encoding=encoding)
+    open_store(target.store).put(key, packed, encoding=encoding)
     return Staged(key, seen.size, seen.sha1.digest(), target)
 
 
@@ -57,21 +56,3 @@ def set_aside(store: str, key: str) -> str:
     copy_object(store, key, kept)
     open_store(store).delete(key)
     return kept
-
-
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Iterator[Bytes]) -> None:
-        self._pieces = pieces
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any, /) -> int:
-        while not self._rest:
-            if (piece := next(self._pieces, None)) is None:
-                return 0
-            self._rest = memoryview(piece)
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size

@@ -3,7 +3,9 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import BinaryIO, Final
+from typing import Any, BinaryIO, Final, cast
+
+from .codecs import Bytes
 
 PART_BYTES: Final = 8 << 20  # An object of this size or more goes in parts.
 
@@ -47,3 +49,25 @@ def uploading(content: bytes | BinaryIO) -> Iterator[Upload]:
     except _ReadError as carrier:
         error = carrier.args[0]
         raise error from error.__cause__
+
+
+def as_file(pieces: Iterator[Bytes]) -> BinaryIO:
+    return cast(BinaryIO, io.BufferedReader(_Pieces(pieces)))
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Iterator[Bytes]) -> None:
+        self._pieces = pieces
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        while not self._rest:
+            if (piece := next(self._pieces, None)) is None:
+                return 0
+            self._rest = memoryview(piece)
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size

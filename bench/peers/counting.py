@@ -33,10 +33,7 @@ class Count(tidings.Consumer[Event]):
 
 
 class ArrowCount(Count):
-    arrow_schema = pa.schema(
-        dict.fromkeys(("id", "user", "page"), pa.string())
-        | dict.fromkeys(("amount", "at"), pa.int64())
-    )
+    arrow_schema = pa.schema({"user": pa.string()})  # The other fields are parsed, and dropped.
 
     def __init__(self):
         super().__init__()

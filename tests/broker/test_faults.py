@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tests.broker.support import create, read_all, route_of, until
 from tests.brokers import run_brokers
-from tidings.broker import keeper
+from tidings.broker import uploader
 from tidings.broker.ledger import RESET_DISTANCE
 from tidings.broker.primary import Primary
 from tidings.client.core import AsyncClient
@@ -344,7 +344,7 @@ async def test_the_last_append_does_not_rest_on_a_lone_survivor(tmp_path, monkey
             name = await create(client, replication=3)
             with monkeypatch.context() as patch:
                 patch.setattr(Primary, "_spread_mark", lambda *_, **__: None)
-                patch.setattr(keeper, "write_fragment", refuse)
+                patch.setattr(uploader, "pack_fragment", refuse)
                 patch.setattr(staging, "place", refuse)
                 await client.append(name, b"last")
                 primary = (await primary_of(client, name)).broker

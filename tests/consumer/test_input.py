@@ -191,6 +191,30 @@ async def test_a_transaction_waits_its_least_time_for_more_input(one):
     assert (len(set(seen)), replica.progress()) == (1, {one.source.name: 0})
 
 
+async def test_a_backlog_that_is_slow_to_read_is_one_transaction(one, monkeypatch):
+    seen, put = [], reading.Input._put
+
+    class Watched(WordCount):
+        def consume(self, txn, lines):
+            seen.append(txn)
+            super().consume(txn, lines)
+
+    async def put_slowly(*arguments):
+        await asyncio.sleep(0.1)
+        await put(*arguments)
+
+    for _ in range(3):
+        await one.publish([Line("old")])
+        await one.client.flush(one.source.name)
+    monkeypatch.setattr(reading.Input, "_put", put_slowly)
+    one.spec = replace(one.spec, options=Options(max_txn_s=3600))
+    replica = one.start(Watched)
+    assert await one.counts(replica) == {"old": 3}
+    assert (len(seen) > 1, len(set(seen))) == (True, 1)
+    await one.publish([Line("new")])
+    assert await one.counts(replica) == {"old": 3, "new": 1}
+
+
 async def test_a_paused_shard_takes_nothing_in_and_still_answers(one):
     primary, paused = one.start(), replace(LEAD, paused=True)
     await one.publish([Line("before")])

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tidings.protocol.errors import InvalidError, UnavailableError
-from tidings.protocol.frames import LINK_VERSION, Done, Fence, Hello, encode_frame
+from tidings.protocol.frames import LINK_VERSION, Done, Fence, Hello, More, encode_frame
 from tidings.runtime.dialer import Dialer
 from tidings.runtime.link import PREFIX, Link, SilenceError
 
@@ -13,7 +13,7 @@ from tidings.runtime.link import PREFIX, Link, SilenceError
 class Transport:
     closing = False
 
-    def write(self, data):
+    def writelines(self, parts):
         pass
 
     def is_closing(self):
@@ -100,5 +100,23 @@ async def test_calls_end_with_a_reply_a_timeout_or_a_lost_connection():
     with pytest.raises(UnavailableError, match="was lost"):
         await link.call(Fence(3), 30)
     assert await dialer.link(f"127.0.0.1:{port}", "me") is not link
+    await dialer.close()
+    server.close()
+
+
+async def test_the_frames_of_one_turn_keep_their_order_and_outlive_a_close():
+    sent = [bytes([n]) * size for n, size in enumerate([1, 2, 30_000, 30_000, 70_000, 3, 4])]
+
+    def answer(link, call, frame, body):
+        for piece in sent:
+            link.reply(call, More(), [piece])
+        link.reply(call, Done())
+        link.close()
+
+    loop, heard, dialer = asyncio.get_running_loop(), [], Dialer()
+    server = await loop.create_server(lambda: Link("caller", answer, "me"), "127.0.0.1", 0)
+    link = await dialer.link(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "me")
+    reply, _ = await link.call(Fence(1), 30, on_more=lambda body: heard.append(bytes(body)))
+    assert (reply, heard) == (Done(), sent)
     await dialer.close()
     server.close()

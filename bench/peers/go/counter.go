@@ -1,8 +1,8 @@
 package main
 
 import (
-	"encoding/binary"
 	"encoding/json"
+	"maps"
 	"net/http"
 	"sync"
 
@@ -10,16 +10,16 @@ import (
 	"go.gazette.dev/core/consumer"
 	pc "go.gazette.dev/core/consumer/protocol"
 	"go.gazette.dev/core/consumer/recoverylog"
-	rocks "go.gazette.dev/core/consumer/store-rocksdb"
 	"go.gazette.dev/core/mainboilerplate/runconsumer"
 	"go.gazette.dev/core/message"
 )
 
-// counter counts events by user, exactly once, in RocksDB. A transaction adds up in memory, and
-// then reads and writes each of its keys once.
+// counter counts events by user, exactly once. Its state is a map, which each commit saves whole:
+// of Gazette's stores, that is the one that needs no C library.
 type counter struct {
 	service *consumer.Service
 	gates   sync.Map
+	lock    sync.Mutex // Held for each transaction.
 }
 
 func (c *counter) NewConfig() runconsumer.Config { return new(runconsumer.BaseConfig) }
@@ -48,43 +48,36 @@ func (c *counter) open(id pc.ShardID) map[string]uint64 {
 func (c *counter) counts(id pc.ShardID) map[string]uint64 {
 	resolved := must(c.service.Resolver.Resolve(consumer.ResolveArgs{Context: ctx, ShardID: id}))
 	defer resolved.Done()
-	store, found := resolved.Store.(*rocks.Store), map[string]uint64{}
-	keys := store.DB.NewIterator(store.ReadOptions)
-	defer keys.Close()
-	for keys.Seek([]byte{1}); keys.Valid(); keys.Next() { // Gazette's own keys begin with 0.
-		found[string(keys.Key().Data())], _ = binary.Uvarint(keys.Value().Data())
-	}
-	return found
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	return maps.Clone(state(resolved.Store))
+}
+
+func state(store consumer.Store) map[string]uint64 {
+	return *store.(*consumer.JSONFileStore).State.(*map[string]uint64)
 }
 
 func (c *counter) NewStore(_ consumer.Shard, recorder *recoverylog.Recorder) (consumer.Store, error) {
-	store := rocks.NewStore(recorder)
-	store.Cache = map[string]uint64{}
-	return store, store.Open()
+	return consumer.NewJSONFileStore(recorder, &map[string]uint64{})
 }
 
 func (c *counter) NewMessage(spec *pb.JournalSpec) (message.Message, error) { return newEvent(spec) }
 
 func (c *counter) BeginTxn(shard consumer.Shard, _ consumer.Store) error {
 	<-c.gate(shard.Spec().Id)
+	c.lock.Lock()
 	return nil
 }
 
 func (c *counter) ConsumeMessage(_ consumer.Shard, store consumer.Store, next message.Envelope, _ *message.Publisher) error {
 	if found := next.Message.(*event); !found.isAcknowledgement() {
-		store.(*rocks.Store).Cache.(map[string]uint64)[found.User]++
+		state(store)[found.User]++
 	}
 	return nil
 }
 
-func (c *counter) FinalizeTxn(_ consumer.Shard, state consumer.Store, _ *message.Publisher) error {
-	store := state.(*rocks.Store)
-	added := store.Cache.(map[string]uint64)
-	for user, more := range added {
-		before, _ := binary.Uvarint(must(store.DB.GetBytes(store.ReadOptions, []byte(user))))
-		store.WriteBatch.Put([]byte(user), binary.AppendUvarint(nil, before+more))
-	}
-	clear(added)
+func (c *counter) FinalizeTxn(consumer.Shard, consumer.Store, *message.Publisher) error {
+	c.lock.Unlock()
 	return nil
 }
 
