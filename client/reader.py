@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from typing import Final
 
 import msgspec
@@ -20,7 +20,7 @@ from ..protocol.fragments import OFFSET_MAX, Fragment
 from ..protocol.frames import Again, Content, Stored
 from ..protocol.routes import Journal
 from .asking import Question
-from .router import ROUTE_FRESH_S, Backoff, Router
+from .router import CHECK_S, ROUTE_FRESH_S, Backoff, Router
 
 FRAGMENTS_AHEAD: Final = 2
 TAIL_AHEAD_BYTES: Final = 256 << 10
@@ -61,12 +61,17 @@ async def read_journal(
     backoff = Backoff(router, name)
     recheck = False
     while offset < stop:
+        asked_at = offset
         ahead = min(TAIL_AHEAD_BYTES, stop - offset - 1) if block else 0
         with closing(Question(router, name, offset, bounded, recheck, ahead)) as question:
             while content := await question.more():
                 yield Chunk(offset, content)
                 offset += len(content)
             reply, body = question.answer()
+        if offset > asked_at:
+            backoff.reset()
+            if isinstance(reply, Again):  # The replica is plainly in use, so its route is good.
+                continue
         if isinstance(reply, Stored):
             try:
                 async with aclosing(download(reply, offset, stop)) as chunks:
@@ -110,10 +115,10 @@ async def _is_linked(journal: Journal, _revision: int, _tries: int) -> bool:
 
 async def _refresh(router: Router, name: str) -> None:
     """A replica that is cut off from etcd never learns that it was replaced, so we must."""
-    try:
-        await router.resolve(name, ROUTE_FRESH_S)
-    except UnavailableError:
-        return
+    # A slow lookup goes on without us, since reading needs no etcd.
+    with suppress(UnavailableError, TimeoutError):
+        async with asyncio.timeout(CHECK_S):
+            await router.resolve(name, ROUTE_FRESH_S)
 
 
 async def _retry_store(backoff: Backoff, error: StoreError) -> None:

@@ -8,6 +8,7 @@ import pytest
 from tests.broker.support import create, route_of, until
 from tests.broker.test_limits import replicas
 from tidings.broker.replica import AHEAD_BYTES_MAX
+from tidings.client.core import AsyncClient
 from tidings.protocol.frames import Content, Read
 from tidings.runtime.dialer import Dialer
 
@@ -63,3 +64,31 @@ async def test_a_blocking_read_stops_at_its_end_within_an_append(client):
         assert (await anext(chunks)).content == b"four"
         await client.append(name, b"more")
         assert [(chunk.offset, chunk.content) async for chunk in chunks] == [(4, b"mo")]
+
+
+@pytest.mark.parametrize("busy", [True, False])
+async def test_a_reader_goes_on_while_routes_cannot_be_looked_up(
+    brokers, client, monkeypatch, busy
+):
+    monkeypatch.setattr("tidings.broker.reads.POLL_S", 0.2)
+    monkeypatch.setattr("tidings.client.reader.ROUTE_FRESH_S", 0)
+    if busy:  # Then it should not pause at all.
+        monkeypatch.setattr("tidings.client.reader.CHECK_S", 3600)
+    name = await create(client)
+    await client.append(name, b"open")
+    async with (
+        AsyncClient.connect(brokers.address) as reader,
+        contextlib.aclosing(reader.read(name, block=True)) as chunks,
+        asyncio.timeout(10),
+    ):
+        await reader.head(name)
+        monkeypatch.setattr(reader.directory, "list", lambda _: asyncio.Event().wait())
+        assert (await anext(chunks)).content == b"open"
+        await asyncio.sleep(0.5)  # The replica ends the first question.
+        if busy:
+            await client.append(name, b"more")
+        following = asyncio.ensure_future(anext(chunks))
+        if not busy:
+            await asyncio.sleep(0.5)
+            await client.append(name, b"more")
+        assert (await following).content == b"more"
