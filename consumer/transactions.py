@@ -25,6 +25,7 @@ RETRY_S_MIN: Final = 0.1
 RETRY_S_MAX: Final = 30.0
 FAILURES_UNTIL_STUCK: Final = 6  # About three seconds of retries.
 WAIT_S_MAX: Final = 3600.0
+BACKLOG_WAIT_S: Final = 1.0  # For its next batch. What is left of it may be only half a record.
 
 # What can fail besides a source. No journal has such a name.
 _OPENING: Final = frozenset({"on open"})
@@ -180,8 +181,9 @@ class Transactions:
                 break
             if not source.ready:
                 await self._committer.settle()  # This cannot commit sooner, and input may come.
-                # A backlog's next batch is on its way, and fewer commits write fewer keys.
-                until = deadline if source.is_backlog(batch) else began + options.min_txn_s
+                until = began + options.min_txn_s
+                if source.is_backlog(batch):  # Fewer commits write fewer keys.
+                    until = max(until, min(deadline, time.monotonic() + BACKLOG_WAIT_S))
                 await self._wait(lambda: source.has_news, until)
         if last:
             await self._commit(last)

@@ -215,6 +215,14 @@ async def test_a_backlog_that_is_slow_to_read_is_one_transaction(one, monkeypatc
     assert await one.counts(replica) == {"old": 3, "new": 1}
 
 
+async def test_a_backlog_that_ends_in_half_a_record_does_not_hold_its_transaction_open(one):
+    await one.client.append(one.source.name, b'{"text":"whole"}\n{"text":')
+    one.spec = replace(one.spec, options=Options(max_txn_s=3600))
+    replica = one.start()
+    assert await replica.reach({one.source.name: 1}, 10)
+    assert await ask(replica, "counts") == {"whole": 1}
+
+
 async def test_a_paused_shard_takes_nothing_in_and_still_answers(one):
     primary, paused = one.start(), replace(LEAD, paused=True)
     await one.publish([Line("before")])
