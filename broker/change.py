@@ -119,7 +119,7 @@ async def write_markers(held: Holdings, ledger: Ledger) -> None:
             if not (stores := held.stores()):
                 raise UnavailableError(f"journal {held.name} has been deleted")
             try:
-                await held.context.ask_store(write_marker, stores[0], held.name, marker)
+                await held.ask_store(write_marker, stores[0], held.name, marker)
             except TidingsError as error:
                 raise UnavailableError(
                     f"cannot write to the store of {held.name}: {error}"

@@ -1,11 +1,12 @@
 """What the replicas in one process share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from random import Random
-from typing import TypeVar
+from typing import Final, TypeVar
+from weakref import WeakValueDictionary
 
 from ..protocol.errors import DiskError, UnavailableError
 from ..runtime.dialer import Dialer
@@ -17,6 +18,10 @@ from ..storage.spool_disk import Disk
 from .catalog import Catalog
 
 T = TypeVar("T")
+
+# At once, for one store.
+UPLOADS_MAX: Final = 4
+LISTINGS_MAX: Final = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Context:
     persisted: int = 0  # Files that have left the disk, having been seen in the store.
     hurry: bool = False
     stopping: bool = False
+    _shares: WeakValueDictionary[Hashable, asyncio.Semaphore] = field(
+        default_factory=WeakValueDictionary
+    )
 
     async def reach(self, seat: str) -> Link:
         peer = self.catalog.occupant(seat)
@@ -58,8 +66,13 @@ class Context:
             raise UnavailableError(f"replica {seat} is not running")
         return await self.dialer.link(peer.link, peer.process)
 
-    async def ask_store(self, call: Callable[..., T], *args: object) -> T:
-        return await self.loop.run_in_executor(self.machine.listings, call, *args)
+    async def ask_store(self, stores: tuple[str, ...], call: Callable[..., T], *args: object) -> T:
+        async with self._shares.setdefault(("ask", stores[:1]), asyncio.Semaphore(LISTINGS_MAX)):
+            return await self.loop.run_in_executor(self.machine.listings, call, *args)
+
+    async def upload(self, store: str, call: Callable[..., T], *args: object) -> T:
+        async with self._shares.setdefault(("put", store), asyncio.Semaphore(UPLOADS_MAX)):
+            return await self.loop.run_in_executor(self.machine.uploads, call, *args)
 
     def disk_error(self, error: OSError) -> DiskError:
         return DiskError(

@@ -32,7 +32,7 @@ WAITING_MAX: Final = 8  # So that offsets stay well within RESET_DISTANCE of the
 
 async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> Appended:
     _require_room(held, request)  # Before other writers are disturbed.
-    is_there = await held.context.ask_store(staging.is_staged, request.staged)
+    is_there = await held.ask_store(staging.is_staged, request.staged)
     await leader.serving()  # The journal has begun, and is neither lost nor suspended.
     async with leader.at_rest():
         await head(held, leader)  # Catches up with etcd, and checks the ledger against the bucket.
@@ -84,8 +84,8 @@ async def place(held: Holdings, closed: Closed) -> None:
     assert staged is not None
     if not (await held.refresh()).covers(closed.begin, closed.end):
         try:
-            file = await context.loop.run_in_executor(
-                context.machine.uploads, staging.place, held.name, staged, closed.begin
+            file = await context.upload(
+                staged.target.store, staging.place, held.name, staged, closed.begin
             )
         except NotFoundError:
             raise DamagedError(
@@ -96,4 +96,4 @@ async def place(held: Holdings, closed: Closed) -> None:
     ledger, revision = context.catalog.ledger(held.name)
     if closed in ledger.closed:
         await swap(held, revision, ledgers.settle(ledger, [closed.epoch]))
-    await context.ask_store(staging.discard, staged)
+    await held.ask_store(staging.discard, staged)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from typing import Final
+from collections.abc import Callable
+from typing import Final, TypeVar
 
 from ..protocol.epochs import Epoch, Grade, Target
 from ..protocol.errors import DamagedError, NotPrimaryError, TidingsError, UnavailableError
@@ -21,6 +22,8 @@ from .throttle import Throttle
 log = logging.getLogger(__name__)
 
 INVENTORY_WAIT_S: Final = 120.0
+
+T = TypeVar("T")
 
 
 def damage(journal: str, segment: Segment) -> str:
@@ -119,6 +122,9 @@ class Holdings:
         targets = (s.target for spool in self.spools.values() for s in spool.segments)
         return tuple(dict.fromkeys(target.store for target in targets if target))
 
+    async def ask_store(self, call: Callable[..., T], *args: object) -> T:
+        return await self.context.ask_store(self.stores(), call, *args)
+
     def note_stored(self, fragment: Fragment) -> None:
         self.inventory.add(fragment)
         if self._listing:
@@ -142,7 +148,7 @@ class Holdings:
     async def _list(self) -> TidingsError | None:
         began = self.context.loop.time()
         try:
-            inventory = await self.context.ask_store(take_inventory, self.stores(), self.name)
+            inventory = await self.ask_store(take_inventory, self.stores(), self.name)
             for fragment in self._stored_meanwhile:
                 inventory.add(fragment)
             self.inventory, self.listed_at = inventory, began

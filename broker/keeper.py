@@ -44,7 +44,6 @@ class Keeper:
         self._review = review
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, _SWEEP or _GRAFTS.
         self._pressed = Signal()
-        self._seen: set[tuple[Target, int, int]] = set()  # Stored files, of those that wait here.
 
     @property
     def busy(self) -> bool:
@@ -75,6 +74,7 @@ class Keeper:
                     return
                 throttle.cause, pause_s = "", LOOK_S_MIN
                 self._review()
+                await asyncio.sleep(0)  # One look may have found a thousand files to remove.
             except (TidingsError, OSError) as error:
                 if str(error) != throttle.cause:
                     log.warning("cannot store %s: %s", self._held.name, error)
@@ -122,35 +122,37 @@ class Keeper:
         began, look_s = context.loop.time(), 0 if len(spool.segments) > 2 else LOOK_S_MIN
         while spool.sealed() == (segment, end) and not self._is_stray(spool):
             if target is None or not segment.holds(end):
+                uploader.close()
                 if (await held.refresh()).covers(segment.begin, end):
                     return True
                 held.throttle.cause = damage(held.name, segment)
                 await asyncio.sleep(LOOK_S_MAX)
                 continue
-            if (target, segment.begin, end) in self._seen:
-                self._seen.remove((target, segment.begin, end))
+            if segment.seen_to == end:
                 return True
-            if context.loop.time() - began >= self._turn_s(spool):
+            if context.loop.time() - began >= (turn_s := self._turn_s(spool)):
                 # Another member may have stored it, and that file been pruned since.
                 if spool.fenced or spool.epoch.primary != context.process:
-                    markers = await context.ask_store(list_markers, [target.store], held.name)
-                    if Inventory(markers=markers).is_pruned(segment.begin, end):
+                    await self._look_for_pruned(spool, target.store)
+                    if segment.seen_to == end:
                         return True
                 later = ((s, e) for s, e in spool.all_sealed() if end <= s.begin < e and s.holds(e))
                 try:
-                    behind = list(islice(later, PACKED_AHEAD_MAX))
+                    # If we must wait our turn again, another member may well store the next.
+                    behind = [] if turn_s else list(islice(later, PACKED_AHEAD_MAX))
                     held.note_stored(await uploader.upload((segment, end), behind))
                 except DamagedError as error:
                     log.error("%s", error)
                     segment.damaged = True
                     continue
                 return True
+            uploader.close()
             await (self._pressed.wait(look_s) if look_s else asyncio.sleep(0))
             longest_s = LOOK_S_MAX / 8 if context.hurry or len(spool.segments) > 2 else LOOK_S_MAX
             look_s = min(max(2 * look_s, LOOK_S_MIN), longest_s)
             if held.throttle.pressed() or len(spool.segments) > 2:
                 await self._look_ahead(spool, segment, target)
-            elif found := await context.ask_store(
+            elif found := await held.ask_store(
                 find_fragment, target.store, held.name, segment.begin, end, target.postfix
             ):
                 held.note_stored(found)
@@ -160,12 +162,23 @@ class Keeper:
     async def _look_ahead(self, spool: Spool, segment: Segment, target: Target) -> None:
         """Seek all waiting files at once: one by one, we might never catch the uploader up."""
         held, last = self._held, max(each.begin for each in (segment, *spool.segments))
-        found = await self._context.ask_store(
+        found = await held.ask_store(
             find_fragments, target.store, held.name, segment.begin, last, target.postfix
         )
         for file in found:
             held.note_stored(file)
-        self._seen = {(target, file.begin, file.end) for file in found}
+        ranges = {(file.begin, file.end) for file in found}
+        for each, end in spool.all_sealed():
+            if each.target == target and (each.begin, end) in ranges:
+                each.seen_to = end
+
+    async def _look_for_pruned(self, spool: Spool, store: str) -> None:
+        """Among all waiting files, or each would wait a turn while more were pruned behind it."""
+        markers = await self._held.ask_store(list_markers, [store], self._held.name)
+        is_pruned = Inventory(markers=markers).is_pruned
+        for each, end in spool.all_sealed() if markers else ():
+            if each.target and each.target.store == store and is_pruned(each.begin, end):
+                each.seen_to = end
 
     def _turn_s(self, spool: Spool) -> float:
         """Members upload in turn, so that a file is usually compressed only once."""
@@ -186,7 +199,7 @@ class Keeper:
             if not await catalog.swap_ledger(held.name, revision, settled):
                 return
             if closed.staged:
-                await self._context.ask_store(staging.discard, closed.staged)
+                await held.ask_store(staging.discard, closed.staged)
         held.drop(spool)
 
     async def _place_graft(self) -> bool:

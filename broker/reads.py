@@ -108,4 +108,4 @@ async def _borrow(held: Holdings, seat: str, offset: int) -> Sequence[Body]:
 
 
 async def _stored(held: Holdings, run: Sequence[Fragment]) -> Answer:
-    return Stored(tuple(run), await held.context.ask_store(sign, run, SIGNED_S)), ()
+    return Stored(tuple(run), await held.ask_store(sign, run, SIGNED_S)), ()

@@ -21,14 +21,13 @@ from ..storage.spool import Spool
 from ..storage.spool_disk import LocalDisk
 from ..storage.spool_recovery import recover_spools
 from .catalog import Catalog
-from .context import Machine
+from .context import LISTINGS_MAX, UPLOADS_MAX, Machine
 from .node import Node
 
 OWNER_WAIT_S: Final = 60.0
 FOLDER_WAIT_S: Final = 20.0
-UPLOADS_MAX: Final = 4
-LISTINGS_MAX: Final = 8
 SYNCS_MAX: Final = 16
+STORES_AT_FULL_SPEED: Final = 2  # So that one that hangs leaves threads for the rest.
 
 
 def spool_folder(settings: Settings, slot: int | str) -> Path:
@@ -118,10 +117,13 @@ class ReplicaService:
     async def start(self) -> Process:
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
-            disk = LocalDisk(spool_folder(settings, self._slot))
+            freeing = ThreadPoolExecutor(1, "tidings-replica")
+            stack.callback(freeing.shutdown, wait=False)  # What waits there has files to close.
+            disk = LocalDisk(spool_folder(settings, self._slot), freeing)
             await self._lock(stack, disk.folder)
             pools = []
-            for size in (UPLOADS_MAX, LISTINGS_MAX, SYNCS_MAX):
+            stores = STORES_AT_FULL_SPEED
+            for size in (stores * UPLOADS_MAX, stores * LISTINGS_MAX, SYNCS_MAX):
                 pools.append(ThreadPoolExecutor(size, "tidings-replica"))
                 stack.callback(pools[-1].shutdown, wait=False, cancel_futures=True)
             machine = Machine(disk, random.SystemRandom(), time.time, *pools)

@@ -58,7 +58,7 @@ async def survey(held: Holdings, leader: Leader, sign_s: float) -> Stored:
     ledger, floor = held.ledger, held.floor()
     inventory = await held.refresh()
     files, markers = _leading_files(ledger, floor, inventory), tuple(inventory.markers)
-    urls = await held.context.ask_store(sign, files, sign_s) if sign_s else ()
+    urls = await held.ask_store(sign, files, sign_s) if sign_s else ()
     return Stored(files, urls, markers, await head(held, leader))
 
 
@@ -96,7 +96,7 @@ async def flush(held: Holdings, leader: Leader, through: int) -> Frame:
 async def prune(held: Holdings, leader: Leader, cut: Cut, dry_run: bool) -> Stored:
     stores = leader.require_lead().fragment.stores
     work = partial(pruning.prune, stores, held.name, cut, dry_run=dry_run)
-    files = await held.context.ask_store(work)
+    files = await held.ask_store(work)
     await held.refresh()
     return Stored(tuple(files))
 
@@ -147,7 +147,7 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
 
 async def _is_recoverable(held: Holdings, closed: Closed) -> bool:
     if closed.staged:
-        return await held.context.ask_store(staging.is_staged, closed.staged)
+        return await held.ask_store(staging.is_staged, closed.staged)
     uploading = False
     for seat in closed.seats:
         try:

@@ -4,44 +4,54 @@ So a reader of the bucket alone sees no hole that is only a slower upload.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Final, TypeVar
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Final
 
+from ..protocol.errors import DamagedError
 from ..protocol.fragments import Fragment
 from ..storage.bucket import Packed, pack_fragment
 from ..storage.spool_segment import Segment
 from .context import Context
 
+log = logging.getLogger(__name__)
+
 # A packed file waits in memory, so only so many of a process's spools pack ahead.
 PACKERS_MAX: Final = 2
 
-T = TypeVar("T")
 Sealed = tuple[Segment, int]  # A file, and where its fragment ends.
 
 
 class Uploader:
-    """Its caller makes one upload at a time, and closes it when there is no next."""
+    """Its caller makes one upload at a time, and closes it whenever the next is not at hand."""
 
     def __init__(self, context: Context, journal: str) -> None:
         self._context = context
         self._journal = journal
         self._ahead: dict[Sealed, asyncio.Future[Packed]] = {}
+        self._failing = False  # Then what is packed ahead would be thrown away at each try.
 
     async def upload(self, file: Sealed, then: Sequence[Sealed] = (), prefix: str = "") -> Fragment:
         """`then` are the files that will probably follow."""
-        packers = self._context.packers
-        if then and len(packers) < PACKERS_MAX:
-            packers.add(self)
-        if self not in packers:
-            return await self._start(lambda: self._pack(*file).put(prefix))
-        self._keep_packing((file, *then))
+        context, target = self._context, file[0].target
+        assert target is not None
+        if then and not self._failing and len(context.packers) < PACKERS_MAX:
+            context.packers.add(self)
         try:
-            # Cancelling it would leave its thread's result unclosed.
-            await asyncio.wait([self._ahead[file]])
-            fragment = await self._start(self._ahead.pop(file).result().put, prefix)
+            if self in context.packers:
+                self._keep_packing((file, *then))
+                # Cancelling it would leave its thread's result unclosed.
+                await asyncio.wait([self._ahead[file]])
+                packed = self._ahead.pop(file).result()
+                fragment = await context.upload(target.store, packed.put, prefix)
+            else:
+                fragment = await context.upload(target.store, lambda: self._pack(*file).put(prefix))
         except BaseException:
+            self._failing = True
             self.close()
             raise
+        self._failing = False
         if not then:
             self.close()
         return fragment
@@ -52,13 +62,11 @@ class Uploader:
 
     def _keep_packing(self, files: Sequence[Sealed]) -> None:
         for unwanted in self._ahead.keys() - files:
-            self._ahead.pop(unwanted).add_done_callback(_discard)
+            self._ahead.pop(unwanted).add_done_callback(partial(_discard, unwanted[0]))
+        loop, threads = self._context.loop, self._context.machine.uploads
         for file in files:
             if file not in self._ahead:
-                self._ahead[file] = self._start(self._pack, *file)
-
-    def _start(self, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
-        return self._context.loop.run_in_executor(self._context.machine.uploads, work, *args)
+                self._ahead[file] = loop.run_in_executor(threads, self._pack, *file)
 
     def _pack(self, segment: Segment, end: int) -> Packed:
         assert segment.target is not None
@@ -66,6 +74,10 @@ class Uploader:
         return pack_fragment(segment.target, self._journal, segment.begin, end, chunks, again)
 
 
-def _discard(packing: asyncio.Future[Packed]) -> None:
-    if not packing.cancelled() and not packing.exception():
+def _discard(segment: Segment, packing: asyncio.Future[Packed]) -> None:
+    if packing.cancelled():
+        return
+    if (error := packing.exception()) is None:
         packing.result().content.close()
+    elif isinstance(error, DamagedError) and not segment.removed:
+        log.error("%s", error)  # The file is now marked, so nothing will read it and say so.

@@ -1,13 +1,18 @@
 """The folder that holds one process's spools. The simulator puts a faulty one in its place."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Final, Protocol
 
 import psutil
 
 PARTS_PER_WRITE_MAX: Final = 1024  # IOV_MAX.
+FREED_ASIDE_BYTES_MIN: Final = 1 << 20
+FREED_ASIDE_MAX: Final = 64  # Files at once.
 
 
 class File(Protocol):
@@ -52,8 +57,10 @@ class LocalFile:
 
 
 class LocalDisk:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, freeing: Executor | None = None) -> None:
         self.folder = folder
+        self._freeing = freeing
+        self._room = threading.Semaphore(FREED_ASIDE_MAX)
         folder.mkdir(parents=True, exist_ok=True)
         for parent in folder.resolve().parents[:3]:
             if os.access(parent, os.R_OK):
@@ -73,7 +80,22 @@ class LocalDisk:
             _sync_path(self.folder)
 
     def remove(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
+        """The name goes at once. Freeing 64 MiB takes some 50 ms, and falls to the last close."""
+        path, fd = self.folder / name, None
+        with contextlib.suppress(OSError):
+            if self._freeing and path.stat().st_size >= FREED_ASIDE_BYTES_MIN:
+                fd = os.open(path, os.O_RDONLY)
+        try:
+            path.unlink(missing_ok=True)
+        finally:
+            if fd is not None:
+                self._free(fd)
+
+    def _free(self, fd: int) -> None:
+        if self._freeing and self._room.acquire(blocking=False):
+            self._freeing.submit(os.close, fd).add_done_callback(lambda _: self._room.release())
+        else:
+            os.close(fd)
 
 
 def _sync_path(path: Path) -> None:

@@ -44,6 +44,8 @@ class Segment:
         self.begin = self.end = begin
         self.target: Target | None = None
         self.damaged = False
+        self.removed = False
+        self.seen_to = -1  # Where its fragment ends, if that was seen in the store, or as pruned.
         self.size = 0  # Of the file, up to its last whole record.
         self._disk = disk
         self._file: File | None = None
@@ -137,5 +139,6 @@ class Segment:
             file.close()
 
     def remove(self) -> None:
+        self.removed = True
         self.rest()
         self._disk.remove(self.name)

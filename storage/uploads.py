@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO, Final, cast
 
 from .codecs import Bytes
@@ -62,6 +62,11 @@ class _Pieces(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def close(self) -> None:
+        if isinstance(self._pieces, Generator):  # It may have a file open.
+            self._pieces.close()
+        super().close()
 
     def readinto(self, buffer: Any, /) -> int:
         while not self._rest:

@@ -1,20 +1,26 @@
 """Spools with several files waiting for the store."""
 
+import asyncio
 import os
+import threading
 import time
 
 import pytest
 
-from tests.broker.support import create
-from tests.broker.test_faults import in_bucket
-from tests.broker.test_limits import held_up
+from tests.broker.support import create, read_all, until
+from tests.broker.test_faults import in_bucket, spools
+from tests.broker.test_limits import held_up, replicas
 from tests.brokers import run_brokers
-from tidings.broker import uploader
+from tidings.broker import keeper, uploader
+from tidings.broker.context import LISTINGS_MAX, UPLOADS_MAX
 from tidings.broker.keeper import PACKED_AHEAD_MAX
-from tidings.broker.replica_service import UPLOADS_MAX
 from tidings.client.core import AsyncClient
+from tidings.protocol.errors import GapError, StoreError
+from tidings.protocol.fragments import Cut
 from tidings.protocol.specs import Codec
 from tidings.storage.bucket import Packed
+from tidings.storage.file_store import FileStore
+from tidings.storage.spool_segment import Segment
 
 
 @pytest.fixture
@@ -89,3 +95,113 @@ async def test_packed_files_do_not_pile_up_with_the_journals(brokers, client, mo
         await client.flush(name)
         assert in_bucket(brokers, name) == content
     assert max(waiting) <= UPLOADS_MAX + uploader.PACKERS_MAX * (1 + PACKED_AHEAD_MAX)
+
+
+async def test_a_failing_store_costs_one_packing_for_each_try(brokers, client, monkeypatch, packs):
+    tries, put = [], Packed.put
+
+    def refuse(packed, prefix):
+        packed.content.close()
+        tries.append(len(packs))
+        raise StoreError("refused")
+
+    monkeypatch.setattr(keeper, "LOOK_S_MAX", 0.1)
+    monkeypatch.setattr(Packed, "put", refuse)
+    with held_up(monkeypatch, uploader, "pack_fragment"):
+        name, content = await write_six_files(client)
+    await until(lambda: len(tries) > 8)
+    assert tries[8] <= 9 + PACKED_AHEAD_MAX
+    monkeypatch.setattr(Packed, "put", put)
+    await client.flush(name)
+    assert in_bucket(brokers, name) == content
+
+
+async def test_damage_found_ahead_is_logged_and_keeps_no_one_from_packing(
+    brokers, client, monkeypatch, caplog
+):
+    put = Packed.put
+
+    def put_late(packed, prefix):
+        if packed.fragment.begin == 4096:  # By then the last file has been read ahead.
+            time.sleep(0.3)
+        return put(packed, prefix)
+
+    monkeypatch.setattr(Packed, "put", put_late)
+    with held_up(monkeypatch, uploader, "pack_fragment"):
+        name, content = await write_six_files(client)
+        await until(lambda: len(spools(brokers)) == 7)
+        last = spools(brokers)[5]
+        last.write_bytes(last.read_bytes().replace(content[-1024:], bytes(1024)))
+    await until(lambda: len(spools(brokers)) == 2)
+    await until(lambda: f"{last.name} is damaged at offset" in caplog.text, 5)
+    assert not any(node.context.packers for node in brokers.nodes())
+    await client.reset_head(name)
+
+
+async def test_a_refused_upload_leaves_no_spool_file_open(brokers, client, monkeypatch, packs):
+    opened, stream, put = [], Segment.stream, FileStore.put
+
+    def refuse(store, key, content, **options):
+        if not key.endswith(".raw"):
+            return put(store, key, content, **options)
+        content.read(1)
+        raise StoreError("refused")
+
+    monkeypatch.setattr(Segment, "stream", lambda *args: opened.append(stream(*args)) or opened[-1])
+    with monkeypatch.context() as patch:
+        patch.setattr(FileStore, "put", refuse)
+        name, content = await write_six_files(client, Codec.NONE)
+        await until(lambda: len(packs) > 1)
+    await client.flush(name)
+    assert in_bucket(brokers, name) == content
+    await until(lambda: not any(each.gi_suspended for each in opened), 5)
+
+
+@pytest.mark.parametrize(("method", "threads"), [("put", UPLOADS_MAX), ("list", LISTINGS_MAX)])
+async def test_a_store_that_hangs_holds_up_no_other(
+    brokers, client, monkeypatch, tmp_path, method, threads
+):
+    store = (tmp_path / "store" / "hanging").as_uri() + "/"
+    stuck = [await create(client, 1, {"stores": (store,)}) for _ in range(2 * threads)]
+    await asyncio.gather(*(client.append(name, b"waits") for name in stuck))
+    hung, released, real = [], threading.Event(), getattr(FileStore, method)
+
+    def hang(self, key, *args, **options):
+        if self.url == store and key.startswith("test/"):
+            hung.append(key)
+            released.wait(60)
+        return real(self, key, *args, **options)
+
+    monkeypatch.setattr(FileStore, method, hang)
+    waiting = asyncio.gather(*map(client.flush if method == "put" else client.extent, stuck))
+    try:
+        await until(lambda: len(hung) >= threads)
+        async with asyncio.timeout(10):
+            name, content = await write_six_files(client)
+            await client.flush(name)
+    finally:
+        released.set()
+        await waiting
+    assert in_bucket(brokers, name) == content
+
+
+async def test_a_follower_waits_one_turn_for_all_that_was_pruned_unseen(tmp_path, monkeypatch):
+    looks, look = [], keeper.list_markers
+    monkeypatch.setattr(keeper, "TURN_S", 3600.0)
+    monkeypatch.setattr(keeper, "find_fragment", lambda *_: None)
+    monkeypatch.setattr(keeper, "find_fragments", lambda *_: [])
+    monkeypatch.setattr(keeper, "list_markers", lambda *args: looks.append(args) or look(*args))
+    with run_brokers(tmp_path / "pair", ["broker-a", "broker-b"]) as pair:
+        async with AsyncClient.connect(pair.address) as client:
+            name = await create(client, 2)
+            for _ in range(6):
+                await client.append(name, b"gone")
+                await client.flush(name)
+            assert len(await client.prune(name, Cut())) == 6
+            await client.append(name, b"kept")
+            monkeypatch.setattr(keeper, "TURN_S", 0.3)
+            await until(lambda: not any(each.keeper.busy for each in replicas(pair, name)))
+            assert (len(looks), len(spools(pair))) == (1, 2)
+            with pytest.raises(GapError):
+                await read_all(client, name)
+            assert await read_all(client, name, 24) == b"kept"

@@ -1,4 +1,8 @@
+import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,7 +13,7 @@ from tidings.protocol.errors import DamagedError, InvalidError
 from tidings.protocol.specs import Codec
 from tidings.protocol.tally import Entry, Tally
 from tidings.storage.spool import Spool
-from tidings.storage.spool_disk import LocalDisk
+from tidings.storage.spool_disk import FREED_ASIDE_BYTES_MIN, FREED_ASIDE_MAX, LocalDisk
 from tidings.storage.spool_records import SIGNATURE, Note, parse_header, record_head
 from tidings.storage.spool_recovery import recover_spools
 
@@ -184,3 +188,29 @@ def test_a_flipped_bit_in_the_version_is_not_taken_for_a_later_format(tmp_path):
     path.write_bytes(path.read_bytes().replace(SIGNATURE, SIGNATURE[:-1] + b"\x09"))
     (spool,) = recover_spools(disk)
     assert (spool.grade, spool.end) == (Grade.CLEAN, 111)
+
+
+def test_a_large_file_loses_its_name_at_once_and_is_freed_on_another_thread(tmp_path):
+    def still_open():
+        links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        return sum(link.startswith(str(tmp_path)) for link in links)
+
+    def remove_one(size):
+        with (tmp_path / "file").open("wb") as file:
+            file.truncate(size)
+        disk.remove("file")
+        assert not disk.names()
+        return still_open()
+
+    released = threading.Event()
+    with ThreadPoolExecutor(1) as freeing:
+        disk = LocalDisk(tmp_path, freeing)
+        freeing.submit(released.wait, 60)
+        try:
+            assert remove_one(FREED_ASIDE_BYTES_MIN - 1) == 0
+            kept = [remove_one(FREED_ASIDE_BYTES_MIN) for _ in range(FREED_ASIDE_MAX + 1)]
+        finally:
+            released.set()
+    assert kept == [*range(1, FREED_ASIDE_MAX + 1), FREED_ASIDE_MAX]
+    assert not still_open()
+    disk.remove("file")
