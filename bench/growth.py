@@ -25,7 +25,7 @@ PIECES = {
     "shards": Piece("shards", 2, growth_costs.shards),
     "producers": Piece("producers", 500, growth_costs.producers),
     "fragments": Piece("fragments", 200, growth_costs.fragments),
-    "state": Piece("MB of state", 20, growth_costs.state),
+    "state": Piece("MB of state", 60, growth_costs.state),
 }
 
 

@@ -57,25 +57,25 @@ _LATENCIES = {
 # fmt: off
 WORKLOADS = {
     "bulk": Workload(
-        "Appends of 1 MiB, zstd", "bulk", 2048, 80, _BULK, ("gazette", "kafka", "limit"),
+        "Appends of 1 MiB, zstd", "bulk", 1024, 80, _BULK, ("gazette", "kafka", "limit"),
     ),
     "bulk-plain": Workload(
-        "Appends of 1 MiB, uncompressed", "bulk", 2048, 80, _BULK, (*_EVERY_LOG, "limit"),
+        "Appends of 1 MiB, uncompressed", "bulk", 1024, 80, _BULK, (*_EVERY_LOG, "limit"),
         codec="NONE",
     ),
     "publish": Workload(
-        "Publishing messages, zstd", "publish", 10_000_000, 400_000, _PUBLISH, ("gazette", "kafka"),
+        "Publishing messages, zstd", "publish", 5_000_000, 400_000, _PUBLISH, ("gazette", "kafka"),
     ),
     "publish-plain": Workload(
-        "Publishing messages, uncompressed", "publish", 10_000_000, 400_000, _PUBLISH,
+        "Publishing messages, uncompressed", "publish", 5_000_000, 400_000, _PUBLISH,
         ("gazette", "kafka"), codec="NONE",
     ),
     "latency": Workload(
-        f"100-byte appends, {RATE_PER_S:,} a second", "latency", 20 * RATE_PER_S, 2 * RATE_PER_S,
+        f"100-byte appends, {RATE_PER_S:,} a second", "latency", 15 * RATE_PER_S, 2 * RATE_PER_S,
         _LATENCIES, (*_EVERY_LOG, "limit"),
     ),
     "writers": Workload(
-        "100 writers on 100 journals", "writers", 100_000, 8000,
+        "100 writers on 100 journals", "writers", 60_000, 8000,
         _rate("appends/s", {"gazette": 1}), ("gazette", "jetstream"), width=100,
     ),
     "readers": Workload(
@@ -83,15 +83,15 @@ WORKLOADS = {
         _rate("appends/s, heard by all", {"gazette": 1}), ("gazette", "jetstream"), width=100,
     ),
     "backfill": Workload(
-        "Read-committed backfill", "backfill", 10_000_000, 400_000,
+        "Read-committed backfill", "backfill", 5_000_000, 400_000,
         _rate("messages/s", {"gazette": 2}), ("gazette", "kafka"),
     ),
     "count": Workload(
-        "Exactly-once count by key", "count", 8_000_000, 400_000,
+        "Exactly-once count by key", "count", 5_000_000, 400_000,
         _rate("messages/s", {"gazette": 1, "quix": 10}), ("gazette", "quix"),
     ),
     "arrow": Workload(
-        "The count in Arrow batches, on one core", "arrow", 8_000_000, 400_000,
+        "The count in Arrow batches, on one core", "arrow", 5_000_000, 400_000,
         _rate("messages/s", {US: 1e6}), (),
     ),
     "broker-kill": _fault(
@@ -104,16 +104,16 @@ WORKLOADS = {
         "SIGKILL of a shard's primary", "shard_pulse", ("primary", "kill"), {"gazette": 0.1},
     ),
     "spark": Workload(
-        "Spark's read-committed aggregate", "spark", 32, 1,
+        "Spark's read-committed aggregate", "spark", 16, 1,
         {"seconds": Figure("seconds", {"spark": 1}, 1, lower_is_better=True)}, ("spark",),
     ),
     "grpc-bulk": Workload(
-        "Gazette's Go client: 1 MiB, uncompressed", "bulk", 2048, 80,
+        "Gazette's Go client: 1 MiB, uncompressed", "bulk", 1024, 80,
         {"acknowledged": Figure("MB/s, acknowledged", {"gazette": 0.5})}, codec="NONE",
         go_client=True,
     ),
     "grpc-writers": Workload(
-        "Gazette's Go client: 100 writers", "writers", 40_000, 4000,
+        "Gazette's Go client: 100 writers", "writers", 20_000, 4000,
         _rate("appends/s", {"gazette": 0.5}), width=100, go_client=True,
     ),
 }
