@@ -40,6 +40,7 @@ def start(
     ] = False,
     zone: Annotated[str, _option("NAME", "Default: by --zones, else Ray's zone label.")] = "",
     zones: Annotated[list[str] | None, _option("HOST=ZONE,...", "Each host's zone.")] = None,
+    region: Annotated[str, _option("NAME", "For placement. Default: Ray's region label.")] = "",
     host: Annotated[str, _option("ADDRESS", "Where others reach this node.")] = "",
     name: Annotated[str, _option("NAME", "Default: node- and the address.")] = "",
     dir: Directory = "",
@@ -85,7 +86,7 @@ def start(
     A node that runs already is left alone: new settings take effect at `tidings restart`.
     """
     from ..node import launch
-    from ..node.place import find_place
+    from ..node.place import find_place, find_region
     from ..node.plan import HeadPlan, Plan
     from ..node.preflight import Request
     from ..protocol.durations import parse_duration
@@ -101,6 +102,7 @@ def start(
         name=name or f"node-{host.replace('.', '-')}",
         zone=zone,
         host=host,
+        region=find_region(region),
         spool_dir=_absolute(spool_dir),
         grpc_port=grpc_port,
         http_port=http_port,

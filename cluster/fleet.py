@@ -16,7 +16,7 @@ from ..protocol.names import quote
 from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from . import brokers, processes
-from .folder import BROKERS_MAX, BrokerPlan, Folder, Layout, Run, check_zone
+from .folder import BROKERS_MAX, BrokerPlan, Folder, Layout, Run, check_place
 from .operations import check_room
 from .ports import Ports
 from .ray_attach import require_head
@@ -118,7 +118,7 @@ class Fleet:
         return len(pids) > 1 and all(processes.find(pid, self._run.tag) for pid in pids)
 
     async def add(self, zone: str) -> str:
-        check_zone(zone)
+        check_place("zone", zone)
         async with self._changing:
             if len(self._layout.brokers) >= BROKERS_MAX:
                 raise InvalidError(f"a local cluster has at most {BROKERS_MAX} brokers")

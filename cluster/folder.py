@@ -21,7 +21,7 @@ FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
 BROKERS_MAX: Final = 32
 NODE_KEY: Final = ETCD_ROOT + "nodes/local"
-_ZONE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_PLACE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 class BrokerPlan(msgspec.Struct):
@@ -88,9 +88,10 @@ class _Versioned(msgspec.Struct):
 R = TypeVar("R", bound=msgspec.Struct)
 
 
-def check_zone(zone: object) -> None:
-    if not isinstance(zone, str) or not _ZONE.fullmatch(zone):
-        raise InvalidError(f"zone {quote(zone)} is not valid: use letters, digits and - _ .")
+def check_place(kind: str, name: object) -> None:
+    """`kind` is "zone" or "region"."""
+    if not isinstance(name, str) or not _PLACE.fullmatch(name):
+        raise InvalidError(f"{kind} {quote(name)} is not valid: use letters, digits and - _ .")
 
 
 def decode(content: bytes, kind: type[R], source: object) -> R:

@@ -148,6 +148,7 @@ class BrokerKeeper:
             store=plan.store,
             address=plan.address,
             zone=plan.zone,
+            region=plan.region,
             name=plan.name,
             directory=str(folder.broker_folder(plan)),
             host=plan.host,

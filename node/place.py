@@ -1,4 +1,4 @@
-"""Where a node is: its address and its zone. Nothing is asked of the network."""
+"""Where a node is: its address, zone and region. Nothing is asked of the network."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from ..protocol.errors import InvalidError
 from ..protocol.names import quote
 
 ZONE_LABEL: Final = "ray.io/availability-zone"
+REGION_LABEL: Final = "ray.io/availability-region"
 
 
 def find_place(host: str, zone: str, zones: Sequence[str]) -> tuple[str, str]:
@@ -26,12 +27,17 @@ def find_place(host: str, zone: str, zones: Sequence[str]) -> tuple[str, str]:
             "which the other nodes and the clients reach it."
         )
     address = socket.gethostbyname(host) if host else next(iter(listed), "") or _main_address()
-    if found := zone or listed.get(address) or _zone_label():
+    if found := zone or listed.get(address) or _ray_label(ZONE_LABEL, "RAY_NODE_ZONE"):
         return address, found
     raise InvalidError(
         f"this node, {address}, has no zone, and replicas are kept apart by zone. Give --zone "
         f"NAME, add {address}=NAME to --zones, or give its Ray node the label {ZONE_LABEL}."
     )
+
+
+def find_region(region: str) -> str:
+    """Unlike a zone, it may be left empty."""
+    return region or _ray_label(REGION_LABEL, "RAY_NODE_REGION")
 
 
 def _own_entries(zones: Sequence[str]) -> dict[str, str]:
@@ -45,11 +51,11 @@ def _own_entries(zones: Sequence[str]) -> dict[str, str]:
     return own
 
 
-def _zone_label() -> str:
+def _ray_label(label: str, variable: str) -> str:
     """As Ray's launcher, and then KubeRay, tell it to Ray."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(os.environ["RAY_OVERRIDE_LABELS"])[ZONE_LABEL])
-    return os.environ.get("RAY_NODE_ZONE", "")
+        return str(json.loads(os.environ["RAY_OVERRIDE_LABELS"])[label])
+    return os.environ.get(variable, "")
 
 
 def _main_address() -> str:

@@ -7,7 +7,7 @@ from typing import Final
 
 import msgspec
 
-from ..cluster.folder import FORMAT_VERSION, Folder, check_zone
+from ..cluster.folder import FORMAT_VERSION, Folder, check_place
 from ..cluster.layout import LEASE_S_MAX, LEASE_S_MIN
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
@@ -34,6 +34,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     zone: str
     host: str
+    region: str = ""
     spool_dir: str = ""
     grpc_port: int = 8080
     http_port: int = 8081
@@ -49,7 +50,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     security: Security = Security()  # What is missing here is derived from the secret.
 
     def check(self) -> None:
-        check_zone(self.zone)
+        check_place("zone", self.zone)
+        if self.region:
+            check_place("region", self.region)
         if not _NAME.fullmatch(self.name):
             raise InvalidError(
                 f"--name: {quote(self.name)} is not valid: use up to 32 letters, digits, - and _, "

@@ -30,7 +30,7 @@ class Count(tidings.Consumer[dict]):
 
 
 class Node:
-    def __init__(self, folder, name, zone):
+    def __init__(self, folder, name, zone, region=""):
         self.folder, self.name = NodeFolder(folder / name), name
         ports = [address.rpartition(":")[2] for address in free_addresses(len(PORTS))]
         self._flags = [f"--{kind}-port={port}" for kind, port in zip(PORTS, ports, strict=True)]
@@ -44,6 +44,7 @@ class Node:
             "TIDINGS_NODE_DIR": str(self.folder.path),
             "TIDINGS_NODE_STORE": (folder / "store").as_uri() + "/",
             "TIDINGS_NODE_SECRET_FILE": str(folder / "secret"),
+            "TIDINGS_NODE_REGION": region,
             "TIDINGS_NODE_DASHBOARD_PORT": "0",
             "TIDINGS_NODE_CLIENT_PORT": "0",
         }
@@ -65,13 +66,18 @@ class Node:
     def read(self, journal):
         return self.tidings("journals", "read", "-l", f"name={journal}", here=True)
 
+    def holders(self, journal):
+        listed = self.tidings("journals", "list", "-l", f"name={journal}", "-o", "json", here=True)
+        [found] = json.loads(listed)["journals"]
+        return [member["broker"] for member in found["route"]["members"]]
+
     def sum(self):
         return int(self.tidings("shards", "query", "count/numbers", "sum").split()[0])
 
 
 @pytest.mark.timeout(600)
 def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp_path, request):
-    first, second = Node(tmp_path, "first", "a"), Node(tmp_path, "second", "b")
+    first, second = Node(tmp_path, "first", "a"), Node(tmp_path, "second", "b", region="eu")
     later = Node(tmp_path, "later", "a")
 
     def end_all():
@@ -90,7 +96,10 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     assert "until `tidings restart`" in second.start("--backlog-gib=1")
     assert (first.folder.run(), second.folder.run()) == runs
 
-    first.tidings("journals", "apply", input="[{name: numbers}, {name: sums}]")
+    specs = "[{name: numbers}, {name: sums}, {name: local, replication: 1, placement: region=eu}]"
+    first.tidings("journals", "apply", input=specs)
+    wait_for(lambda: first.holders("local"))
+    assert first.holders("local") == ["second"]
     first.tidings("submit", tmp_path / "count.py:Count", "--name=count", "--sources=name=numbers")
     first.add(1)
     assert second.sum() == 1

@@ -98,12 +98,22 @@ def test_a_node_needs_a_zone_from_somewhere(start, monkeypatch):
     assert start("--head", omit=["zone"])[1].zone == "d"
 
 
+def test_a_region_is_optional_and_comes_from_the_flag_or_from_ray(start, monkeypatch):
+    assert start("--head")[1].region == ""
+    monkeypatch.setenv("RAY_NODE_REGION", "asia")
+    assert start("--head")[1].region == "asia"
+    monkeypatch.setenv("RAY_OVERRIDE_LABELS", '{"ray.io/availability-region": "us"}')
+    assert start("--head")[1].region == "us"
+    assert start("--head", "--region=eu")[1].region == "eu"
+
+
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
         ("--host=192.0.2.1", "not one address of this machine"),
         ("--host=0.0.0.0", "not one address of this machine"),
         ("--zone=a b", "is not valid"),
+        ("--region=eu,us", "region 'eu,us' is not valid"),
         ("--name=supervisor", "is not valid"),
         ("--zones=a", "not HOST=ZONE"),
         ("--etcd=nowhere", "not host:port"),
