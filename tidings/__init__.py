@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .consumer.store import StateStore, StateView, StoreSession
     from .protocol import errors
     from .protocol.errors import TidingsError
+    from .protocol.frames import Terms
     from .protocol.framing import RecordFraming, register_framing
     from .runtime.credentials import Credentials
     from .runtime.security import Security
@@ -48,6 +49,7 @@ __all__ = [
     "Stateless",
     "Store",
     "StoreSession",
+    "Terms",
     "TidingsError",
     "Transaction",
     "connect",
@@ -76,6 +78,7 @@ _HOMES = {
     "StateView": ".consumer.store",
     "Store": ".storage.stores",
     "StoreSession": ".consumer.store",
+    "Terms": ".protocol.frames",
     "TidingsError": ".protocol.errors",
     "Transaction": ".consumer.api",
     "connect": ".cluster.entry",
