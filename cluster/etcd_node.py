@@ -38,7 +38,8 @@ class EtcdNode:
             "initial-advertise-peer-urls": peers,
             "auto-compaction-mode": "periodic",
             "auto-compaction-retention": "10m",
-            "max-txn-ops": 1024,  # With the next, how many specs one apply changes atomically.
+            # Only headroom: transactions are sized for etcd's defaults, as any etcd may have those.
+            "max-txn-ops": 1024,
             "max-request-bytes": 8 << 20,
             "logger": "zap",
             "log-level": "warn",
