@@ -49,6 +49,7 @@ class Pool:
         self._on_change = on_change
         self._ping = Ping()
         self._tasks = Tasks()
+        self._left_out: set[str] = set()  # Journals past DEDICATED_MAX, already warned of.
 
     def processes(self) -> tuple[Process, ...]:
         slots = (slot for _, slot in sorted(self.slots.items()))
@@ -61,7 +62,16 @@ class Pool:
 
     def dedicate(self, journals: Iterable[str]) -> None:
         """Give each of these journals a process of its own, and retire the others'."""
-        wanted = sorted(journals)[:DEDICATED_MAX]
+        names = sorted(journals)
+        wanted, left_out = names[:DEDICATED_MAX], names[DEDICATED_MAX:]
+        if newly := [name for name in left_out if name not in self._left_out]:
+            log.warning(
+                "a broker dedicates processes to at most %d journals, so these share one: %s. "
+                "Add brokers, or take `dedicated` off some journals.",
+                DEDICATED_MAX,
+                ", ".join(newly),
+            )
+        self._left_out = set(left_out)
         for slot in self.slots.values():
             if slot.journal not in ("", RETIRING, *wanted):
                 slot.journal, slot.pong = RETIRING, None

@@ -29,6 +29,7 @@ from .status_warnings import (
     LAG_BYTES_MAX,
     append_warnings,
     broker_warnings,
+    dedication_warnings,
     is_short,
     journal_warnings,
     shard_warnings,
@@ -136,6 +137,7 @@ async def gather_status(
     warnings += await _ray_warnings(info, run, told)
     warnings += broker_warnings(told)
     warnings += journal_warnings(journals, brokers)
+    warnings += dedication_warnings(journals)
     warnings += append_warnings(vitals.journals)
     warnings += shard_warnings(vitals.consumers, lag_bytes_max, starting)
     scheme = "https" if info.address.startswith("https:") else "http"

@@ -1,9 +1,11 @@
 """What needs attention in a cluster, and what to do about it. No I/O."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
+from ..broker.pool import DEDICATED_MAX
 from ..broker.throttle import SLOW_FROM
 from ..broker.vitals import BrokerVitals, Consumers, JournalVitals, ShardVitals
 from ..protocol.routes import BrokerInfo, Journal
@@ -45,6 +47,18 @@ def journal_warnings(journals: Iterable[Journal], brokers: Sequence[BrokerInfo])
             "Add a broker in another zone, or widen `placement`."
         )
     return warnings
+
+
+def dedication_warnings(journals: Iterable[Journal]) -> Iterator[str]:
+    held = defaultdict(list)
+    for journal in journals:
+        for member in journal.route.members if journal.spec.dedicated else ():
+            held[member.broker].append(journal.name)
+    if left_out := {name for names in held.values() for name in sorted(names)[DEDICATED_MAX:]}:
+        yield (
+            f"dedicated journals share a process, since a broker dedicates at most {DEDICATED_MAX}"
+            f": {some(sorted(left_out))}. Add brokers, or take `dedicated` off some journals."
+        )
 
 
 def broker_warnings(brokers: Sequence[BrokerVitals]) -> Iterator[str]:
