@@ -34,6 +34,8 @@ _CHANNEL_OPTIONS: Final = (
 # A member that is cut off from its quorum then refuses calls and ends watches, and we move on.
 _REQUIRE_LEADER: Final = (("hasleader", "true"),)
 
+Rediscover = Callable[[], Awaitable[Sequence[str]]]
+
 
 class LeaseLostError(UnavailableError):
     """The lease has expired or was revoked. The call changed nothing."""
@@ -75,15 +77,13 @@ class Etcd:
         tls: Tls | None = None,
         *,
         timeout_s: float = CALL_TIMEOUT_S,
-        roster: str = "",
+        rediscover: Rediscover | None = None,
     ) -> None:
-        """`roster` is a file of endpoints, which is read again whenever one of them fails."""
+        """`rediscover` is asked for the members' endpoints after one of them has failed."""
         if isinstance(endpoints, str) or not endpoints:
             raise InvalidError(f"etcd endpoints must be a list of host:port, not {endpoints!r}")
         self.endpoints = _without_schemes(endpoints)
-        self._roster = roster
-        # Without a roster: whom to ask for the members, after one of them has failed.
-        self.rediscover: Callable[[], Awaitable[Sequence[str]]] | None = None
+        self._rediscover = rediscover
         self._doubtful = False
         self._tls = tls or (Tls() if any(a.startswith("https:") for a in endpoints) else None)
         self.identity = Identity()  # Of the last reply.
@@ -94,7 +94,7 @@ class Etcd:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.etcd, settings.etcd_tls, roster=settings.etcd_roster)
+        return cls(settings.etcd, settings.etcd_tls, rediscover=from_file(settings.etcd_roster))
 
     async def __aenter__(self) -> Self:
         return self
@@ -201,7 +201,9 @@ class Etcd:
         raise UnavailableError(f"the watch on etcd at {to.address} ended: {cause}")
 
     def move_to(self, endpoints: Sequence[str]) -> None:
-        self.endpoints, self._current = _without_schemes(endpoints), 0
+        """The member in use stays so if it is among them, or one just passed over would return."""
+        current, self.endpoints = self.endpoints[self._current], _without_schemes(endpoints)
+        self._current = self.endpoints.index(current) if current in self.endpoints else 0
 
     async def close(self) -> None:
         self._closed = True
@@ -261,21 +263,24 @@ class Etcd:
         )
 
     async def _settle_doubt(self, timeout_s: float) -> None:
-        if self._doubtful and self.rediscover:
+        if self._doubtful and self._rediscover:
             self._doubtful = False
             with contextlib.suppress(TimeoutError, UnavailableError):
                 async with asyncio.timeout(timeout_s):
-                    found = await self.rediscover()
-                if set(_without_schemes(found)) != set(self.endpoints):
-                    self.move_to(found)
+                    self.move_to(await self._rediscover() or self.endpoints)
 
     def _pass_over(self, failed: _Endpoint) -> None:
         self._doubtful = True
         # Calls that fail together must move us on by one member, not by one each.
         if self.endpoints[self._current] == failed.address:
-            self.endpoints = _without_schemes(read_endpoints(self._roster)) or self.endpoints
-            at = self.endpoints.index(failed.address) if failed.address in self.endpoints else -1
-            self._current = (at + 1) % len(self.endpoints)
+            self._current = (self._current + 1) % len(self.endpoints)
+
+
+def from_file(path: str) -> Rediscover:
+    async def rediscover() -> tuple[str, ...]:
+        return read_endpoints(path)
+
+    return rediscover
 
 
 def read_endpoints(path: str | Path) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import os
 
-from ..allocator.etcd import CALL_TIMEOUT_S, Etcd
+from ..allocator.etcd import CALL_TIMEOUT_S, Etcd, Rediscover
 from ..protocol.errors import NotAllowedError
 from ..protocol.routes import ClusterInfo
 from ..runtime.credentials import Credentials
@@ -11,7 +11,10 @@ from ..runtime.tls import Tls
 
 
 def open_etcd(
-    info: ClusterInfo, timeout_s: float = CALL_TIMEOUT_S, credentials: Credentials | None = None
+    info: ClusterInfo,
+    timeout_s: float = CALL_TIMEOUT_S,
+    credentials: Credentials | None = None,
+    rediscover: Rediscover | None = None,
 ) -> Etcd:
     if not info.etcd:
         raise NotAllowedError(f"{info.address} has only journals: give a Tidings cluster's address")
@@ -28,4 +31,4 @@ def open_etcd(
                 "the cluster's secret, which `ray up` keeps in ~/.ray/auth_token"
             )
         tls = Secret.load(secret).operator_tls()
-    return Etcd(info.etcd, tls, timeout_s=timeout_s)
+    return Etcd(info.etcd, tls, timeout_s=timeout_s, rediscover=rediscover)

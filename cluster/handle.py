@@ -230,8 +230,9 @@ class Cluster:
     def _etcd(self) -> Etcd:
         with self._lock:
             if self._opened_etcd is None:
-                self._opened_etcd = open_etcd(self.info, credentials=self._credentials)
-                self._opened_etcd.rediscover = self._etcd_members
+                self._opened_etcd = open_etcd(
+                    self.info, credentials=self._credentials, rediscover=self._etcd_members
+                )
             return self._opened_etcd
 
     async def _etcd_members(self) -> tuple[str, ...]:

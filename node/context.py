@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..allocator.etcd import read_endpoints
+from ..allocator.etcd import from_file, read_endpoints
 from ..runtime.secret import Secret
 from .etcd_members import EtcdMembers
 from .plan import NodeFolder
@@ -20,7 +20,9 @@ class Context:
         self.secret = Secret.load(folder.secret)
         self.roster_path = "" if self.plan.etcd else str(folder.roster)
         self.etcd = EtcdMembers(
-            self.etcd_endpoints(), folder.tls_for_etcd(self.plan), roster=self.roster_path
+            self.etcd_endpoints(),
+            folder.tls_for_etcd(self.plan),
+            rediscover=from_file(self.roster_path),
         )
 
     def etcd_endpoints(self) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
+import asyncio
+
 import grpc
 import pytest
 
 from tests.etcd_server import free_addresses
 from tidings.allocator import etcd as module
-from tidings.allocator.etcd import Check, Delete, Etcd, LeaseLostError, Put
+from tidings.allocator.etcd import Check, Delete, Etcd, LeaseLostError, Put, from_file
 from tidings.allocator.keyspace import TXN_OPS_MAX, Txn, Unwritten, pack
 from tidings.protocol.errors import InvalidError, UnavailableError
 
@@ -108,12 +110,23 @@ async def test_an_unreachable_etcd_is_named():
 async def test_a_client_learns_of_other_members_once_those_that_it_knew_fail(
     etcd_endpoints, tmp_path
 ):
-    async def rediscover():
-        return etcd_endpoints
+    roster = tmp_path / "roster"
+    async with Etcd(free_addresses(1), rediscover=from_file(str(roster))) as etcd:
+        call = asyncio.create_task(etcd.revision())
+        await asyncio.wait([call], timeout=0.1)
+        assert not call.done()  # A roster that is missing leaves the client trying those it knows.
+        roster.write_text(f"http://{etcd_endpoints[0]}\n")
+        assert await call
 
-    (tmp_path / "roster").write_text(f"http://{etcd_endpoints[0]}\n")
-    dead = free_addresses(1)
-    async with Etcd(dead, roster=str(tmp_path / "roster")) as by_file, Etcd(dead) as by_asking:
-        by_asking.rediscover = rediscover
-        assert await by_file.revision()
-        assert await by_asking.revision()
+
+async def test_a_client_keeps_to_its_member_for_as_long_as_that_is_listed(etcd_endpoints, server):
+    async def cluster_id():
+        await etcd.revision()
+        return etcd.identity.cluster_id
+
+    async with Etcd(etcd_endpoints) as etcd:
+        first = await cluster_id()
+        etcd.move_to([server.endpoint, *etcd_endpoints])
+        assert await cluster_id() == first
+        etcd.move_to([server.endpoint])
+        assert await cluster_id() != first
