@@ -110,7 +110,7 @@ async def gather_status(
     """Ask all parts at once. Raises only if nothing at all is known."""
     directory, ask = client.core.directory, _Asking()
     info = await _describe(directory, folder, ask)
-    listing, vitals, (run, consumer_rows) = await asyncio.gather(
+    listing, vitals, (run, consumers) = await asyncio.gather(
         ask(directory.list(Selector()), "journals could not be listed")
         if info.brokers
         else asyncio.sleep(0),
@@ -122,7 +122,7 @@ async def gather_status(
     journals, vitals = listing.journals if listing else (), vitals or Vitals(0)
     brokers = sorted(info.brokers, key=lambda broker: (broker.zone, broker.name))
     rows = [*local.node_rows(run), *_broker_rows(brokers)]
-    rows += _consumer_rows(vitals.consumers) if consumer_rows is None else consumer_rows
+    rows += _consumer_rows(consumers or vitals.consumers)
     warnings, layout = ask.warnings, folder.layout() if folder else None
     if run:
         # etcd learns of a death a moment late, and a listed pid may be signalled.
@@ -185,8 +185,8 @@ async def _vitals(directory: Directory) -> Vitals:
 
 async def _read_locally(
     info: ClusterInfo, folder: Folder | None, ask: _Asking
-) -> tuple[Run | None, list[ProcessRow] | None]:
-    """A local cluster's record and its consumers' processes, if we are its user."""
+) -> tuple[Run | None, Consumers | None]:
+    """A local cluster's record and its consumers, if we are its user."""
     run = folder.run() if folder else None
     if run is None and await asyncio.to_thread(local.is_here, info):
         # If etcd is at fault, rather than our access to it, the brokers will say so.
@@ -194,7 +194,7 @@ async def _read_locally(
             run = await local.read_run(info)
     if run is None:
         return None, None
-    return run, await ask(local.consumer_rows(info), "consumers could not be listed")
+    return run, await ask(local.read_consumers(info), "consumers could not be listed")
 
 
 async def _ray_warnings(

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import psutil
 
+from ..broker.vitals import Consumers
 from ..protocol.routes import BrokerInfo, ClusterInfo
 from ..runtime.security import is_loopback
 from . import processes
@@ -58,11 +59,12 @@ def node_rows(run: Run | None) -> list[ProcessRow]:
     return [row(role, id, "", pids[id]) for id, role in roles.items() if id in pids]
 
 
-async def consumer_rows(info: ClusterInfo) -> list[ProcessRow]:
-    from ..consumer.status import list_processes
+async def read_consumers(info: ClusterInfo) -> Consumers:
+    """From etcd, so that no broker need answer."""
+    from ..actors.shard_vitals import list_consumers
 
     async with open_etcd(info) as etcd:
-        return await list_processes(etcd)
+        return await list_consumers(etcd)
 
 
 def node_warnings(run: Run, layout: Layout | None, brokers: Sequence[BrokerInfo]) -> list[str]:

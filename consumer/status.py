@@ -1,7 +1,7 @@
 """What etcd says of each shard and of the processes that run it."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,7 +16,6 @@ from .specs import (
     Report,
     ShardSpec,
     Skip,
-    WorkerInfo,
     decode_app,
     decode_report,
     decode_shard,
@@ -160,20 +159,3 @@ def _summary(app: AppSpec, placement: Placement[ShardSpec]) -> AppSummary:
     return AppSummary(
         app.name, state, len(states), up, app.code.consumer, app.release, app.sources, refusal
     )
-
-
-async def list_processes(etcd: Etcd) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = []
-    for app in await read_apps(etcd):
-        placement = await read_placement(etcd, app)
-        for name, member in sorted(placement.members.items()):
-            pid = msgspec.json.decode(member.info, type=WorkerInfo).pid
-            id = f"{app.name}/{name}"
-            found.append({"role": "worker", "id": id, "zone": member.zone, "pid": pid})
-        found += (
-            {"role": "shard", "id": shard.id, "zone": r.zone, "pid": r.pid, "primary": r.primary}
-            for shard in shard_statuses(app, placement)
-            for r in shard.replicas
-            if r.pid
-        )
-    return found
