@@ -30,7 +30,6 @@ from .status_warnings import (
     append_warnings,
     broker_warnings,
     dedication_warnings,
-    is_short,
     journal_warnings,
     shard_warnings,
     some,
@@ -149,7 +148,7 @@ async def gather_status(
         processes=rows,
         brokers=_broker_statuses(brokers, journals, told),
         journals=len(journals),
-        under_replicated=[journal.name for journal in journals if is_short(journal)],
+        under_replicated=[journal.name for journal in journals if journal.is_short],
         shards=list(vitals.consumers.shards),
         warnings=warnings,
     )

@@ -22,18 +22,13 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:NAMES_SHOWN_MAX]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def is_short(journal: Journal) -> bool:
-    wanted = journal.spec.replication if journal.suspended_at is None else 1
-    return len(journal.route.members) < wanted
-
-
 def journal_warnings(journals: Iterable[Journal], brokers: Sequence[BrokerInfo]) -> list[str]:
     short, narrow = [], []
     for journal in journals:
         members = journal.route.members
-        if is_short(journal):
+        if journal.is_short:
             short.append(f"{journal.name} ({len(members)} of {journal.spec.replication})")
-        elif len(members) > 1 and len({member.zone for member in members}) == 1:
+        elif journal.in_one_zone:
             narrow.append(f"{journal.name} (zone {members[0].zone})")
     warnings = []
     if short:

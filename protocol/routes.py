@@ -59,6 +59,17 @@ class Journal(msgspec.Struct, frozen=True):
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def is_short(self) -> bool:
+        """Of replicas. A suspended journal wants only one."""
+        return len(self.route.members) < (self.spec.replication if self.suspended_at is None else 1)
+
+    @property
+    def in_one_zone(self) -> bool:
+        """It has several replicas, and would lose them together."""
+        members = self.route.members
+        return len(members) > 1 and len({member.zone for member in members}) == 1
+
 
 class Listing(msgspec.Struct, frozen=True):
     journals: tuple[Journal, ...]  # In order of name.

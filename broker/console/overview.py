@@ -85,18 +85,17 @@ def _resting_head(catalog: Catalog, name: str) -> tuple[int | None, bool]:
 
 
 def _state(journal: Journal, told: JournalVitals, silent: set[str]) -> str:
-    members, suspended = journal.route.members, journal.suspended_at is not None
-    if len(members) < (1 if suspended else journal.spec.replication):
+    if journal.is_short:
         return "short"
     if told.trouble:
         return "failing"
     if told.store_trouble:
         return "not uploading"
-    if any(peer.broker in silent for peer in members):
+    if any(peer.broker in silent for peer in journal.route.members):
         return "in doubt"
-    if len(members) > 1 and len({peer.zone for peer in members}) == 1:
+    if journal.in_one_zone:
         return "one zone"
-    return "suspended" if suspended else "live"
+    return "live" if journal.suspended_at is None else "suspended"
 
 
 def _shard(shard: ShardVitals, silent: set[str]) -> Row:
