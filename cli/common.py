@@ -1,4 +1,4 @@
-"""What every command shares: finding the cluster, and running a coroutine."""
+"""What every command shares: options, finding the cluster, and running a coroutine."""
 
 from collections.abc import Coroutine, Iterable
 from typing import Annotated, Any, TypeVar
@@ -17,12 +17,30 @@ Address = Annotated[
         show_default=False,
     ),
 ]
+SpecsFile = Annotated[str, typer.Option(metavar="FILE", help="The YAML; - is standard input.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change.")]
+LabelColumns = Annotated[
+    list[str] | None,
+    typer.Option("--label-columns", "-L", metavar="LABEL", help="A column; may be repeated."),
+]
 
 
 def find_address(address: str | None) -> str:
     from ..cluster import discovery
 
     return discovery.find_address(address)
+
+
+def known_encoding(name: str | None) -> str | None:
+    """An option's callback."""
+    if name is not None:
+        try:
+            b"\xff".decode(name, "replace")
+        except (LookupError, ValueError):
+            raise typer.BadParameter(
+                "give a text encoding that Python knows, such as cp1252"
+            ) from None
+    return name
 
 
 def parse_pairs(

@@ -8,16 +8,7 @@ from typing import Annotated
 
 import typer
 
-
-def _known_encoding(name: str | None) -> str | None:
-    if name is not None:
-        try:
-            b"\xff".decode(name, "replace")
-        except (LookupError, ValueError):
-            raise typer.BadParameter(
-                "give a text encoding that Python knows, such as cp1251"
-            ) from None
-    return name
+from .common import known_encoding
 
 
 def demo(
@@ -44,7 +35,7 @@ def demo(
         str | None,
         typer.Option(
             metavar="NAME",
-            callback=_known_encoding,
+            callback=known_encoding,
             help="The encoding of files that are not Unicode. Default: a guess, which is shown.",
         ),
     ] = None,

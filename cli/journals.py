@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from .common import Address, find_address, run
+from .common import Address, DryRun, LabelColumns, SpecsFile, find_address, known_encoding, run
 
 if TYPE_CHECKING:
     from ..client.core import AsyncClient
@@ -50,10 +50,8 @@ def _require(selector: str) -> None:
 
 @app.command()
 def apply(
-    specs: Annotated[
-        str, typer.Option(metavar="FILE", help="The YAML; - is standard input.")
-    ] = "-",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change.")] = False,
+    specs: SpecsFile = "-",
+    dry_run: DryRun = False,
     max_txn_size: MaxTxnSize = 0,
     force: Force = False,
     address: Address = None,
@@ -82,10 +80,7 @@ def list_(
     format: Annotated[
         Literal["table", "yaml", "json", "proto"], typer.Option("--format", "-o")
     ] = "table",
-    labels: Annotated[
-        list[str] | None,
-        typer.Option("--label-columns", "-L", metavar="LABEL", help="A column; may be repeated."),
-    ] = None,
+    labels: LabelColumns = None,
     primary: Annotated[bool, typer.Option("--primary", "-p", help="Show the primary.")] = False,
     replicas: Annotated[bool, typer.Option("--replicas", "-r", help="Show the others.")] = False,
     rf: Annotated[bool, typer.Option("--rf", help="Show the replication factor.")] = False,
@@ -139,7 +134,10 @@ def load(
         str | None, typer.Option(metavar="FIELD", help="Equal values go to one journal, in order.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of files with no mark. Default: UTF-8.")
+        str | None,
+        typer.Option(
+            metavar="NAME", callback=known_encoding, help="Of files with no mark. Default: UTF-8."
+        ),
     ] = None,
     separator: Annotated[
         str | None,
@@ -154,10 +152,6 @@ def load(
     separator = "\t" if separator in ("tab", "\\t") else separator
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise typer.BadParameter("give one character, or `tab`", param_hint="--separator")
-    try:
-        b"a".decode(encoding or "utf-8", "replace")
-    except (LookupError, ValueError):
-        raise typer.BadParameter("give one such as cp1252", param_hint="--encoding") from None
     from ..client.blocking import Client
     from .load import Loader
     from .load_input import Dialect

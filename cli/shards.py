@@ -8,14 +8,12 @@ import typer
 
 from ..protocol.errors import InvalidError
 from . import shards_recovery
-from .common import Address
+from .common import Address, DryRun, LabelColumns, SpecsFile
 from .shards_common import Selector, ShardId, operating, parse_argument
 
 app = typer.Typer(
     no_args_is_help=True, help="List, edit, repair and query the shards of applications."
 )
-
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change.")]
 
 
 @app.command("list")
@@ -27,10 +25,7 @@ def list_(
             "--format", "-o", help="json is one shard a line; yaml is what `apply` reads."
         ),
     ] = "table",
-    labels: Annotated[
-        list[str] | None,
-        typer.Option("--label-columns", "-L", metavar="LABEL", help="A column; may be repeated."),
-    ] = None,
+    labels: LabelColumns = None,
     primary: Annotated[bool, typer.Option("--primary", "-p", help="Show its broker.")] = False,
     replicas: Annotated[bool, typer.Option("--replicas", "-r", help="Show the standbys.")] = False,
     rf: Annotated[bool, typer.Option("--rf", help="Show how many replicas it wants.")] = False,
@@ -58,9 +53,7 @@ def list_(
 
 @app.command()
 def apply(
-    specs: Annotated[
-        str, typer.Option(metavar="FILE", help="The YAML; - is standard input.")
-    ] = "-",
+    specs: SpecsFile = "-",
     dry_run: DryRun = False,
     address: Address = None,
 ) -> None:
