@@ -6,6 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 
 BIN := .venv/bin
 CLOUDS := .[azure,gcs]
+PROGRAMS := etcd java jq minio postgres valkey-server
 UV := $(BIN)/uv pip
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
@@ -35,8 +36,9 @@ demo: .venv/installed
 	@exec $(BIN)/tidings demo $${DEMO_STORE:+--store "$$DEMO_STORE"} $(ARGS) \
 		$${DEMO_INPUT:+-- "$$DEMO_INPUT"}
 
-test: lint
-	$(BIN)/python -m tidings.cluster.programs etcd java jq minio postgres valkey-server
+# mypy takes one core and downloads mostly wait, so all that comes before the tests is done at once.
+test: .venv/installed-dev
+	@$(MAKE) --no-print-directory --jobs lint .venv/collected $(PROGRAMS:%=program-%)
 	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile \
 		--no-loadscope-reorder $(ARGS)
 
@@ -58,8 +60,7 @@ simulate: .venv/installed-dev
 pipeline: .venv/installed-dev
 	$(BIN)/python -m pytest tests/pipeline/end_to_end.py $(ARGS)
 
-hosts: .venv/installed-dev
-	$(BIN)/python -m tidings.cluster.programs etcd java minio
+hosts: .venv/installed-dev program-etcd program-java program-minio
 	unshare --net $(BIN)/python -m pytest tests/hosts/on_hosts.py --capture=no --exitfirst $(ARGS)
 
 interop: .venv/installed-dev
@@ -79,6 +80,15 @@ constraints: .venv/created
 	$(UV) compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
 
+program-%: .venv/installed-dev
+	@$(BIN)/python -m tidings.cluster.programs $*
+
+# Or each worker would rewrite and compile every test. The run itself reports one that is broken.
+.venv/collected: .venv/installed-dev
+	@PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --collect-only >/dev/null 2>&1 || true
+	@$(BIN)/python -m compileall -q tests >/dev/null || true
+	@touch $@
+
 .venv/created:
 	@test -n "$(PYTHON)" || { echo "Tidings needs Python 3.11 or later: give PYTHON=path" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
@@ -93,7 +103,7 @@ define install
 		|| ! $(UV) install --quiet --python $(BIN)/python --compile-bytecode \
 			--constraint constraints.txt --editable '$(1)'; \
 	then $(PIP) install --quiet --constraint constraints.txt --editable '$(1)'; fi
-	@$(BIN)/python -m compileall -q tidings/*/
+	@$(BIN)/python -m compileall -q tidings/*.py tidings/*/
 	@touch .venv/installed $@
 endef
 
