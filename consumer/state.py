@@ -27,6 +27,7 @@ class Values:
 
     def __init__(self, state_type: Any) -> None:
         self._typed = state_type is not Any
+        self._plain = {kind for kind in _IMMUTABLE if state_type in (Any, kind)}
         self._encode = msgspec.msgpack.Encoder().encode
         try:
             self._decode = msgspec.msgpack.Decoder(state_type).decode
@@ -40,6 +41,16 @@ class Values:
             raise InvalidError(
                 f"the stored state[{quote(key)}] does not fit state_type: {error}"
             ) from None
+
+    def encode_plain(self, values: list[Any]) -> list[bytes] | None:
+        """With no Python for each, if all are small and would be read back as they are."""
+        if not self._plain.issuperset(map(type, values)):
+            return None
+        try:
+            encoded = list(map(self._encode, values))
+        except (ValueError, OverflowError):
+            return None
+        return encoded if max(map(len, encoded), default=0) <= CACHE_VALUE_BYTES_MAX else None
 
     def encode(self, key: Any, value: Any) -> tuple[bytes, Any]:
         """The bytes to store, and the value that they stand for."""
@@ -218,8 +229,19 @@ class BufferedState(_Scanning, MutableState):
 
     def finish(self) -> Changes:
         """End the transaction, and return what it changed."""
-        cache, lent, encode = self._cache, self._lent, self._values.encode
+        cache, keys = self._cache, self._written
         self.end()
+        plain = None if self._lent else self._values.encode_plain([*map(cache.get, keys)])
+        if plain is None:
+            changes = self._encode_each(cache)
+        else:
+            changes = dict(zip(map(encode_key, keys), plain, strict=True))
+        if len(cache) > CACHE_KEYS_MAX:
+            cache.clear()
+        return changes
+
+    def _encode_each(self, cache: dict[Any, Any]) -> dict[bytes, bytes | None]:
+        lent, encode = self._lent, self._values.encode
         changes: dict[bytes, bytes | None] = {}
         for key in self._written.union(lent):
             value = cache[key]
@@ -231,8 +253,6 @@ class BufferedState(_Scanning, MutableState):
                 changes[encode_key(key)] = encoded
             if type(value) not in _IMMUTABLE or len(encoded) > CACHE_VALUE_BYTES_MAX:
                 del cache[key]
-        if len(cache) > CACHE_KEYS_MAX:
-            cache.clear()
         return changes
 
     def end(self) -> None:
