@@ -42,6 +42,16 @@ def test_an_absent_peer_has_no_verdict_and_its_reason_is_printed(capsys):
     assert "peer: no [jars] here" in capsys.readouterr().out
 
 
+def test_a_run_that_the_host_disturbed_is_named(capsys):
+    result = conclude(Figure("rate", {"peer": 1}), tidings=[7, 8], peer=[7, 8])
+    result["runs"]["tidings"][1]["stolen"] = 0.01
+    result["runs"]["peer"][1]["stolen"] = 0.17
+    results.print_result(result)
+    printed = capsys.readouterr().out
+    assert "peer: the host took 17%" in printed
+    assert "tidings: the host" not in printed
+
+
 def test_lost_doubled_and_reordered_records_fail_the_check(tmp_path):
     data = Data(tmp_path, events=50, blocks=1)
     first, second, *rest = data.events

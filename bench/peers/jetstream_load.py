@@ -19,6 +19,7 @@ class Streams:
 
     def __init__(self, servers):
         self.servers, self.leaders = servers, {}
+        self._subscribing = asyncio.Lock()  # A hundred at once may time out.
 
     async def create(self, name):
         settings = {"subjects": [name], "num_replicas": 3, "storage": StorageType.FILE}
@@ -41,13 +42,14 @@ class Streams:
 
     async def read(self, name, size):
         config = ConsumerConfig(ack_policy=AckPolicy.NONE, mem_storage=True, num_replicas=1)
-        subscription = await self.leaders[name].subscribe(
-            name,
-            stream=name,
-            config=config,
-            ordered_consumer=True,
-            pending_bytes_limit=WINDOW_BYTES,
-        )
+        async with self._subscribing:
+            subscription = await self.leaders[name].subscribe(
+                name,
+                stream=name,
+                config=config,
+                ordered_consumer=True,
+                pending_bytes_limit=WINDOW_BYTES,
+            )
         async for message in subscription.messages:
             yield message.data
             if (size := size - len(message.data)) <= 0:

@@ -5,6 +5,7 @@ The kernel keeps both, so nothing is sampled while the work runs.
 
 import contextlib
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -34,10 +35,16 @@ def _peak_mb(process):
 class Meter:
     def __init__(self, generator_pid):
         self._generator_pid, self._before = generator_pid, {}
+        self._began, self._steal_s = time.monotonic(), psutil.cpu_times().steal
         for process in _living():
             with contextlib.suppress(*_GONE):
                 self._before[process] = _cpu_s(process)
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Forgets its peak.
+
+    def stolen(self):
+        """The share of the cores' time that a virtual machine's host gave to others."""
+        whole_s = (time.monotonic() - self._began) * psutil.cpu_count()
+        return (psutil.cpu_times().steal - self._steal_s) / whole_s
 
     def read(self):
         """The generator's own process is the client."""

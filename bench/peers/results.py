@@ -9,6 +9,7 @@ from bench.peers.workloads import US
 from bench.report import show, spread
 
 FORMAT_VERSION = 1
+STOLEN_MAX = 0.03
 
 
 def summary(values):
@@ -81,5 +82,10 @@ def print_result(result):
         f"{system}: given {each[0]['count']:,} of the {most:,}, and its costs are for those"
         for system, each in runs.items()
         if each[0]["count"] < most
+    ]
+    notes += [
+        f"{system}: the host took {stolen:.0%} of the cores' time from a run, so measure again"
+        for system, each in runs.items()
+        if (stolen := max(run.get("stolen", 0) for run in each)) > STOLEN_MAX
     ]
     show(table, *(Text(f" {note}") for note in notes))

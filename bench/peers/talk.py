@@ -20,7 +20,7 @@ from types import SimpleNamespace
 
 RECORD_BYTES = 100
 BLOCK_BYTES = 1 << 20
-SUBSCRIBING_S = 1  # For readers to reach the tail before the first append.
+SUBSCRIBING_S = 3  # For readers to reach the tail before the first append.
 
 
 class Job(SimpleNamespace):

@@ -102,7 +102,7 @@ def run_job(system, workload, servers, job, data):
         generator.expect("acknowledged")
         figures["acknowledged"] = amount / (time.perf_counter() - began)
     generator.expect("done")
-    seconds = time.perf_counter() - began
+    seconds, stolen = time.perf_counter() - began, meter.stolen()
     cost = None if workload.fault else meter.read()  # The dead cannot be asked.
     generator.tick()
 
@@ -114,7 +114,7 @@ def run_job(system, workload, servers, job, data):
         figures |= latencies(due, found)
     figures |= {"rate": amount / seconds, "stored": amount / seconds, "seconds": seconds}
     figures = {name: figures[name] for name in workload.figures}
-    return {"count": count, "seconds": seconds, "figures": figures, "cost": cost}
+    return {"count": count, "seconds": seconds, "figures": figures, "cost": cost, "stolen": stolen}
 
 
 def run_trial(system, workload, data, quick):
