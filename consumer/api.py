@@ -78,6 +78,9 @@ class Consumer(Generic[T]):
     arrow_schema: ClassVar[Any] = None
     """With a pyarrow schema here, `consume` gets a RecordBatch in place of a list."""
 
+    messages_max: ClassVar[int | None] = None
+    """The most that one call of `consume` gets. By default it gets all that was read at once."""
+
     tick_s: float = 1.0
     """How often `on_tick` runs."""
 

@@ -15,7 +15,7 @@ from ..client.publisher_encoder import Encoded
 from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
 from .api import Consumer
-from .decoding import BadRecord, decode
+from .decoding import BadRecord, decode, divide
 from .shape import Shape, describe_error
 from .state import BufferedState
 from .store import Changes, Place, StateStore, StoreSession
@@ -89,6 +89,14 @@ class Runner:
         self, source: JournalSpec, batch: Batch, skipped: Collection[int], dead_letters: str
     ) -> bool:
         """Whether it sent any dead letter."""
+        sent = False
+        for part in divide(source, batch, self._shape.consumer.messages_max):
+            sent |= self._consume_part(source, part, skipped, dead_letters)
+        return sent
+
+    def _consume_part(
+        self, source: JournalSpec, batch: Batch, skipped: Collection[int], dead_letters: str
+    ) -> bool:
         where = f"the batch from offset {batch.offset_of(0)} of journal {source.name}"
         # A message type's __post_init__ is the user's code too.
         failure = f"decoding raised on {where}"
@@ -146,7 +154,8 @@ class Runner:
     def _transaction(self) -> OpenTransaction:
         if self._txn is None:
             state = BufferedState(self.session, self._shape.values, self._cache)
-            self._txn = OpenTransaction(self._shard, state, self.session, self._outputs)
+            divides = self._shape.consumer.messages_max is not None
+            self._txn = OpenTransaction(self._shard, state, self.session, self._outputs, divides)
         return self._txn
 
     def _defines(self, hook: str) -> bool:

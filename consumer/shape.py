@@ -56,6 +56,8 @@ def shape_of(consumer: object) -> Shape:
 
         if not isinstance(consumer.arrow_schema, pyarrow.Schema):
             raise InvalidError(f"{name}.arrow_schema is not one: give a pyarrow.schema([...])")
+    if (most := consumer.messages_max) is not None and (type(most) is not int or most < 1):
+        raise InvalidError(f"{name}.messages_max is {quote(most)}: give a whole number above 0")
 
     members = inspect.getmembers_static(consumer)
     queries = {key: value for key, value in members if getattr(value, QUERY_MARK, None) is True}

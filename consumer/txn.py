@@ -52,13 +52,18 @@ class Outputs:
 
 class OpenTransaction:
     def __init__(
-        self, shard: str, state: BufferedState, session: StoreSession, partitions: Outputs
+        self,
+        shard: str,
+        state: BufferedState,
+        session: StoreSession,
+        partitions: Outputs,
+        divides_batches: bool,
     ) -> None:
         self.shard, self.state = shard, state
         self.source = ""
         self.outputs: list[Encoded] = []
         self.used_db = False
-        self._session = session
+        self._session, self._divides_batches = session, divides_batches
         session.begin()
         self._output_bytes = 0
         self._partitions: Outputs | None = partitions
@@ -76,8 +81,14 @@ class OpenTransaction:
         self._require_open()
         if not isinstance(self._session, LoggedSession):
             raise no_batch()
+        batch = self._session.batch
+        if self._divides_batches:
+            raise InvalidError(
+                "txn.batch needs a commit after each call of consume, which messages_max rules "
+                "out: remove messages_max, or use txn.state"
+            )
         self.used_db = True
-        return self._session.batch
+        return batch
 
     def _require_open(self) -> Outputs:
         if self._partitions is None:

@@ -12,6 +12,8 @@ from bench.peers.events import Event
 class Count(tidings.Consumer[Event]):
     """Like Gazette's, it adds up in memory, and touches each key once in a transaction."""
 
+    messages_max = 500  # Few enough to stay in the CPU's cache.
+
     def __init__(self):
         self.added = Counter()
 
@@ -34,6 +36,7 @@ class Count(tidings.Consumer[Event]):
 
 class ArrowCount(Count):
     arrow_schema = pa.schema({"user": pa.string()})  # The other fields are parsed, and dropped.
+    messages_max = None
 
     def __init__(self):
         super().__init__()

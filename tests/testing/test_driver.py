@@ -115,3 +115,33 @@ def test_a_finished_transaction_cannot_be_used():
         for use in (lambda txn: txn.db, lambda txn: txn.state.get(1), lambda txn: txn.batch):
             with pytest.raises(InvalidError, match="has ended"):
                 use(kept[0])
+
+
+class Sips(tidings.Consumer[dict]):
+    messages_max = 3
+
+    def consume(self, txn, messages):
+        numbers = [int(each["n"]) for each in messages]
+        txn.state[numbers[0]] = numbers
+        if 13 in numbers:
+            txn.batch.put(b"a", b"b")
+
+    @tidings.query
+    def calls(self, state):
+        return list(state.values())
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": COUNT}], ids=["json", "avro"])
+def test_messages_max_divides_a_batch_within_one_transaction(fields):
+    with Driver(Sips, journals={"input": fields}) as driver:
+        driver.consume([{"n": n} for n in range(7)])
+        assert driver.query("calls") == [[0, 1, 2], [3, 4, 5], [6]]
+        with pytest.raises(InvalidError, match="remove messages_max"):
+            driver.consume([{"n": n} for n in range(7, 14)])
+        assert driver.query("calls") == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+@pytest.mark.parametrize("most", [0, 2.5, "9", True])
+def test_messages_max_is_a_count(most):
+    with pytest.raises(InvalidError, match="whole number above 0"):
+        Driver(type("Odd", (Sips,), {"messages_max": most}))
