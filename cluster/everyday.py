@@ -1,23 +1,25 @@
 """The short calls on journals, shared by `Cluster` and its async form."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import Any, Final
 
 from msgspec.structs import replace
 
-from ..client.committed import decode_batch, read_committed
+from ..client.committed import Batch, decode_batch, divide, read_committed
 from ..client.core import AsyncClient
 from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.labels import Selector, label_value, make_labels
 from ..protocol.names import quote
 from ..protocol.routes import Journal
 from ..protocol.spec_fields import make_spec, to_boolean
-from ..protocol.specs import within
+from ..protocol.specs import JournalSpec, within
 
 PARTITIONS_MAX: Final = 1000  # Keys map to partitions in order of name, and names have 3 digits.
 FLUSHES_AT_ONCE_MAX: Final = 16
+DECODED_AT_ONCE_MAX: Final = 500  # Few enough to stay in the CPU's cache.
 
 
 async def create(
@@ -48,11 +50,17 @@ async def create(
 
 async def read_batches(
     client: AsyncClient, journals: Sequence[Journal], type: Any
-) -> AsyncGenerator[list[Any], None]:
+) -> AsyncGenerator[Iterator[Any], None]:
+    """Each is decoded as it is taken, and so on the thread that will use and free its messages."""
     for journal in journals:
         async with aclosing(read_committed(client, journal.spec)) as batches:
             async for batch in batches:
-                yield decode_batch(journal.spec, batch, type)
+                yield _decoded(journal.spec, batch, type)
+
+
+def _decoded(spec: JournalSpec, batch: Batch, type: Any) -> Iterator[Any]:
+    parts = divide(spec, batch, DECODED_AT_ONCE_MAX)
+    return chain.from_iterable(decode_batch(spec, part, type) for part in parts)
 
 
 async def flush(client: AsyncClient, selector: Selector | str) -> dict[str, int]:

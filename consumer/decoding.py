@@ -1,7 +1,6 @@
 """A batch of records as what `consume` takes, and what becomes of those that will not decode."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -24,21 +23,6 @@ class BadRecord(NamedTuple):
 class Decoded(NamedTuple):
     messages: Any  # A list, or an Arrow batch.
     bad: list[BadRecord]
-
-
-def divide(source: JournalSpec, batch: Batch, most: int | None) -> Iterator[Batch]:
-    """The parts share the whole's position, so they belong in one transaction."""
-    if most is None or batch.count <= most:
-        yield batch
-        return
-    if source.content_type == JSON_LINES:  # A split would read every UUID again.
-        bounds = line_bounds(batch.content)
-    else:
-        bounds = framing_for(source).split(batch.content, 0).bounds
-    for begin in range(0, batch.count, most):
-        end = min(begin + most, batch.count)
-        content = batch.content[bounds[begin] : bounds[end]]
-        yield dataclasses.replace(batch, content=content, offsets=batch.offsets[begin:end])
 
 
 def decode(source: JournalSpec, batch: Batch, shape: Shape, skipped: Collection[int]) -> Decoded:

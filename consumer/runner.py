@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..client.committed import Batch
+from ..client.committed import Batch, divide
 from ..client.publisher_encoder import Encoded
 from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
 from .api import Consumer
-from .decoding import BadRecord, decode, divide
+from .decoding import BadRecord, decode
 from .shape import Shape, describe_error
 from .state import BufferedState
 from .store import Changes, Place, StateStore, StoreSession
