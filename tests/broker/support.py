@@ -7,7 +7,9 @@ from tidings.protocol.specs import FragmentSpec, JournalSpec
 
 async def create(client, replication=2, fragment=None, **fields):
     name = f"test/{uuid.uuid4().hex}"
-    await client.apply(JournalSpec(name, replication, (), FragmentSpec(**fragment or {}), **fields))
+    # Intervals follow the wall clock, so any could end in the middle of a test.
+    fragment = FragmentSpec(**{"flush_interval": 0, **(fragment or {})})
+    await client.apply(JournalSpec(name, replication, (), fragment, **fields))
     return name
 
 

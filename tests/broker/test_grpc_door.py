@@ -52,7 +52,7 @@ def send(brokers):
 def create(client):
     async def create(name="", **fields):
         name = name or f"door/{uuid.uuid4().hex}"
-        await client.apply(make_spec(name, **fields))
+        await client.apply(make_spec(name, flush_interval=0, **fields))
         return name
 
     return create

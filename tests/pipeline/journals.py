@@ -25,7 +25,7 @@ def stored(directory, pieces, name="some/journal", begin=0, codec=Codec.ZSTANDAR
 
 def journal(cluster, name, *fragments, tail=b"", **fields):
     """A journal whose store holds `fragments`. Returns its selector."""
-    selector = cluster.create(name, flush_interval="1h", **fields)
+    selector = cluster.create(name, flush_interval=0, **fields)
     for content in fragments:
         cluster.client.append(name, content)
         cluster.client.flush(name)

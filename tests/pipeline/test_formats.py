@@ -26,9 +26,8 @@ FORMATS = {
 def test_every_codec_and_the_tail_give_the_same_rows(cluster, name, form, s3_store):
     orders = [{"id": n, "name": f'a "{n}",\né'} for n in range(len(Codec) + 1)]
     for codec, order in zip(Codec, orders, strict=False):
-        selector = cluster.create(
-            name, compression_codec=codec.name, stores=[s3_store], **FORMATS[form]
-        )
+        fields = {"compression_codec": codec.name, "stores": [s3_store], **FORMATS[form]}
+        selector = cluster.create(name, flush_interval=0, **fields)  # The tail must stay unstored.
         cluster.publish(selector, [order])
         cluster.flush(selector)
     cluster.publish(selector, orders[-1:])
