@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.s3_server import START_ATTEMPTS_MAX, START_WAIT_S, free_port
+from tests.ports import free_port
+from tests.s3_server import START_ATTEMPTS_MAX, START_WAIT_S
 from tidings.cluster.programs import program
 
 

@@ -1,35 +1,20 @@
 """Real etcd servers on loopback: one for the whole run, and others that a test may abuse."""
 
-import atexit
 import contextlib
 import json
 import shutil
 import signal
 import subprocess
 import time
-from collections import deque
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import pytest
 
-from tidings.cluster.ports import Ports
+from tests.ports import free_addresses
 from tidings.cluster.programs import program
 
 START_TIMEOUT_S = 60
-HELD_PORTS_MAX = 100
-
-_ports, _held = Ports(), deque()
-atexit.register(lambda: _ports.release(*_held))
-
-
-def free_addresses(count):
-    """The latest stay reserved, or another test could take one before its server has started."""
-    ports = [_ports.reserve(0) for _ in range(count)]
-    _held.extend(ports)
-    while len(_held) > HELD_PORTS_MAX:
-        _ports.release(_held.popleft())
-    return [f"127.0.0.1:{port}" for port in ports]
 
 
 class EtcdServer:

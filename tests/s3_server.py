@@ -8,16 +8,12 @@ import uuid
 
 import pytest
 
-from tidings.cluster.ports import free_ports
+from tests.ports import free_port
 from tidings.cluster.programs import program
 
 BUCKET = "tidings"
 START_WAIT_S = 90
 START_ATTEMPTS_MAX = 3
-
-
-def free_port():
-    return free_ports("127.0.0.1", 1)[0]
 
 
 class S3Server:

@@ -7,7 +7,7 @@ import uuid
 from importlib.metadata import version
 
 from bench.peers.system import START_WAIT_S, System, lacks, output_of, python_module
-from tests.etcd_server import free_addresses
+from tests.ports import free_addresses
 from tidings.cluster.programs import program
 
 BROKERS = 3

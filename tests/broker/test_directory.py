@@ -7,7 +7,8 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-from tests.etcd_server import EtcdServer, free_addresses
+from tests.etcd_server import EtcdServer
+from tests.ports import free_addresses
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.broker.catalog import Catalog
 from tidings.broker.gate import Gate

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.helpers import kill, paused, wait_for
 from tests.conftest import call_tidings, run_tidings
-from tests.etcd_server import free_addresses
+from tests.ports import free_port
 from tidings.cluster import processes
 from tidings.cluster.programs import program
 from tidings.node.plan import NodeFolder
@@ -32,7 +32,7 @@ class Count(tidings.Consumer[dict]):
 class Node:
     def __init__(self, folder, name, zone, region=""):
         self.folder, self.name = NodeFolder(folder / name), name
-        ports = [address.rpartition(":")[2] for address in free_addresses(len(PORTS))]
+        ports = [str(free_port()) for _ in range(len(PORTS))]
         self._flags = [f"--{kind}-port={port}" for kind, port in zip(PORTS, ports, strict=True)]
         self._flags += [f"--name={name}", f"--zone={zone}", "--host=127.0.0.1", "--replicas=1"]
         self._environment = {

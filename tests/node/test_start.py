@@ -10,7 +10,8 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from tests.etcd_server import EtcdServer, free_addresses
+from tests.etcd_server import EtcdServer
+from tests.ports import free_addresses, free_port
 from tidings.allocator.etcd import Etcd, Put
 from tidings.broker.catalog import LEDGERS
 from tidings.cli.main import app
@@ -52,7 +53,7 @@ def start(tmp_path, store, monkeypatch):
     monkeypatch.setattr(launch, "spawn", spawn)
     monkeypatch.setattr(preflight, "ETCD_WAIT_S", 1.0)
     (tmp_path / "secret").write_bytes(SECRET.text + b"\r\n")
-    ports = [address.rpartition(":")[2] for address in free_addresses(4)]
+    ports = [str(free_port()) for _ in range(4)]
     flags = dict(zip(["grpc-port", "http-port", "etcd-port", "etcd-peer-port"], ports, strict=True))
     flags |= {"store": store, "zone": "a", "host": "127.0.0.1", "dir": tmp_path / "node"}
     flags |= {"secret-file": tmp_path / "secret", "dashboard-port": 0, "client-port": 0}

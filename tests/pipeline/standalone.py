@@ -9,7 +9,7 @@ import psutil
 import pyspark
 
 from tests.cluster.helpers import wait_for
-from tests.s3_server import free_port
+from tests.ports import free_port
 from tidings.cluster.programs import program
 
 START_WAIT_S = 300

@@ -9,7 +9,8 @@ from signal import SIGTERM
 
 import grpc
 
-from tests.etcd_server import EtcdServer, free_addresses
+from tests.etcd_server import EtcdServer
+from tests.ports import free_port
 from tests.proof.history import History, Violation, require
 from tests.proof.workload import Workload
 from tests.s3_server import BUCKET, S3Server
@@ -67,7 +68,7 @@ class Soak:
 
     async def _start(self, stack):
         folder, network = self._folder, self.network
-        ports = [address.rpartition(":")[2] for address in free_addresses(2 + BROKERS)]
+        ports = [str(free_port()) for _ in range(2 + BROKERS)]
         addresses = [f"{network.etcd}:{ports.pop()}" for _ in range(2)]
         self.etcd = stack.enter_context(EtcdServer(folder, addresses=addresses))
         s3 = S3Server(folder / "s3")

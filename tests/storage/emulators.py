@@ -18,7 +18,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.s3_server import BUCKET, START_WAIT_S, free_port
+from tests.ports import free_port
+from tests.s3_server import BUCKET, START_WAIT_S
 
 ACCOUNT = "tidingstest"
 ACCOUNT_KEY = base64.b64encode(b"a key that only the emulator knows").decode()
