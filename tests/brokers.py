@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import pytest
 from tests.etcd_server import EtcdServer
 from tidings.broker.service import BrokerService
 from tidings.client.core import AsyncClient
+from tidings.cluster.entry import connect
 from tidings.runtime.loop import LoopThread
 from tidings.runtime.settings import Settings
 from tidings.testing.servers import InProcessSpawner
@@ -99,11 +101,24 @@ def run_brokers(folder, names=("broker-a", "broker-b", "broker-c"), **settings):
         yield started
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module", autouse=True)
+def no_brokers_of_other_files():
+    """Theirs would go on flushing old journals, through whatever this file's tests patch."""
+    assert "brokers" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.fixture(scope="module")
 def brokers(tmp_path_factory):
-    """Three brokers, shared by all tests: use unique names, and leave them running."""
+    """Three brokers, shared by a file's tests: use unique names, and leave them running."""
     with run_brokers(tmp_path_factory.mktemp("brokers")) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def bare_cluster(brokers):
+    """A `Cluster` of those brokers. It has journals, but no Ray."""
+    with connect(brokers.address) as connected:
+        yield connected
 
 
 @pytest.fixture

@@ -178,14 +178,14 @@ def test_recover_rebuilds_the_store_and_leaves_the_primary_alone(running, shards
     assert running.app.query("any key", "pid") == pid
 
 
-def test_prune_deletes_what_precedes_the_last_two_bases(tidings_broker, tidings_etcd, tmp_path):
+def test_prune_deletes_what_precedes_the_last_two_bases(bare_cluster, brokers, tmp_path):
     """No shard runs on these brokers, since it would prune its log by itself."""
-    name, client = f"t{secrets.token_hex(4)}", tidings_broker.client
-    app = AppSpec(name, name, tidings_broker.create(name), 0, Code("", "digest", "", ()))
+    name, client = f"t{secrets.token_hex(4)}", bare_cluster.client
+    app = AppSpec(name, name, bare_cluster.create(name), 0, Code("", "digest", "", ()))
     spec = shard_spec(app, name)
 
     async def write_bases():
-        async with Etcd((tidings_etcd,)) as etcd:
+        async with Etcd(brokers.etcd.endpoints) as etcd:
             await change_app(etcd, client.core, name, lambda _: app)
             for _ in range(3):
                 recorder = await Recorder.fence(client.core, spec.log)
@@ -194,7 +194,7 @@ def test_prune_deletes_what_precedes_the_last_two_bases(tidings_broker, tidings_
                 await client.core.flush(spec.log)
 
     def prune(run, *options):
-        command = ("shards", "prune", "-l", f"app={name}", "--address", tidings_broker.address)
+        command = ("shards", "prune", "-l", f"app={name}", "--address", brokers.address)
         return run(*command, *options).stdout, list(client.extent(spec.log).stored)
 
     client.run(write_bases())

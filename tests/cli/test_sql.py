@@ -11,7 +11,6 @@ from decimal import Decimal
 import psutil
 import pytest
 
-import tidings
 from tests.cluster.helpers import wait_for
 from tests.conftest import call_tidings
 from tidings.cli.sql import TABLE_ROWS_MAX, Format, print_result, read_statements
@@ -26,10 +25,8 @@ ROWS = [
 
 
 @pytest.fixture(scope="module")
-def cluster(brokers):
-    """Real brokers, without the Ray that reading has no use for."""
-    with tidings.connect(brokers.address) as connected:
-        yield connected
+def cluster(bare_cluster):
+    return bare_cluster
 
 
 def test_an_empty_selection_is_a_message(tidings_cli):

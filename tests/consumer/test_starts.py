@@ -16,8 +16,8 @@ from tidings.protocol.fragments import Cut
 
 
 @pytest.fixture
-def cluster(tidings_broker):
-    return tidings_broker
+def cluster(bare_cluster):
+    return bare_cluster
 
 
 def offset_in(cluster, journal, start):
@@ -62,20 +62,18 @@ def test_a_time_that_pruning_may_have_passed_is_refused(cluster, name):
         offset_in(cluster, name, between)
 
 
-def test_a_reset_keeps_the_state_if_the_input_to_rebuild_it_is_gone(
-    tidings_broker, tidings_etcd, name
-):
-    selector, client = tidings_broker.create(name), tidings_broker.client
-    cut = tidings_broker.publish(selector, [{"n": 1}])[name]
-    tidings_broker.flush(selector)
-    tidings_broker.publish(selector, [{"n": 2}])
-    tidings_broker.flush(selector)
+def test_a_reset_keeps_the_state_if_the_input_to_rebuild_it_is_gone(cluster, brokers, name):
+    selector, client = cluster.create(name), cluster.client
+    cut = cluster.publish(selector, [{"n": 1}])[name]
+    cluster.flush(selector)
+    cluster.publish(selector, [{"n": 2}])
+    cluster.flush(selector)
     client.run(client.core.prune(name, Cut(end=cut)))
-    wait_for(lambda: offset_in(tidings_broker, name, Start("earliest")))
+    wait_for(lambda: offset_in(cluster, name, Start("earliest")))
     app = AppSpec(name, name, selector, 0, Code("", "digest", "", ()))
 
     async def check():
-        async with Etcd((tidings_etcd,)) as etcd:
+        async with Etcd(brokers.etcd.endpoints) as etcd:
             await change_app(etcd, client.core, name, lambda _: app)
             with pytest.raises(InvalidError, match=f"nothing before offset {cut}.*earliest"):
                 await reset(etcd, client.core, name, Start("beginning"))

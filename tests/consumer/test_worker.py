@@ -96,14 +96,14 @@ class Site:
 
 
 @pytest.fixture
-async def site(tidings_broker, tidings_etcd, name, tmp_path, monkeypatch):
+async def site(brokers, name, tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "PEERS_WAIT_S", 0)
     # The lease is so long that no process is ended for its silence.
     settings = Settings(
-        etcd=(tidings_etcd,),
+        etcd=brokers.etcd.endpoints,
         ray="",
         store="",
-        address=tidings_broker.address,
+        address=brokers.address,
         zone="",
         name="",
         directory=str(tmp_path),

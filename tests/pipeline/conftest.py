@@ -1,13 +1,9 @@
 import pytest
 
-import tidings
-
 
 @pytest.fixture(scope="module")
-def cluster(brokers):
-    """Real brokers, without the Ray that Spark has no use for."""
-    with tidings.connect(brokers.address) as connected:
-        yield connected
+def cluster(bare_cluster):
+    return bare_cluster
 
 
 @pytest.fixture
