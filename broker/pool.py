@@ -39,6 +39,12 @@ class Slot:
     wake: Signal = field(default_factory=Signal)
 
 
+def choose_dedicated(journals: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Which of a broker's dedicated journals get a process of their own, and which do not."""
+    names = sorted(journals)
+    return names[:DEDICATED_MAX], names[DEDICATED_MAX:]
+
+
 class Pool:
     def __init__(self, settings: Settings, spawner: Spawner, on_change: Callable[[], None]) -> None:
         self.slots: dict[int, Slot] = {}
@@ -62,8 +68,7 @@ class Pool:
 
     def dedicate(self, journals: Iterable[str]) -> None:
         """Give each of these journals a process of its own, and retire the others'."""
-        names = sorted(journals)
-        wanted, left_out = names[:DEDICATED_MAX], names[DEDICATED_MAX:]
+        wanted, left_out = choose_dedicated(journals)
         if newly := [name for name in left_out if name not in self._left_out]:
             log.warning(
                 "a broker dedicates processes to at most %d journals, so these share one: %s. "

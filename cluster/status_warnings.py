@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
-from ..broker.pool import DEDICATED_MAX
+from ..broker.pool import DEDICATED_MAX, choose_dedicated
 from ..broker.throttle import SLOW_FROM
 from ..broker.vitals import BrokerVitals, Consumers, JournalVitals, ShardVitals
 from ..protocol.routes import BrokerInfo, Journal
@@ -49,7 +49,7 @@ def dedication_warnings(journals: Iterable[Journal]) -> Iterator[str]:
     for journal in journals:
         for member in journal.route.members if journal.spec.dedicated else ():
             held[member.broker].append(journal.name)
-    if left_out := {name for names in held.values() for name in sorted(names)[DEDICATED_MAX:]}:
+    if left_out := {name for names in held.values() for name in choose_dedicated(names)[1]}:
         yield (
             f"dedicated journals share a process, since a broker dedicates at most {DEDICATED_MAX}"
             f": {some(sorted(left_out))}. Add brokers, or take `dedicated` off some journals."
