@@ -58,7 +58,7 @@ class Values:
             encoded = self._encode(value)
             if len(encoded) > VALUE_BYTES_MAX:
                 raise ValueError(f"it is over {VALUE_BYTES_MAX} bytes, so split it between keys")
-            if not self._typed and type(value) in _IMMUTABLE:
+            if type(value) in self._plain:
                 return encoded, value
             stored = self._decode(encoded)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
