@@ -1,22 +1,20 @@
 """Reads a journal's committed messages."""
 
-import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Final
 
 from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.framing import framing_for
-from ..protocol.framing_json import line_bounds
 from ..protocol.records import RecordError, Records, Splitter
 from ..protocol.sequencer import Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import ProducerState
 from ..protocol.sequencer_states import Position
-from ..protocol.specs import JSON_LINES, JournalSpec
+from ..protocol.specs import JournalSpec
 from .core import AsyncClient
 
-__all__ = ["Batch", "Position", "ProducerState", "decode_batch", "divide", "read_committed"]
+__all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed"]
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +46,6 @@ async def read_committed(
                 async with aclosing(_replay(client, spec, step)) as batches:
                     async for batch in batches:
                         yield batch
-
-
-def divide(spec: JournalSpec, batch: Batch, most: int | None) -> Iterator[Batch]:
-    """The parts share the whole's position, so they belong in one transaction."""
-    if most is None or batch.count <= most:
-        yield batch
-        return
-    if spec.content_type == JSON_LINES:  # A split would read every UUID again.
-        bounds = line_bounds(batch.content)
-    else:
-        bounds = framing_for(spec).split(batch.content, 0).bounds
-    for begin in range(0, batch.count, most):
-        end = min(begin + most, batch.count)
-        content = batch.content[bounds[begin] : bounds[end]]
-        yield dataclasses.replace(batch, content=content, offsets=batch.offsets[begin:end])
 
 
 def decode_batch(spec: JournalSpec, batch: Batch, type: Any = Any) -> list[Any]:

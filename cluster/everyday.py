@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from ..client.committed import Batch, decode_batch, divide, read_committed
+from ..client.committed import Batch, decode_batch, read_committed
 from ..client.core import AsyncClient
 from ..protocol.errors import ConflictError, InvalidError
 from ..protocol.labels import Selector, label_value, make_labels
@@ -59,7 +59,7 @@ async def read_batches(
 
 
 def _decoded(spec: JournalSpec, batch: Batch, type: Any) -> Iterator[Any]:
-    parts = divide(spec, batch, DECODED_AT_ONCE_MAX)
+    parts = batch.divide(DECODED_AT_ONCE_MAX)
     return chain.from_iterable(decode_batch(spec, part, type) for part in parts)
 
 

@@ -145,8 +145,9 @@ class Input:
         past = Position(max(at.read_through, gap.resume), tuple(producers))
         if past == at:
             raise gap
-        none = np.empty(0, np.int64)
-        await self._put(source, Batch(source.name, b"", none, past.read_through, lambda: past))
+        bounds = np.zeros(1, np.int64)
+        empty = Batch(source.name, b"", bounds, bounds[:0], past.read_through, lambda: past)
+        await self._put(source, empty)
         return past
 
     async def _put(self, source: JournalSpec, batch: Batch) -> None:
@@ -161,10 +162,10 @@ def _since(source: JournalSpec, batch: Batch, since_ns: int) -> Batch:
     """The batch less its earlier messages. One with no UUID has no time, and stays."""
     if not (since_ns and batch.count):
         return batch
-    records = framing_for(source).split(batch.content, 0)
-    clocks, bounds = records.stamps.clocks, records.bounds
+    clocks, bounds = framing_for(source).split(batch.content, 0).stamps.clocks, batch.bounds
     kept = np.flatnonzero((clocks == 0) | (clocks >= clock_at(since_ns)))
     if len(kept) == batch.count:
         return batch
     content = b"".join(batch.content[bounds[at] : bounds[at + 1]] for at in kept)
-    return dataclasses.replace(batch, content=content, offsets=batch.offsets[kept])
+    bounds = np.concatenate(([0], np.diff(bounds)[kept].cumsum()))
+    return dataclasses.replace(batch, content=content, bounds=bounds, offsets=batch.offsets[kept])

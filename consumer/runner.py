@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..client.committed import Batch, divide
+from ..client.committed import Batch
 from ..client.publisher_encoder import Encoded
 from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
@@ -90,7 +90,7 @@ class Runner:
     ) -> bool:
         """Whether it sent any dead letter."""
         sent = False
-        for part in divide(source, batch, self._shape.consumer.messages_max):
+        for part in batch.divide(self._shape.consumer.messages_max):
             sent |= self._consume_part(source, part, skipped, dead_letters)
         return sent
 

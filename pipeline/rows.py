@@ -1,5 +1,6 @@
 """A task's committed records as the Arrow batches of one Spark schema."""
 
+import contextlib
 import datetime
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from ..protocol.framing_json import UUID_FIELD
 from ..protocol.labels import Selector
 from ..protocol.records import RecordError
 from ..protocol.sequencer import Batch
-from ..protocol.specs import JournalSpec
 from ..protocol.uuids import unix_micros
 from .arrow_typed import TIMESTAMP
 from .formats import Read, reader_for, sift
@@ -53,7 +53,7 @@ class Rows:
 
     def _table(self, source: Source, read: Read, batch: Batch) -> pa.Table:
         options, names, spec = self._options, self.schema.names, source.spec
-        table, malformed = self._parse(spec, read, batch)
+        table, malformed = self._parse(read, batch)
         columns: dict[str, Any] = dict(zip(table.column_names, table.columns, strict=True))
         parts = source.narrow(int(batch.offsets.min()), int(batch.offsets.max()) + 1).parts
         part_of = np.searchsorted([part.end for part in parts], batch.offsets, "right")
@@ -76,13 +76,11 @@ class Rows:
             table = table.filter(np.logical_and.reduce(keep))
         return table.cast(self.schema) if names else table.select([])
 
-    def _parse(self, spec: JournalSpec, read: Read, batch: Batch) -> tuple[pa.Table, Any]:
+    def _parse(self, read: Read, batch: Batch) -> tuple[pa.Table, Any]:
         """A row for each record, and the text of each that is malformed."""
-        try:
+        with contextlib.suppress(RecordError):
             return read(batch.content), pa.nulls(batch.count, pa.string())
-        except RecordError:
-            bounds = framing_for(spec).split(batch.content, 0).bounds
-        blank = pa.Table.from_pylist([{}], self._own)
+        blank, bounds = pa.Table.from_pylist([{}], self._own), batch.bounds
         tables, texts = list[pa.Table](), list[str | None]()
         for found in sift(read, batch.content, bounds):
             if isinstance(found, pa.Table):

@@ -4,6 +4,7 @@ Pending messages wait in memory up to a bound. Past it, or if they came before t
 the read began at, the sequencer asks its caller to read their range again once they commit.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Batch:
 
     journal: str
     content: bytes
+    bounds: Offsets = field(repr=False, compare=False)  # These two are as in `Records`.
     offsets: Offsets = field(repr=False, compare=False)
     read_through: int
     _position: Callable[[], Position] = field(repr=False, compare=False)
@@ -52,6 +54,20 @@ class Batch:
 
     def offset_of(self, index: int) -> int:
         return int(self.offsets[index])
+
+    def divide(self, most: int | None) -> Iterator["Batch"]:
+        """The parts share the whole's position, so they belong in one transaction."""
+        if most is None or self.count <= most:
+            yield self
+            return
+        for begin in range(0, self.count, most):
+            bounds = self.bounds[begin : begin + most + 1]
+            yield dataclasses.replace(
+                self,
+                content=self.content[bounds[0] : bounds[-1]],
+                bounds=bounds - bounds[0],
+                offsets=self.offsets[begin : begin + most],
+            )
 
 
 class _Piece(NamedTuple):
@@ -122,6 +138,7 @@ class Sequencer:
         self.held_bytes = 0
         # Committed, and not yet in a batch.
         self._contents: list[bytes] = []
+        self._ends: list[Offsets] = []
         self._offsets: list[Offsets] = []
         self._ready_bytes = 0
 
@@ -133,7 +150,7 @@ class Sequencer:
             elif run.first:
                 self._take(run, records, begin, end)
             else:
-                self._deliver_range(records, begin, end)
+                self._deliver(records, begin, end)
         for producer in self._states.prune() if self._prune else ():
             self._drop_held(producer)
         self._read_through = records.end
@@ -154,7 +171,7 @@ class Sequencer:
         self._states.put(advance(state, run, int(records.offsets[begin])))
         if run.flag != Flag.CONTINUE_TXN:
             self._drop_held(run.producer)
-            self._deliver_range(records, begin, end)
+            self._deliver(records, begin, end)
         elif state.begin == NOTHING_PENDING or run.producer in self._held:
             piece = _Piece.cut(records, begin, end)
             self._held.setdefault(run.producer, []).append(piece)
@@ -185,7 +202,7 @@ class Sequencer:
             # A read that resumes here meets the acknowledgement again, and replays from this piece.
             self._states.put(replace(state, begin=int(piece.offsets[0])))
             yield self._cut_batch(offset)
-        self._deliver(piece.content[: piece.bounds[count]], piece.offsets[:count])
+        self._deliver(piece, 0, count)
 
     def _drop_held(self, producer: bytes) -> list[_Piece]:
         pieces = self._held.pop(producer, [])
@@ -193,21 +210,20 @@ class Sequencer:
             self.held_bytes -= piece.size
         return pieces
 
-    def _deliver_range(self, records: Records, begin: int, end: int) -> None:
-        content = records.content[records.bounds[begin] : records.bounds[end]]
-        self._deliver(content, records.offsets[begin:end])
-
-    def _deliver(self, content: bytes, offsets: Offsets) -> None:
-        self._contents.append(content)
-        self._offsets.append(offsets)
-        self._ready_bytes += len(content)
+    def _deliver(self, source: Records | _Piece, begin: int, end: int) -> None:
+        first, last = source.bounds.item(begin), source.bounds.item(end)
+        self._contents.append(source.content[first:last])
+        self._ends.append(source.bounds[begin + 1 : end + 1] + (self._ready_bytes - first))
+        self._offsets.append(source.offsets[begin:end])
+        self._ready_bytes += last - first
 
     def _cut_batch(self, read_through: int) -> Batch:
         content = b"".join(self._contents)
         offsets = np.concatenate(self._offsets) if self._offsets else np.empty(0, np.int64)
-        self._contents, self._offsets, self._ready_bytes = [], [], 0
+        bounds = np.concatenate(([0], *self._ends))
+        self._contents, self._ends, self._offsets, self._ready_bytes = [], [], [], 0
         position = self._states.snapshot(read_through)
-        return Batch(self._journal, content, offsets, read_through, position)
+        return Batch(self._journal, content, bounds, offsets, read_through, position)
 
 
 def _count_through(clocks: Clocks, clock: int) -> int:

@@ -72,7 +72,9 @@ class Driver:
             return
         uuids = self._producer.stamp(len(listed), Flag.OUTSIDE_TXN, time.time_ns())
         records = framing.split(framing.stamp(framing.encode(listed), uuids), 0)
-        batch = Batch(source, records.content, records.offsets, records.end, Position)
+        batch = Batch(
+            source, records.content, records.bounds, records.offsets, records.end, Position
+        )
         self._run(lambda: self._runner.consume(spec, batch, (), ""))
 
     def tick(self) -> None:

@@ -117,6 +117,11 @@ def test_batches_agree_with_the_reference(history, points, bounds):
     for batch in batches:
         for index, n in enumerate(numbers(batch.content)):
             assert content.startswith(line(history[n], n), batch.offset_of(index))
+        parts = list(batch.divide(3))
+        assert [offset for part in parts for offset in part.offsets] == list(batch.offsets)
+        assert delivered(parts) == delivered([batch])
+        for each in (batch, *parts):
+            assert list(each.bounds) == list(JSON.split(each.content, 0).bounds)
     progress = [batch.read_through for batch in batches]
     assert progress == sorted(progress)
     assert progress[-1] == len(content)
