@@ -55,6 +55,7 @@ def make_plan(
     shapes: dict[str, Shape] = {}
     cuts, summaries = _summarise_aligned(sources, Summaries(delegate), infer, null)
     for cut, summary in zip(cuts, summaries, strict=True):
+        summary.check()
         name = cut.source.spec.name
         if infer:
             shapes[name] = merge_shapes(shapes.get(name, {}), summary.shape)
@@ -94,6 +95,10 @@ def _align(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[_Cut]
         span, last = cut.span, cut.last
         begin = span.begin if through is None else through
         has_record = summary.through > span.begin
+        if summary.overlong:  # Nothing says where its last record ends.
+            yield _Cut(cut.source, Span(begin, span.end, span.finish), last)
+            through = None
+            continue
         if has_record or last:
             finish = span.finish or (last and summary.through < span.end)
             yield _Cut(cut.source, Span(begin, span.end, finish), last)

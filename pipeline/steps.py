@@ -87,6 +87,7 @@ class Walk:
 
     def _step(self, span: Span) -> Step | None:
         summary = self._summarise(self.source, span)
+        summary.check()
         if summary.through == span.begin:
             return None
         before = []

@@ -1,7 +1,6 @@
 """`spark.readStream.format("tidings")`. An offset is a cursor for each journal."""
 
 import base64
-import contextlib
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -128,8 +127,7 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def _look_ahead(self, ends: Mapping[Walk, int], share: float) -> None:
         """Summarise side by side, and in one job on a cluster, what the walks take in turn."""
         self._held = ChainMap({}, self._held.maps[0])
-        with contextlib.suppress(InvalidError):  # A guess may begin inside a record.
-            self._hold((w.source, span) for w, end in ends.items() for span in w.spans(end, share))
+        self._hold((w.source, span) for w, end in ends.items() for span in w.spans(end, share))
 
     def _summary(self, source: Source, span: Span) -> Summary:
         self._hold([(source, span)])

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from ..protocol.records import Records
+from ..protocol.records import OverlongError, Records
 from ..protocol.sequencer_rules import (
     NOTHING_PENDING,
     ProducerState,
@@ -50,12 +50,21 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
     runs: tuple[Runs, ...]  # They change any state just as the producers' real messages do.
     clocks: tuple[int, int]  # The least and the greatest, or zeros.
     shape: Any = None  # Of all records, committed or not; None if it was not asked for.
+    # Why the range cannot be read. That is no fault if it turns out to begin inside a record.
+    overlong: str = ""
+
+    def check(self) -> None:
+        if self.overlong:
+            raise OverlongError(self.overlong)
 
 
 def make_summary(request: Request) -> Summary:
     source, span = request.source, request.span
     batches = read_records(source, span.begin, span.end, finish=span.finish)
-    return summarise(source.spec, span.begin, batches, infer=request.infer, null=request.null)
+    try:
+        return summarise(source.spec, span.begin, batches, infer=request.infer, null=request.null)
+    except OverlongError as error:
+        return Summary(span.begin, (), (0, 0), {}, str(error))
 
 
 def summarise(

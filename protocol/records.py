@@ -28,6 +28,10 @@ class RecordError(InvalidError):
         self.index = index
 
 
+class OverlongError(InvalidError):
+    """A record of a journal does not end within the limit."""
+
+
 @dataclass(frozen=True, slots=True)
 class Records:
     """The whole records in a range of a journal, without the padding between them."""
@@ -164,7 +168,7 @@ class Splitter:
 
     def _check_length(self, length: int) -> None:
         if length > RECORD_BYTES_MAX:
-            raise InvalidError(
+            raise OverlongError(
                 f"journal {self._journal} at offset {self.offset}: the record is longer than "
                 f"the limit of {RECORD_BYTES_MAX >> 20} MiB. Check that the journal's "
                 "content-type label fits what it holds, or read it as plain bytes."

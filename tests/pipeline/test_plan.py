@@ -26,10 +26,11 @@ from tidings.pipeline import sources, summary_cache
 from tidings.pipeline.plan import Task, group_tasks, make_plan, read_task
 from tidings.pipeline.sources import Part, Source, find_parts
 from tidings.pipeline.summaries import summarise
-from tidings.protocol.errors import DamagedError, GapError
+from tidings.protocol.errors import DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.framing_json import JsonLines
-from tidings.protocol.specs import Codec, JournalSpec
+from tidings.protocol.records import RECORD_BYTES_MAX
+from tidings.protocol.specs import CSV, Codec, JournalSpec
 from tidings.runtime.loop import shared_loop
 from tidings.storage.file_store import FileStore
 
@@ -155,6 +156,28 @@ def test_the_schema_has_a_field_that_only_the_last_record_has(tmp_path):
         "some/journal": {"a": "double", "late": "boolean"},
         "other/journal": {"b": "string"},
     }
+
+
+def stored_csv(folder, pieces):
+    return Source(JournalSpec("a/b", labels=(("content-type", CSV),)), stored(folder, pieces).parts)
+
+
+def test_a_large_csv_fragment_may_begin_inside_a_quoted_field(tmp_path):
+    rows = (b"2," + b"x" * 1022 + b"\n") * (RECORD_BYTES_MAX >> 10)
+    pieces = [b'1,"one,', b' two"\n' + rows + b'3,"th', b'ree"\n']
+    for _ in "made", "cached":
+        tasks = make_plan([stored_csv(tmp_path, pieces)], infer=True).tasks
+        read = b"".join(batch.content for task in tasks for batch in read_task(task))
+        assert read == b"".join(pieces)
+
+
+def test_a_record_past_the_limit_is_named_and_what_follows_is_not_passed_over(tmp_path):
+    half = b"x" * (RECORD_BYTES_MAX // 2 + 1)
+    for number, middle in enumerate([[half + half], [half, half]]):
+        source = stored_csv(tmp_path / str(number), [b'1,a\n2,"', *middle, b'"\n3,c\n'])
+        for _ in "made", "cached":
+            with pytest.raises(InvalidError, match="a/b at offset 4: the record is longer than"):
+                make_plan([source], infer=False)
 
 
 def test_a_missing_or_damaged_fragment_is_named(tmp_path):

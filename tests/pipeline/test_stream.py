@@ -35,6 +35,7 @@ from tidings.pipeline.stream import decode_offset, encode_offset
 from tidings.pipeline.summaries import Request, make_summary
 from tidings.protocol.errors import ConflictError, DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Cut
+from tidings.protocol.records import RECORD_BYTES_MAX
 from tidings.protocol.specs import JournalSpec
 
 
@@ -91,6 +92,13 @@ def test_a_stream_goes_from_history_into_the_tail_and_finds_new_journals(cluster
     query.restart()
     assert query.last_batch() == [3, 4]
     assert query.step() == [5]
+
+
+def test_a_stream_stops_at_a_record_past_the_limit(cluster, name):
+    selector = journal(cluster, name, b'{"n":1}\n', b"x" * (RECORD_BYTES_MAX + 1), b'\n{"n":2}\n')
+    query = Query(cluster, selector, {"n": pa.int64()})
+    with pytest.raises(InvalidError, match=f"{name} at offset 8: the record is longer than"):
+        query.step()
 
 
 def test_available_now_ends_where_the_journals_did_and_head_starts_there(cluster, name):
