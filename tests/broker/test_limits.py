@@ -156,7 +156,8 @@ async def test_with_every_file_removed_a_read_skips_to_what_is_new(brokers, clie
 
 async def test_many_journals_that_flush_together_upload_a_few_at_a_time(own, user, monkeypatch):
     names = [f"many/{number}" for number in range(300)]
-    await user.apply(*(JournalSpec(name, 2, (), FragmentSpec()) for name in names))
+    on_request = FragmentSpec(flush_interval=0)
+    await user.apply(*(JournalSpec(name, 2, (), on_request) for name in names))
     await asyncio.gather(*(user.append(name, name.encode()) for name in names))
     await until(lambda: len(list(own.folder.glob("store/_tidings/specs/many*"))) == len(names))
     with held_up(monkeypatch, FileStore, "put") as puts:

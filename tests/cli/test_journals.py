@@ -292,8 +292,8 @@ def test_a_committed_read_resumes_inside_a_transaction(journals, create, brokers
 
 
 def test_flush_and_fragments(journals, create, brokers):
-    shared = "fragment: {compression_codec: NONE, path_postfix_template: year=%Y}"
-    selector = create("a", shared=shared)
+    fragment = "compression_codec: NONE, path_postfix_template: year=%Y, flush_interval: 0s"
+    selector = create("a", shared=f"fragment: {{{fragment}}}")
     journals("append", "-l", selector, input=b"hello\n")
     assert journals("flush", "-l", selector).output == ""
     listed = json.loads(
