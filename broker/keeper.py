@@ -30,6 +30,8 @@ TURN_S: Final = 15.0  # How long each earlier member is given to upload a file.
 TURN_S_HURRIED: Final = 2.0
 LOOK_S_MIN: Final = 0.1
 LOOK_S_MAX: Final = 2.0
+LOOK_REST: Final = 9  # After a listing, rest this many times as long as it took.
+LOOK_REST_S_MAX: Final = 0.25
 SWEEP_S: Final = 10.0
 PACKED_AHEAD_MAX: Final = 2
 AUDIT_AFTER_S: Final = 1.0  # A mirror may lag the primary's by this much without being wrong.
@@ -44,6 +46,7 @@ class Keeper:
         self._review = review
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, _SWEEP or _GRAFTS.
         self._pressed = Signal()
+        self._rested_at = 0.0
 
     @property
     def busy(self) -> bool:
@@ -161,10 +164,15 @@ class Keeper:
 
     async def _look_ahead(self, spool: Spool, segment: Segment, target: Target) -> None:
         """Seek all waiting files at once: one by one, we might never catch the uploader up."""
-        held, last = self._held, max(each.begin for each in (segment, *spool.segments))
+        held, clock = self._held, self._context.loop.time
+        # Behind a busy uploader, each look finds a file or two and the next is due at once.
+        if (rest_s := self._rested_at - clock()) > 0:
+            await asyncio.sleep(rest_s)
+        began, last = clock(), max(each.begin for each in (segment, *spool.segments))
         found = await held.ask_store(
             find_fragments, target.store, held.name, segment.begin, last, target.postfix
         )
+        self._rested_at = clock() + min(LOOK_REST * (clock() - began), LOOK_REST_S_MAX)
         for file in found:
             held.note_stored(file)
         ranges = {(file.begin, file.end) for file in found}

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -205,3 +206,26 @@ async def test_a_follower_waits_one_turn_for_all_that_was_pruned_unseen(tmp_path
             with pytest.raises(GapError):
                 await read_all(client, name)
             assert await read_all(client, name, 24) == b"kept"
+
+
+async def test_a_follower_behind_a_busy_uploader_rests_between_listings(tmp_path, monkeypatch):
+    listing_s, looks, look, put = 0.02, [], keeper.find_fragments, Packed.put
+
+    def look_slowly(*arguments):
+        looks.append(time.monotonic())
+        time.sleep(listing_s)
+        return look(*arguments)
+
+    monkeypatch.setattr(keeper, "TURN_S", 3600.0)
+    monkeypatch.setattr(keeper, "find_fragments", look_slowly)
+    monkeypatch.setattr(Packed, "put", lambda *args: time.sleep(listing_s) or put(*args))
+    with run_brokers(tmp_path / "pair", ["broker-a", "broker-b"]) as pair:
+        async with AsyncClient.connect(pair.address) as client:
+            name = await create(client, 2, {"length": 1024})
+            with held_up(monkeypatch, uploader, "pack_fragment"):
+                for _ in range(40):
+                    await client.append(name, bytes(1024))
+                await until(lambda: len(looks) > 1)
+            await client.flush(name)
+            await until(lambda: not any(each.keeper.busy for each in replicas(pair, name)))
+    assert min(b - a for a, b in pairwise(looks)) > keeper.LOOK_REST * listing_s
