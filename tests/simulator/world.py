@@ -164,6 +164,8 @@ class World:
         workload = self.workloads[0]
         await self._eventually("append", workload.append_one, self.admin)
         await asyncio.sleep(self.lease_s)
+        if self.etcd.range(f"{JOURNALS}shun/")[0]:  # A broker shunned for its backlog is no spare.
+            await asyncio.sleep(leader.SHUN_LEASES * self.lease_s)
         members = (await self._eventually("list", self.admin.list))[0].route.members
         if 2 <= len(members) == self.specs[0].replication < len(self.hosts):
             self.counts["lasting silence"] += 1
