@@ -1,6 +1,8 @@
 """The verdict on memory. Nothing here is timed."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -23,9 +25,16 @@ def test_only_lasting_growth_misses(megabytes, missed):
 
 
 def test_a_sample_sees_memory_that_was_written():
-    before = hour.private_mb(os.getpid())
-    held = b"x" * 50_000_000
-    assert hour.private_mb(os.getpid()) - before > 0.8 * len(held) / 1e6
+    # In a new process: this one may have that much freed and still resident from other tests.
+    code = "print(flush=True); input(); held = b'x' * 50_000_000; print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-I", "-S", "-c", code], bufsize=0, **pipes) as child:
+        sizes = []
+        for _ in range(2):
+            assert child.stdout.readline() == b"\n"
+            sizes.append(hour.private_mb(child.pid))
+            child.stdin.write(b"\n")
+    assert 40 < sizes[1] - sizes[0] < 60
 
 
 def test_a_process_that_has_gone_fails_the_run():
