@@ -287,6 +287,21 @@ async def shun(etcd: Etcd, placement: Placement[Any], item: str, member: str, fo
     )
 
 
+async def pardon(etcd: Etcd, placement: Placement[Any], item: str) -> None:
+    """If all the members that could take another replica of `item` are shunned, free the first."""
+    holders = {assignment.member for assignment in placement.assignments(item)}
+    where = placement.items[item].demand.where if item in placement.items else None
+    shuns = []
+    for name, member in placement.members.items():
+        has_room = len(placement.held_by(name)) < member.limit and not member.exiting
+        if has_room and name not in holders and member.suits(where):
+            if (entry := placement.mirror.get(placement.keys.shun(item, name))) is None:
+                return
+            shuns.append(entry)
+    if first := min(shuns, key=lambda entry: entry.mod_revision, default=None):
+        await etcd.txn([Check(first.key, mod_revision=first.mod_revision)], [Delete(first.key)])
+
+
 async def expel(etcd: Etcd, placement: Placement[Any], member: Member) -> None:
     """End the lease of a member known to be dead. A successor of the same name is not touched."""
     if not member.lease:

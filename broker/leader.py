@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from ..allocator.membership import shun
+from ..allocator.membership import pardon, shun
 from ..protocol.errors import (
     DiskError,
     InsufficientBrokersError,
@@ -253,16 +253,20 @@ class Leader:
         if not self.leads() or not (certain or now - since >= lease_s):
             return
         del self._failing[seat]
-        if not isinstance(error, DiskError | StoreBehindError):
+        if unreachable := not isinstance(error, DiskError | StoreBehindError):
             self._strikes += 1
             # If one replacement after another is out of reach, the fault is likely ours.
             seat = context.seat if self._strikes % 2 == 0 else seat
-        context.tasks.spawn(self._shun(seat.rpartition("/")[0]), f"shun for {self._held.name}")
+        broker = seat.rpartition("/")[0]
+        context.tasks.spawn(self._shun(broker, unreachable), f"shun for {self._held.name}")
 
-    async def _shun(self, broker: str) -> None:
+    async def _shun(self, broker: str, unreachable: bool) -> None:
         catalog, for_s = self._context.catalog, SHUN_LEASES * self._context.settings.lease_s
-        if catalog.mirror.get(catalog.placement.keys.shun(self._held.name, broker)):
-            return
-        log.warning("moving journal %s off broker %s", self._held.name, broker)
+        name, placement = self._held.name, catalog.placement
         with contextlib.suppress(UnavailableError):
-            await shun(catalog.etcd, catalog.placement, self._held.name, broker, for_s)
+            # Not for a refusal, which comes at once: if all refused, the journal would never rest.
+            if unreachable:
+                await pardon(catalog.etcd, placement, name)
+            if broker not in placement.shunned(name):
+                log.warning("moving journal %s off broker %s", name, broker)
+                await shun(catalog.etcd, placement, name, broker, for_s)

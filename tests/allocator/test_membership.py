@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.allocator.live import LONG_LEASE_S, Node, until
 from tidings.allocator.etcd import Delete, Etcd, Put
-from tidings.allocator.membership import Membership, expel, report, shun, unassign
+from tidings.allocator.membership import Membership, expel, pardon, report, shun, unassign
 from tidings.allocator.placement import Member
 from tidings.allocator.records import STATUS_BYTES_MAX, encode_assignment
 from tidings.protocol.errors import InvalidError, UnavailableError
@@ -194,3 +194,21 @@ async def test_a_shun_moves_an_item_and_then_lapses(site):
     assert site.placement.shunned(first.item) == {first.member}
     await shun(site.etcd, site.placement, first.item, first.member, 1)
     await until(lambda: not site.placement.shunned(first.item))
+
+
+async def test_a_pardon_ends_the_oldest_shun_of_a_spare_and_only_if_no_other_is_left(site):
+    async def after_pardon():
+        await site.view.mirror.sync()
+        await pardon(site.etcd, site.placement, held.item)
+        await site.view.mirror.sync()
+        return site.placement.shunned(held.item)
+
+    await site.members("a1")
+    await site.items(1, 1)
+    await until(site.complete)
+    (held,) = site.assignments()
+    for name in ("gone", "a3", "a2"):
+        await shun(site.etcd, site.placement, held.item, name, LONG_LEASE_S)
+    await site.members("a2", "a3")
+    assert await after_pardon() == {"gone", "a2"}
+    assert await after_pardon() == {"gone", "a2"}

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from tidings.broker import admission
+from tidings.broker import admission, leader
 from tidings.broker.leader import Leader
 from tidings.broker.primary import Primary
 from tidings.broker.syncer import Syncer
@@ -48,6 +48,11 @@ def endless_patience():
     return mock.patch.object(Leader, "_shun")
 
 
+def endless_grudge():
+    """A journal stays off a broker that once failed it, though there is no other spare."""
+    return mock.patch.object(leader, "pardon")
+
+
 def ignored_condition():
     return mock.patch.object(admission, "refusal_of", return_value=None)
 
@@ -60,6 +65,7 @@ BUGS = {
         skipped_sync,
         forgotten_writers,
         endless_patience,
+        endless_grudge,
         ignored_condition,
     )
 }

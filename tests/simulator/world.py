@@ -17,7 +17,8 @@ from tests.simulator.loop import Loop, Process
 from tests.simulator.network import Network
 from tests.simulator.store import Store
 from tidings.allocator import membership
-from tidings.allocator.records import decode_assignment
+from tidings.allocator.keyspace import Put
+from tidings.allocator.records import SHUN_VALUE, Keys, decode_assignment
 from tidings.broker import keeper, leader
 from tidings.broker.catalog import JOURNALS
 from tidings.client import writer
@@ -164,16 +165,23 @@ class World:
         workload = self.workloads[0]
         await self._eventually("append", workload.append_one, self.admin)
         await asyncio.sleep(self.lease_s)
-        if self.etcd.range(f"{JOURNALS}shun/")[0]:  # A broker shunned for its backlog is no spare.
-            await asyncio.sleep(leader.SHUN_LEASES * self.lease_s)
         members = (await self._eventually("list", self.admin.list))[0].route.members
         if 2 <= len(members) == self.specs[0].replication < len(self.hosts):
             self.counts["lasting silence"] += 1
+            if self.loop.random.random() < 0.5:
+                self._shun_spares(members)
             heal, began = faults.silence(*self.loop.random.sample(members, 2)), self.loop.time()
             await self._eventually("append past a silent replica", workload.append_one, self.admin)
             waited_s = self.loop.time() - began
             require(waited_s < SILENCE_WAIT_S, f"a silent replica held appends up for {waited_s} s")
             heal()
+
+    def _shun_spares(self, members):
+        """As if the journal had just been moved off them, for trouble that has passed."""
+        lease, keys = self.etcd.grant(leader.SHUN_LEASES * self.lease_s), Keys(JOURNALS)
+        spares = [h.name for h in self.hosts if all(h.name != m.broker for m in members)]
+        shuns = [Put(keys.shun(self.specs[0].name, name), SHUN_VALUE, lease) for name in spares]
+        self.etcd.txn([], shuns, [])
 
     async def _break_things(self, menu):
         random, faults = self.loop.random, []
