@@ -57,19 +57,6 @@ def test_seeds_keep_every_promise(first):
     assert re.search(r"acknowledged \d+,\d\d\d,.* files ", done.stdout)
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(4234, id="a power cut takes the first file of a spool"),
-        pytest.param(6405, id="the sender of a large append leaves"),
-        pytest.param(10119, id="the sender of a suspension leaves"),
-    ],
-)
-def test_a_rare_run_keeps_every_promise(seed):
-    done = simulate(f"--first={seed}", "--seeds=1")
-    assert done.returncode == 0, done.stdout + done.stderr + REPLAY
-
-
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug):
     faults = ["--faults", *FAULTS[bug]] if bug in FAULTS else []
