@@ -15,13 +15,14 @@ from .etcd import RETRY_PAUSE_S, Etcd, LeaseLostError
 from .keyspace import Check, Delete, Put, Txn, pack
 from .placement import Placement
 from .records import (
-    SHUN_VALUE,
     STATUS_BYTES_MAX,
     Assignment,
     Member,
     decode_assignment,
     encode_assignment,
     encode_member,
+    encode_shun,
+    was_unreachable,
 )
 
 log = logging.getLogger(__name__)
@@ -280,15 +281,25 @@ async def unassign(
             keys = [e.key for e in outcome.found if e.create_revision == created[e.key]]
 
 
-async def shun(etcd: Etcd, placement: Placement[Any], item: str, member: str, for_s: float) -> None:
+async def shun(
+    etcd: Etcd,
+    placement: Placement[Any],
+    item: str,
+    member: str,
+    for_s: float,
+    *,
+    unreachable: bool = False,
+) -> None:
     """Keep `item` off `member` for that long, provided that another member can take it."""
-    await etcd.txn(
-        [], [Put(placement.keys.shun(item, member), SHUN_VALUE, await etcd.grant(for_s))]
-    )
+    key = placement.keys.shun(item, member)
+    await etcd.txn([], [Put(key, encode_shun(unreachable), await etcd.grant(for_s))])
 
 
-async def pardon(etcd: Etcd, placement: Placement[Any], item: str) -> None:
-    """If all the members that could take another replica of `item` are shunned, free the first."""
+async def pardon(etcd: Etcd, placement: Placement[Any], item: str, *, refusers: bool) -> None:
+    """If all the members that could take another replica of `item` are shunned, free the first.
+
+    One that was out of reach may always be freed, and one that refused only with `refusers`.
+    """
     holders = {assignment.member for assignment in placement.assignments(item)}
     where = placement.items[item].demand.where if item in placement.items else None
     shuns = []
@@ -297,7 +308,8 @@ async def pardon(etcd: Etcd, placement: Placement[Any], item: str) -> None:
         if has_room and name not in holders and member.suits(where):
             if (entry := placement.mirror.get(placement.keys.shun(item, name))) is None:
                 return
-            shuns.append(entry)
+            if refusers or was_unreachable(entry):
+                shuns.append(entry)
     if first := min(shuns, key=lambda entry: entry.mod_revision, default=None):
         await etcd.txn([Check(first.key, mod_revision=first.mod_revision)], [Delete(first.key)])
 

@@ -91,9 +91,22 @@ class _AssignmentValue(_Versioned, omit_defaults=True):
     replaces: str = ""
 
 
+class _ShunValue(_Versioned, omit_defaults=True):
+    unreachable: bool = False
+
+
 _V = TypeVar("_V", bound=_Versioned)
 
-SHUN_VALUE: Final = msgspec.json.encode(_Versioned(FORMAT_VERSION))
+
+def encode_shun(unreachable: bool = False) -> bytes:
+    return msgspec.json.encode(_ShunValue(FORMAT_VERSION, unreachable))
+
+
+def was_unreachable(shun: KeyValue) -> bool:
+    try:
+        return _decode(shun.value, _ShunValue).unreachable
+    except ValueError:
+        return False
 
 
 def encode_member(member: Member) -> bytes:

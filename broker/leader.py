@@ -264,9 +264,10 @@ class Leader:
         catalog, for_s = self._context.catalog, SHUN_LEASES * self._context.settings.lease_s
         name, placement = self._held.name, catalog.placement
         with contextlib.suppress(UnavailableError):
-            # Not for a refusal, which comes at once: if all refused, the journal would never rest.
-            if unreachable:
-                await pardon(catalog.etcd, placement, name)
-            if broker not in placement.shunned(name):
-                log.warning("moving journal %s off broker %s", name, broker)
-                await shun(catalog.etcd, placement, name, broker, for_s)
+            # A refusal comes at once. If one freed another refuser, the journal would never rest.
+            await pardon(catalog.etcd, placement, name, refusers=unreachable)
+        if broker in placement.shunned(name):
+            return
+        log.warning("moving journal %s off broker %s", name, broker)
+        with contextlib.suppress(UnavailableError):
+            await shun(catalog.etcd, placement, name, broker, for_s, unreachable=unreachable)

@@ -197,9 +197,9 @@ async def test_a_shun_moves_an_item_and_then_lapses(site):
 
 
 async def test_a_pardon_ends_the_oldest_shun_of_a_spare_and_only_if_no_other_is_left(site):
-    async def after_pardon():
+    async def after_pardon(refusers):
         await site.view.mirror.sync()
-        await pardon(site.etcd, site.placement, held.item)
+        await pardon(site.etcd, site.placement, held.item, refusers=refusers)
         await site.view.mirror.sync()
         return site.placement.shunned(held.item)
 
@@ -210,5 +210,8 @@ async def test_a_pardon_ends_the_oldest_shun_of_a_spare_and_only_if_no_other_is_
     for name in ("gone", "a3", "a2"):
         await shun(site.etcd, site.placement, held.item, name, LONG_LEASE_S)
     await site.members("a2", "a3")
-    assert await after_pardon() == {"gone", "a2"}
-    assert await after_pardon() == {"gone", "a2"}
+    assert await after_pardon(refusers=False) == {"gone", "a3", "a2"}
+    assert await after_pardon(refusers=True) == {"gone", "a2"}
+    assert await after_pardon(refusers=True) == {"gone", "a2"}
+    await shun(site.etcd, site.placement, held.item, "a3", LONG_LEASE_S, unreachable=True)
+    assert await after_pardon(refusers=False) == {"gone", "a2"}

@@ -8,7 +8,7 @@ from tests.allocator.memory import MemoryEtcd
 from tidings.allocator.decision import decide
 from tidings.allocator.keyspace import Keyspace
 from tidings.allocator.placement import Demand, Member, Placement
-from tidings.allocator.records import SHUN_VALUE, encode_assignment, encode_member
+from tidings.allocator.records import encode_assignment, encode_member, encode_shun
 from tidings.protocol.labels import Selector
 
 ROUNDS_MAX = 40
@@ -62,7 +62,7 @@ class World:
         self.etcd.feed(self.keyspace)
 
     def shun(self, item, member):
-        self.put(self.keys.shun(item, member), SHUN_VALUE)
+        self.put(self.keys.shun(item, member), encode_shun())
 
     def report(self, assignment, ready=True):
         self.put(

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tests.broker.support import create, read_all, route_of, until
 from tests.brokers import run_brokers
+from tidings.allocator.membership import shun
 from tidings.broker import uploader
 from tidings.broker.ledger import RESET_DISTANCE
 from tidings.broker.primary import Primary
@@ -169,10 +170,19 @@ async def test_a_damaged_spool_is_not_served_and_another_takes_its_place(brokers
     assert in_bucket(brokers, name) == b"precious bytes"
 
 
-async def test_a_full_disk_is_named_and_a_spare_broker_takes_over(brokers, client, monkeypatch):
+@pytest.mark.parametrize("spare_was_cut_off", [False, True])
+async def test_a_full_disk_is_named_and_a_spare_broker_takes_over(
+    brokers, client, monkeypatch, spare_was_cut_off
+):
     name, everywhere = await create(client), await create(client, 3)
     await client.append(name, b"one ")
     full = (await primary_of(client, name)).broker
+    if spare_was_cut_off:
+        (spare,) = set(ALL) - {peer.broker for peer in (await route_of(client, name)).members}
+        catalog = brokers.nodes()[0].context.catalog
+        brokers.thread.run(
+            shun(catalog.etcd, catalog.placement, name, spare, 600, unreachable=True)
+        )
     append = LocalFile.append
 
     def append_unless_full(file, parts):

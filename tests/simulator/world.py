@@ -18,7 +18,7 @@ from tests.simulator.network import Network
 from tests.simulator.store import Store
 from tidings.allocator import membership
 from tidings.allocator.keyspace import Put
-from tidings.allocator.records import SHUN_VALUE, Keys, decode_assignment
+from tidings.allocator.records import Keys, decode_assignment, encode_shun
 from tidings.broker import keeper, leader
 from tidings.broker.catalog import JOURNALS
 from tidings.client import writer
@@ -180,7 +180,7 @@ class World:
         """As if the journal had just been moved off them, for trouble that has passed."""
         lease, keys = self.etcd.grant(leader.SHUN_LEASES * self.lease_s), Keys(JOURNALS)
         spares = [h.name for h in self.hosts if all(h.name != m.broker for m in members)]
-        shuns = [Put(keys.shun(self.specs[0].name, name), SHUN_VALUE, lease) for name in spares]
+        shuns = [Put(keys.shun(self.specs[0].name, b), encode_shun(), lease) for b in spares]
         self.etcd.txn([], shuns, [])
 
     async def _break_things(self, menu):

@@ -1,4 +1,4 @@
-import os
+import contextlib
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -192,8 +192,11 @@ def test_a_flipped_bit_in_the_version_is_not_taken_for_a_later_format(tmp_path):
 
 def test_a_large_file_loses_its_name_at_once_and_is_freed_on_another_thread(tmp_path):
     def still_open():
-        links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
-        return sum(link.startswith(str(tmp_path)) for link in links)
+        count = 0
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # Another thread has closed it.
+                count += link.readlink().is_relative_to(tmp_path)
+        return count
 
     def remove_one(size):
         with (tmp_path / "file").open("wb") as file:
