@@ -1,6 +1,5 @@
 """This machine's addresses, and free ports that stay ours while the servers on them restart."""
 
-import contextlib
 import re
 import socket
 import sys
@@ -25,12 +24,6 @@ def is_free(host: str, port: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def free_ports(host: str, count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
 
 
 class Ports:

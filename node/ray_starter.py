@@ -22,7 +22,7 @@ from ray._private.parameter import RayParams
 from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
 from ..cluster import processes, ray_head
-from ..cluster.ports import free_ports
+from ..cluster.ports import Ports
 from ..cluster.ray_node import NO_DASHBOARD_CONFIG, SYSTEM_CONFIG
 from ..protocol.errors import UnavailableError
 from ..runtime import control
@@ -83,7 +83,7 @@ def _as_head() -> contextlib.AbstractContextManager[None]:
     return _setting(processes.TAG_VARIABLE, os.environ[processes.TAG_VARIABLE] + HEAD_TAG)
 
 
-def _start_node(role: Role, scratch: Path) -> _HostNode:
+def _start_node(role: Role, scratch: Path, ports: Ports) -> _HostNode:
     def python_for(component: str, *_: object, **__: object) -> list[str]:
         if component != ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
             return [sys.executable, "-u"]
@@ -101,8 +101,8 @@ def _start_node(role: Role, scratch: Path) -> _HostNode:
     )
     # Picked here, so that the raylet need not wait for its agents to start and say.
     agents = ["runtime_env_agent_port", *(_DASHBOARD_AGENT_PORTS if role.dashboard else ())]
-    for name, port in zip(agents, free_ports(role.host, len(agents)), strict=True):
-        setattr(parameters, name, port)
+    for name in agents:
+        setattr(parameters, name, ports.reserve(0, role.host))
     if head := role.head:
         unwanted = NO_DASHBOARD_CONFIG if role.dashboard else {}
         parameters.update(  # type: ignore[no-untyped-call]
@@ -179,7 +179,8 @@ async def _serve(node: _HostNode | None, socket: Path) -> None:
 
 
 def main(role: Role, socket: Path) -> None:
-    node = None if role.foreign else _start_node(role, socket.parent)
+    ports = Ports()  # Held, or another program could take one before Ray's agents have started.
+    node = None if role.foreign else _start_node(role, socket.parent, ports)
     # Of several raylets on this host, the folder picks ours.
     where: dict[str, Any] = {"_temp_dir": node.temp_dir} if node else {}
     address = node.gcs_address if node else role.address

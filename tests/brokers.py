@@ -12,6 +12,7 @@ from tests.etcd_server import EtcdServer
 from tidings.broker.service import BrokerService
 from tidings.client.core import AsyncClient
 from tidings.cluster.entry import connect
+from tidings.cluster.ports import Ports
 from tidings.runtime.loop import LoopThread
 from tidings.runtime.settings import Settings
 from tidings.testing.servers import InProcessSpawner
@@ -28,7 +29,7 @@ class Brokers:
         self.settings = settings
         self.thread = LoopThread("brokers")
         self.running = {}
-        self.ports = {}
+        self.ports, self.reserved = {}, Ports()
 
     @property
     def address(self):
@@ -41,6 +42,8 @@ class Brokers:
         self.thread.run(start_all())
 
     async def _start(self, name):
+        if name not in self.ports:  # Reserved, so that no one takes it while the broker is down.
+            self.ports[name] = self.reserved.reserve(0)
         settings = Settings(
             etcd=self.etcd.endpoints,
             ray="",
@@ -49,14 +52,14 @@ class Brokers:
             zone=f"zone-{name[-1]}",
             name=name,
             directory=str(self.folder / name),
-            grpc_port=self.ports.get(name, 0),
+            grpc_port=self.ports[name],
             lease_s=10.0,
         )
         settings = msgspec.structs.replace(settings, **self.settings)
         spawner = InProcessSpawner(settings)
         service = BrokerService(settings, spawner, self.extend)
         self.running[name] = service, spawner, asyncio.create_task(service.run())
-        self.ports[name] = int((await service.ready()).grpc.rpartition(":")[2])
+        await service.ready()
 
     def nodes(self):
         spawners = [spawner for _, spawner, _ in self.running.values()]
@@ -89,6 +92,7 @@ class Brokers:
     def close(self):
         self.crash(*self.running)
         self.thread.stop()
+        self.reserved.release(*self.ports.values())
 
 
 @contextlib.contextmanager

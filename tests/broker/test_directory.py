@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from tests.etcd_server import EtcdServer
-from tests.ports import free_addresses
+from tests.ports import free_addresses, free_port
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.broker.catalog import Catalog
 from tidings.broker.gate import Gate
@@ -263,13 +263,13 @@ async def test_a_client_moves_to_a_broker_that_it_was_only_told_of(open_door, co
 
 
 async def test_a_watch_outlasts_its_only_broker(stack, open_door, connect):
-    door = await open_door()
+    door = await open_door(port=free_port())
     watch = connect(door.address, timeout_s=0.1).watch(ALL)
     await anext(watch)
     waiting = keep(stack, watch.asend(None))
     await door.server.stop(None)
     await door.local.apply([put("logs/a")])
-    await open_door(port=int(door.address.split(":")[1]))
+    await open_door(port=door.settings.grpc_port)
     assert names(await waiting) == ["logs/a"]
     await watch.aclose()
 
