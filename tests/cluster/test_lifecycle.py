@@ -13,6 +13,7 @@ import pytest
 import tidings
 from tests.cluster.helpers import family, kill, living, output, pids, stored, wait_for
 from tests.conftest import call_tidings, run_tidings
+from tests.ports import free_port
 from tidings.cluster import processes
 from tidings.cluster.folder import Folder
 from tidings.cluster.layout import Request, plan_layout
@@ -42,6 +43,12 @@ def append(address, journal, content):
 
 @pytest.mark.timeout(400)
 def test_up_survives_the_death_of_everything_and_down_uploads_all(folder, s3_store):
+    # A cluster moves to other ports if its own were taken while it was down, so we hold them.
+    layout = plan_layout(Folder(folder), None, Request(s3_store, brokers=2))
+    for broker in layout.brokers:
+        broker.grpc_port = free_port()
+    folder.mkdir(parents=True)
+    Folder(folder).save(layout)
     first = output(run_tidings("up", "--dir", folder, "--store", s3_store, "--brokers=2", "--json"))
     assert output(call_tidings("up", "--dir", folder, "--json")) == first
     with pytest.raises(ConflictError, match="running already"):
