@@ -34,8 +34,15 @@ class EtcdServer:
     def __enter__(self):
         return self.start()
 
-    def __exit__(self, *_):
+    def __exit__(self, error, *_):
         self.stop()
+        if not error:
+            self.discard()
+
+    def discard(self):
+        """Even an empty etcd takes 128 MB of disk, and the tests start over a hundred."""
+        self.stop()
+        shutil.rmtree(self.data, ignore_errors=True)
 
     def launch(self):
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +125,8 @@ def run_together(servers):
         for server in servers:
             server.wait_ready()
         yield servers
+        for server in servers:
+            server.discard()
     finally:
         for server in servers:
             server.stop()
