@@ -9,10 +9,10 @@ import msgspec
 import pytest
 
 from tests.etcd_server import EtcdServer
+from tests.ports import free_port
 from tidings.broker.service import BrokerService
 from tidings.client.core import AsyncClient
 from tidings.cluster.entry import connect
-from tidings.cluster.ports import Ports
 from tidings.runtime.loop import LoopThread
 from tidings.runtime.settings import Settings
 from tidings.testing.servers import InProcessSpawner
@@ -29,7 +29,7 @@ class Brokers:
         self.settings = settings
         self.thread = LoopThread("brokers")
         self.running = {}
-        self.ports, self.reserved = {}, Ports()
+        self.ports = {}
 
     @property
     def address(self):
@@ -43,7 +43,7 @@ class Brokers:
 
     async def _start(self, name):
         if name not in self.ports:  # Reserved, so that no one takes it while the broker is down.
-            self.ports[name] = self.reserved.reserve(0)
+            self.ports[name] = free_port()
         settings = Settings(
             etcd=self.etcd.endpoints,
             ray="",
@@ -92,7 +92,6 @@ class Brokers:
     def close(self):
         self.crash(*self.running)
         self.thread.stop()
-        self.reserved.release(*self.ports.values())
 
 
 @contextlib.contextmanager

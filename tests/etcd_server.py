@@ -37,12 +37,7 @@ class EtcdServer:
     def __exit__(self, error, *_):
         self.stop()
         if not error:
-            self.discard()
-
-    def discard(self):
-        """Even an empty etcd takes 128 MB of disk, and the tests start over a hundred."""
-        self.stop()
-        shutil.rmtree(self.data, ignore_errors=True)
+            self.wipe()  # Even an empty etcd takes 128 MB, and the tests start over a hundred.
 
     def launch(self):
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +121,7 @@ def run_together(servers):
             server.wait_ready()
         yield servers
         for server in servers:
-            server.discard()
+            server.wipe()
     finally:
         for server in servers:
             server.stop()
