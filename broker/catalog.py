@@ -90,6 +90,13 @@ class Catalog:
             self._routes[name] = self._make_route(name)
         return self._routes[name]
 
+    def syncs(self, spec: JournalSpec, members: Sequence[Peer]) -> bool:
+        """Whether these replicas sync before they acknowledge: unless told, if they fail as one."""
+        if spec.fsync is not None:
+            return spec.fsync
+        machines = {self._brokers[peer.broker].machine for peer in members} - {""}
+        return len(machines) < 2 or len({peer.zone for peer in members}) < 2
+
     def occupant(self, seat: str) -> Peer | None:
         return self._seats.get(seat)
 

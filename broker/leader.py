@@ -169,7 +169,8 @@ class Leader:
                 self._orphaned_at = now if orphaned_at is None else orphaned_at
                 return Plan() if ledger.open and now - self._orphaned_at >= SPARE_WAIT_S else None
             others = (peer for peer in route.members if peer.process != context.process)
-            plan = Plan((route.members[route.primary], *others), spec.fsync)
+            members = (route.members[route.primary], *others)
+            plan = Plan(members, context.catalog.syncs(spec, members))
             if primary is None:
                 return plan if ledger.open or now < self._wanted_until else None
             if plan != self._led:

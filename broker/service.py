@@ -11,6 +11,7 @@ from ..protocol.errors import UnavailableError
 from ..protocol.routes import BrokerInfo
 from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
+from ..storage.spool_disk import boot_id
 from .catalog import Catalog
 from .console.routes import Console
 from .extension import Extend
@@ -78,6 +79,7 @@ class BrokerService:
                 grpc=f"{settings.host}:{grpc_port}",
                 http=f"{settings.host}:{http_port}",
                 pool=(),
+                machine=boot_id(),
             )
             self._janitor = Janitor(catalog, settings.name, settings.suspend_after_s)
             self._member = BrokerMember(settings, catalog, self._spawner, info)

@@ -16,7 +16,7 @@ from ..client.publisher import Publisher
 from ..consumer.versioned import decode_versioned, encode_versioned
 from ..protocol.errors import ConflictError, NotFoundError, OffsetMismatchError
 from ..protocol.frames import Terms
-from ..protocol.specs import JournalSpec
+from ..protocol.specs import JournalSpec, safest_fsync
 
 PREFIX: Final = "spark-commits/"
 _RECORD_START: Final = b'{"version":'
@@ -39,7 +39,7 @@ async def commit_once(
         head = await client.head(name)
     except NotFoundError:
         replication = max(spec.replication for spec in targets)
-        await client.apply(JournalSpec(name, replication, fsync=any(s.fsync for s in targets)))
+        await client.apply(JournalSpec(name, replication, fsync=safest_fsync(targets)))
         head = await client.head(name)
     commit, batch = await _last_commit(client, name, head), new.batch
     if commit and commit.batch == batch and commit.selector != new.selector:

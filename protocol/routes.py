@@ -29,6 +29,7 @@ class BrokerInfo(msgspec.Struct, frozen=True):
     http: str  # host:port.
     pool: tuple[Process, ...]
     exiting: bool = False
+    machine: str = ""  # Its kernel's boot id, which containers and network namespaces share.
 
 
 class Peer(msgspec.Struct, frozen=True):

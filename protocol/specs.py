@@ -1,7 +1,7 @@
 """A journal's spec: its fields, their defaults and limits, and its stored form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Final
@@ -16,7 +16,7 @@ from .labels import Labels, Selector, label_value, make_labels
 from .names import NAME_BYTES_MIN, RESERVED_FOLDER, check_path, quote
 from .postfix import validate_postfix
 
-SPEC_VERSION: Final = 1
+SPEC_VERSION: Final = 2
 SPEC_BYTES_MAX: Final = 64 << 10
 REPLICATION_MAX: Final = 5
 FRAGMENT_BYTES_MIN: Final = 1 << 10
@@ -77,7 +77,7 @@ class JournalSpec(msgspec.Struct, frozen=True):
     fragment: FragmentSpec = FragmentSpec()
     flags: Flags = Flags.NOT_SPECIFIED
     max_append_rate: int = 0  # Bytes a second; 0 is unlimited.
-    fsync: bool = False
+    fsync: bool | None = None  # Unset: sync if the replicas all share one machine or one zone.
     dedicated: bool = False  # Each replica has a process to itself.
     placement: str = ""  # A selector over a broker's `zone` and `region`.
     schema: str = ""  # What a message holds, in the notation of the journal's content type.
@@ -125,7 +125,8 @@ def validate_spec(spec: JournalSpec) -> None:
         _check_range("replication", spec.replication, 1, REPLICATION_MAX)
         _check_range("max_append_rate", spec.max_append_rate, 0, (1 << 63) - 1)
         _check_member("flags", spec.flags, Flags)
-        _check_type("fsync", spec.fsync, bool)
+        if spec.fsync is not None:
+            _check_type("fsync", spec.fsync, bool)
         _check_type("dedicated", spec.dedicated, bool)
         _check_type("placement", spec.placement, str)
         _check_type("fragment", spec.fragment, FragmentSpec)
@@ -152,6 +153,12 @@ def with_defaults(spec: JournalSpec, store: str, *others: str) -> JournalSpec:
     return replace(spec, fragment=replace(spec.fragment, stores=(store, *others)))
 
 
+def safest_fsync(specs: Iterable[JournalSpec]) -> bool | None:
+    """The setting for a journal that must be as durable as each of these."""
+    settings = {spec.fsync for spec in specs}
+    return True if True in settings else False if settings == {False} else None
+
+
 class _Stored(msgspec.Struct):
     version: int
     spec: msgspec.Raw = msgspec.Raw(b"null")
@@ -165,12 +172,14 @@ def encode_spec(spec: JournalSpec) -> bytes:
 def decode_spec(value: bytes) -> JournalSpec:
     try:
         stored = msgspec.json.decode(value, type=_Stored)
-        if stored.version == SPEC_VERSION:
-            return msgspec.json.decode(stored.spec, type=JournalSpec)
+        if 1 <= stored.version <= SPEC_VERSION:
+            spec = msgspec.json.decode(stored.spec, type=JournalSpec)
+            # Format 1 wrote false where nothing had been chosen.
+            return replace(spec, fsync=spec.fsync or None) if stored.version == 1 else spec
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidError(f"a stored spec cannot be read ({error}): apply it again") from error
     raise InvalidError(
-        f"a stored spec has format {stored.version}, and this release reads only "
+        f"a stored spec has format {stored.version}, and this release reads up to "
         f"{SPEC_VERSION}: upgrade Tidings"
     )
 

@@ -65,7 +65,7 @@ class LocalDisk:
         for parent in folder.resolve().parents[:3]:
             if os.access(parent, os.R_OK):
                 _sync_path(parent)
-        self.boot = _boot_id()
+        self.boot = boot_id()
 
     def names(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir())
@@ -106,7 +106,7 @@ def _sync_path(path: Path) -> None:
         os.close(fd)
 
 
-def _boot_id() -> str:
+def boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

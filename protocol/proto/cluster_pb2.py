@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tidings/protocol/proto/cluster.proto\x12\x07tidings\"\x11\n\x0f\x44\x65scribeRequest\"\x93\x03\n\x10\x44\x65scribeResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05store\x18\x02 \x01(\t\x12\x0c\n\x04\x65tcd\x18\x03 \x03(\t\x12\x0b\n\x03ray\x18\x04 \x01(\t\x12\x31\n\x07\x62rokers\x18\x05 \x03(\x0b\x32 .tidings.DescribeResponse.Broker\x12\x10\n\x08\x65tcd_tls\x18\x06 \x03(\t\x1aO\n\x07Process\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\x05\x12\x0b\n\x03pid\x18\x03 \x01(\x03\x12\x0c\n\x04link\x18\x04 \x01(\t\x12\x0f\n\x07journal\x18\x05 \x01(\t\x1a\xad\x01\n\x06\x42roker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04zone\x18\x02 \x01(\t\x12\x0e\n\x06region\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x03\x12\x0c\n\x04grpc\x18\x06 \x01(\t\x12\x0c\n\x04http\x18\x07 \x01(\t\x12/\n\x04pool\x18\x08 \x03(\x0b\x32!.tidings.DescribeResponse.Process\x12\x0f\n\x07\x65xiting\x18\t \x01(\x08\"\x1c\n\rVitalsRequest\x12\x0b\n\x03own\x18\x01 \x01(\x08\"\x1e\n\x0eVitalsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1b\n\x0bLogsRequest\x12\x0c\n\x04json\x18\x01 \x01(\x0c\",\n\x0cLogsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66older\x18\x02 \x01(\t2\xba\x01\n\x07\x43luster\x12?\n\x08\x44\x65scribe\x12\x18.tidings.DescribeRequest\x1a\x19.tidings.DescribeResponse\x12\x39\n\x06Vitals\x12\x16.tidings.VitalsRequest\x1a\x17.tidings.VitalsResponse\x12\x33\n\x04Logs\x12\x14.tidings.LogsRequest\x1a\x15.tidings.LogsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tidings/protocol/proto/cluster.proto\x12\x07tidings\"\x11\n\x0f\x44\x65scribeRequest\"\xa4\x03\n\x10\x44\x65scribeResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05store\x18\x02 \x01(\t\x12\x0c\n\x04\x65tcd\x18\x03 \x03(\t\x12\x0b\n\x03ray\x18\x04 \x01(\t\x12\x31\n\x07\x62rokers\x18\x05 \x03(\x0b\x32 .tidings.DescribeResponse.Broker\x12\x10\n\x08\x65tcd_tls\x18\x06 \x03(\t\x1aO\n\x07Process\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\x05\x12\x0b\n\x03pid\x18\x03 \x01(\x03\x12\x0c\n\x04link\x18\x04 \x01(\t\x12\x0f\n\x07journal\x18\x05 \x01(\t\x1a\xbe\x01\n\x06\x42roker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04zone\x18\x02 \x01(\t\x12\x0e\n\x06region\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x03\x12\x0c\n\x04grpc\x18\x06 \x01(\t\x12\x0c\n\x04http\x18\x07 \x01(\t\x12/\n\x04pool\x18\x08 \x03(\x0b\x32!.tidings.DescribeResponse.Process\x12\x0f\n\x07\x65xiting\x18\t \x01(\x08\x12\x0f\n\x07machine\x18\n \x01(\t\"\x1c\n\rVitalsRequest\x12\x0b\n\x03own\x18\x01 \x01(\x08\"\x1e\n\x0eVitalsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\x1b\n\x0bLogsRequest\x12\x0c\n\x04json\x18\x01 \x01(\x0c\",\n\x0cLogsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66older\x18\x02 \x01(\t2\xba\x01\n\x07\x43luster\x12?\n\x08\x44\x65scribe\x12\x18.tidings.DescribeRequest\x1a\x19.tidings.DescribeResponse\x12\x39\n\x06Vitals\x12\x16.tidings.VitalsRequest\x1a\x17.tidings.VitalsResponse\x12\x33\n\x04Logs\x12\x14.tidings.LogsRequest\x1a\x15.tidings.LogsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=49
   _globals['_DESCRIBEREQUEST']._serialized_end=66
   _globals['_DESCRIBERESPONSE']._serialized_start=69
-  _globals['_DESCRIBERESPONSE']._serialized_end=472
+  _globals['_DESCRIBERESPONSE']._serialized_end=489
   _globals['_DESCRIBERESPONSE_PROCESS']._serialized_start=217
   _globals['_DESCRIBERESPONSE_PROCESS']._serialized_end=296
   _globals['_DESCRIBERESPONSE_BROKER']._serialized_start=299
-  _globals['_DESCRIBERESPONSE_BROKER']._serialized_end=472
-  _globals['_VITALSREQUEST']._serialized_start=474
-  _globals['_VITALSREQUEST']._serialized_end=502
-  _globals['_VITALSRESPONSE']._serialized_start=504
-  _globals['_VITALSRESPONSE']._serialized_end=534
-  _globals['_LOGSREQUEST']._serialized_start=536
-  _globals['_LOGSREQUEST']._serialized_end=563
-  _globals['_LOGSRESPONSE']._serialized_start=565
-  _globals['_LOGSRESPONSE']._serialized_end=609
-  _globals['_CLUSTER']._serialized_start=612
-  _globals['_CLUSTER']._serialized_end=798
+  _globals['_DESCRIBERESPONSE_BROKER']._serialized_end=489
+  _globals['_VITALSREQUEST']._serialized_start=491
+  _globals['_VITALSREQUEST']._serialized_end=519
+  _globals['_VITALSRESPONSE']._serialized_start=521
+  _globals['_VITALSRESPONSE']._serialized_end=551
+  _globals['_LOGSREQUEST']._serialized_start=553
+  _globals['_LOGSREQUEST']._serialized_end=580
+  _globals['_LOGSRESPONSE']._serialized_start=582
+  _globals['_LOGSRESPONSE']._serialized_end=626
+  _globals['_CLUSTER']._serialized_start=629
+  _globals['_CLUSTER']._serialized_end=815
 # @@protoc_insertion_point(module_scope)

@@ -85,6 +85,7 @@ class DescribeResponse(_message.Message):
         HTTP_FIELD_NUMBER: _builtins.int
         POOL_FIELD_NUMBER: _builtins.int
         EXITING_FIELD_NUMBER: _builtins.int
+        MACHINE_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         zone: _builtins.str
         region: _builtins.str
@@ -93,6 +94,7 @@ class DescribeResponse(_message.Message):
         grpc: _builtins.str
         http: _builtins.str
         exiting: _builtins.bool
+        machine: _builtins.str
         @_builtins.property
         def pool(self) -> _containers.RepeatedCompositeFieldContainer[Global___DescribeResponse.Process]: ...
         def __init__(
@@ -107,10 +109,11 @@ class DescribeResponse(_message.Message):
             http: _builtins.str = ...,
             pool: _abc.Iterable[Global___DescribeResponse.Process] | None = ...,
             exiting: _builtins.bool = ...,
+            machine: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["exiting", b"exiting", "grpc", b"grpc", "host", b"host", "http", b"http", "name", b"name", "pid", b"pid", "pool", b"pool", "region", b"region", "zone", b"zone"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["exiting", b"exiting", "grpc", b"grpc", "host", b"host", "http", b"http", "machine", b"machine", "name", b"name", "pid", b"pid", "pool", b"pool", "region", b"region", "zone", b"zone"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

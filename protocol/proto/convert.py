@@ -122,7 +122,7 @@ def spec_from_wire(message: pb.JournalSpec, stored: JournalSpec | None = None) -
             ),
             flags=_member(Flags, message.flags, "flags"),
             max_append_rate=message.max_append_rate,
-            fsync=extras.fsync,
+            fsync=extras.fsync if extras.HasField("fsync") else None,
             dedicated=extras.dedicated,
             placement=extras.placement,
             schema=extras.schema,
@@ -241,9 +241,8 @@ def cluster_from_wire(message: cluster_pb2.DescribeResponse) -> ClusterInfo:
     brokers = []
     for b in message.brokers:
         pool = tuple(Process(p.id, p.slot, p.pid, p.link, p.journal) for p in b.pool)
-        brokers.append(
-            BrokerInfo(b.name, b.zone, b.region, b.host, b.pid, b.grpc, b.http, pool, b.exiting)
-        )
+        where = b.name, b.zone, b.region, b.host, b.pid, b.grpc, b.http
+        brokers.append(BrokerInfo(*where, pool, b.exiting, b.machine))
     etcd, tls = tuple(message.etcd), tuple(message.etcd_tls)
     return ClusterInfo(message.address, message.store, etcd, message.ray, tuple(brokers), tls)
 

@@ -227,6 +227,7 @@ class JournalSpec(_message.Message):
         EXACT_FLUSH_INTERVAL_FIELD_NUMBER: _builtins.int
         SCHEMA_FIELD_NUMBER: _builtins.int
         fsync: _builtins.bool
+        """Left out: sync if the replicas share one machine or one zone."""
         dedicated: _builtins.bool
         placement: _builtins.str
         exact_codec: Global___CompressionCodec.ValueType
@@ -239,18 +240,20 @@ class JournalSpec(_message.Message):
         def __init__(
             self,
             *,
-            fsync: _builtins.bool = ...,
+            fsync: _builtins.bool | None = ...,
             dedicated: _builtins.bool = ...,
             placement: _builtins.str = ...,
             exact_codec: Global___CompressionCodec.ValueType = ...,
             exact_flush_interval: _duration_pb2.Duration | None = ...,
             schema: _builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["exact_flush_interval", b"exact_flush_interval"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_fsync", b"_fsync", "exact_flush_interval", b"exact_flush_interval", "fsync", b"fsync"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["dedicated", b"dedicated", "exact_codec", b"exact_codec", "exact_flush_interval", b"exact_flush_interval", "fsync", b"fsync", "placement", b"placement", "schema", b"schema"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_fsync", b"_fsync", "dedicated", b"dedicated", "exact_codec", b"exact_codec", "exact_flush_interval", b"exact_flush_interval", "fsync", b"fsync", "placement", b"placement", "schema", b"schema"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__fsync: _TypeAlias = _typing.Literal["fsync"]  # noqa: Y015
+        _WhichOneofArgType__fsync: _TypeAlias = _typing.Literal["_fsync", b"_fsync"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__fsync) -> _WhichOneofReturnType__fsync | None: ...
 
     @_typing.final
     class Suspend(_message.Message):

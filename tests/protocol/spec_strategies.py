@@ -47,7 +47,7 @@ specs = st.builds(
     ),
     flags=st.sampled_from(Flags),
     max_append_rate=st.sampled_from([0, 1 << 40]),
-    fsync=st.booleans(),
+    fsync=st.none() | st.booleans(),
     dedicated=st.booleans(),
     placement=st.sampled_from(["", "zone in (a, b)", "!region"]),
 )

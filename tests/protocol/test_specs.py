@@ -70,9 +70,15 @@ def test_the_stored_form_of_version_1_stays_readable():
     assert decode_spec(stored) == JournalSpec("a/log", 3, (("app", "x"),), fragment, Flags.O_RDONLY)
 
 
+def test_false_for_fsync_in_version_1_was_only_the_default():
+    stored = b'{"version":%d,"spec":{"name":"a/log","fsync":%s}}'
+    forms = [(1, b"false"), (1, b"true"), (2, b"false"), (2, b"null")]
+    assert [decode_spec(stored % form).fsync for form in forms] == [None, True, False, None]
+
+
 @pytest.mark.parametrize(
     ("stored", "said"),
-    [(b'{"version":2,"other":1}', "upgrade"), (b"\xff", "cannot be read"), (b"{}", "be read")],
+    [(b'{"version":3,"other":1}', "upgrade"), (b"\xff", "cannot be read"), (b"{}", "be read")],
 )
 def test_an_unknown_stored_form_is_refused(stored, said):
     with pytest.raises(InvalidError, match=said):
