@@ -1,11 +1,12 @@
 """What etcd holds of applications and shards, and under which keys."""
 
+import functools
 import hashlib
 import re
 from typing import Any, Final, Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, fields, replace
 
 from ..allocator.placement import Demand
 from ..protocol.errors import InvalidError
@@ -185,5 +186,38 @@ def decode_report(status: bytes) -> Report:
     return decode_versioned(status, Report, "a shard's status") if status else Report()
 
 
+# Digests are stored, and compared between releases. So these lists never change, and any other
+# field counts only while it differs from its default: adding one restarts no shard.
+_ALWAYS_HASHED: Final[dict[str, str]] = {
+    "Code": "store digest consumer queries",
+    "Options": "params min_txn_s max_txn_s dead_letters",
+    "Skip": "journal offset end",
+    "Edits": "hot_standbys min_txn_s max_txn_s disable labels",
+    "ShardSpec": "id sources log hints hot_standbys code options min_offsets since_ns skips edits "
+    "paused release holdover",
+}
+
+
 def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(_hashed(value), order="sorted")).hexdigest()[:16]
+
+
+def _hashed(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_hashed(each) for each in value]
+    if not isinstance(value, msgspec.Struct):
+        return value
+    always, defaults = _ALWAYS_HASHED.get(type(value).__name__, "").split(), _defaults(type(value))
+    return {
+        name: _hashed(each)
+        for name, each in asdict(value).items()
+        if name in always or each != defaults[name]
+    }
+
+
+@functools.cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in fields(kind)
+    }
