@@ -145,13 +145,14 @@ class AsyncClient:
 
     async def apply(self, *specs: JournalSpec, force: bool = False) -> int:
         """`force` lets this add or remove a partition under an application's state."""
-        return await self._change([Change(upsert=spec, force=force) for spec in specs])
+        return await self.change([Change(upsert=spec, force=force) for spec in specs])
 
     async def delete(self, *names: str, force: bool = False) -> int:
         """Remove specs. The journals' files stay in their stores."""
-        return await self._change([Change(delete=name, force=force) for name in names])
+        return await self.change([Change(delete=name, force=force) for name in names])
 
-    async def _change(self, changes: builtins.list[Change]) -> int:
+    async def change(self, changes: builtins.list[Change]) -> int:
+        """As `apply` and `delete`, but each change may expect a revision."""
         revision = await self.directory.apply(changes)
         self._partitions = "", -inf, []
         for change in changes:

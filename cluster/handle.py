@@ -27,7 +27,7 @@ from ..protocol.routes import ClusterInfo
 from ..runtime import control
 from ..runtime.credentials import Credentials
 from ..runtime.loop import shared_loop
-from . import everyday, ray_attach
+from . import creating, everyday, ray_attach
 from .etcd_access import open_etcd
 from .folder import Folder
 from .roster import read_roster
@@ -118,13 +118,14 @@ class Cluster:
         return self.client.run(self.client.core.directory.describe())
 
     def create(self, name: str, *, partitions: int | None = None, **fields: object) -> str:
-        """Create a journal, or replace its spec, and return a selector for it.
+        """Create a journal, or change the given fields of one, and return a selector for it.
 
         With `partitions`, the journals are `name/part-000` and so on, with the label `topic=name`.
         `fields` are those of a spec: `labels={"app": "web"}`, `replication=3`, `retention="7d"`.
+        None puts a field back to its default, and removes a label: `labels={"app": None}`.
         `force=True` adds partitions even though that moves keys away from an application's state.
         """
-        return self.client.run(everyday.create(self.client.core, name, partitions, fields))
+        return self.client.run(creating.create(self.client.core, name, partitions, fields))
 
     def publish(
         self,
@@ -268,7 +269,7 @@ class AsyncCluster:
         self._core = cluster.client.core
 
     async def create(self, name: str, *, partitions: int | None = None, **fields: object) -> str:
-        return await _hop(everyday.create(self._core, name, partitions, fields))
+        return await _hop(creating.create(self._core, name, partitions, fields))
 
     async def publish(
         self,

@@ -15,7 +15,7 @@ from tidings.allocator.etcd import Etcd, Put
 from tidings.allocator.records import Assignment, Keys, Member, encode_assignment, encode_member
 from tidings.cli.shards_list import as_table
 from tidings.client.core import AsyncClient
-from tidings.cluster.everyday import create
+from tidings.cluster.creating import create
 from tidings.consumer.hints import Hints
 from tidings.consumer.listing import find_shard
 from tidings.consumer.sources import match_shards

@@ -10,7 +10,7 @@ from tidings.actors.router import Router
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.client.core import AsyncClient
 from tidings.cluster.apps_changes import change_app
-from tidings.cluster.everyday import create
+from tidings.cluster.creating import create
 from tidings.consumer import tending, worker
 from tidings.consumer.control import HOST, Hello, Order, receive, send
 from tidings.consumer.specs import AppSpec, Code, Health

@@ -1,0 +1,86 @@
+"""`Cluster.create`: makes what is missing, and changes only what it is given."""
+
+import asyncio
+import random
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from msgspec.structs import replace
+
+from ..client.core import AsyncClient
+from ..protocol.errors import ConflictError, InvalidError
+from ..protocol.labels import Selector, Term, label_value, make_labels
+from ..protocol.names import quote
+from ..protocol.routes import Change, Journal
+from ..protocol.spec_fields import to_boolean
+from ..protocol.spec_updates import update_spec
+from ..protocol.specs import JournalSpec, validate_name, within
+
+PARTITIONS_MAX: Final = 1000  # Keys map to partitions in order of name, and names have 3 digits.
+ATTEMPTS_MAX: Final = 32
+PAUSE_S_MAX: Final = 0.05
+
+
+async def create(
+    client: AsyncClient, name: str, partitions: int | None, fields: dict[str, object]
+) -> str:
+    with within("force"):
+        force = to_boolean(fields.pop("force", False))
+    if partitions is None:
+        names, topic = [name], None
+    elif type(partitions) is int and 1 <= partitions <= PARTITIONS_MAX:
+        names, topic = [f"{name}/part-{n:03}" for n in range(partitions)], name
+    else:
+        raise InvalidError(f"partitions: {quote(partitions)} is not from 1 to {PARTITIONS_MAX}")
+    validate_name(names[0])
+    named = Selector(tuple(Term("name", each) for each in names))
+    found = await client.list(named)
+    for _ in range(ATTEMPTS_MAX):
+        if topic is None:
+            specs = _wanted(names, [each.spec for each in found], fields)
+        else:
+            specs = _wanted(names, [_without_topic(each.spec) for each in found], fields)
+            specs = await _as_partitions(client, topic, specs)
+        revisions = _revisions(found)
+        try:
+            await client.change([Change(revisions.get(s.name, 0), s, force=force) for s in specs])
+        except ConflictError:
+            await asyncio.sleep(random.uniform(0, PAUSE_S_MAX))
+            found = await client.list(named)
+            if _revisions(found) == revisions:  # It was refused for what it asks.
+                raise
+        else:
+            return f"name={name}" if topic is None else f"topic={name}"
+    raise ConflictError(f"others keep changing {name}: create it again when they have stopped")
+
+
+def _wanted(
+    names: Sequence[str], found: Sequence[JournalSpec], fields: Mapping[str, object]
+) -> list[JournalSpec]:
+    specs = {spec.name: update_spec(spec.name, [spec], fields) for spec in found}
+    if missing := [name for name in names if name not in specs]:
+        new = update_spec(missing[0], found, fields)
+        specs |= {name: replace(new, name=name) for name in missing}
+    return [specs[name] for name in names]
+
+
+async def _as_partitions(
+    client: AsyncClient, topic: str, specs: Sequence[JournalSpec]
+) -> list[JournalSpec]:
+    if label_value(specs[0].labels, "topic", topic) != topic:
+        raise InvalidError(f"labels: partitions get the label topic={topic}, so leave `topic` out")
+    names = {spec.name for spec in specs}
+    if others := [each for each in await client.list(f"topic={topic}") if each.name not in names]:
+        raise ConflictError(
+            f"topic={topic} also selects {others[0].name}, so it would have over {len(specs)} "
+            "partitions. Ask for as many as it has, or use another name."
+        )
+    return [replace(s, labels=make_labels([*s.labels, ("topic", topic)])) for s in specs]
+
+
+def _without_topic(spec: JournalSpec) -> JournalSpec:
+    return replace(spec, labels=tuple(pair for pair in spec.labels if pair[0] != "topic"))
+
+
+def _revisions(journals: Sequence[Journal]) -> dict[str, int]:
+    return {journal.name: journal.mod_revision for journal in journals}
