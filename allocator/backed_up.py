@@ -1,0 +1,70 @@
+"""etcd's record of how far the store's backup of it has got, and waiting on that."""
+
+import asyncio
+import contextlib
+from typing import Final
+
+import msgspec
+
+from ..protocol.errors import DamagedError, UnavailableError
+from ..runtime.settings import ETCD_ROOT
+from .etcd import Etcd
+from .keyspace import Check, KeyValue, Put
+
+PROGRESS_KEY: Final = ETCD_ROOT + "backup/progress"
+WAIT_S: Final = 5.0
+
+
+class Progress(msgspec.Struct, frozen=True, kw_only=True):
+    """Written last when etcd is filled, so an etcd that lacks it is never backed up."""
+
+    serial: int = 0  # Of the last write to the store.
+    revision: int = 0  # The store has every change up to this one.
+    writer: str = ""  # Who made that write. Empty if the store may hold anything.
+    trouble: str = ""  # Why the store is behind, if it is.
+    succeeds: tuple[str, ...] = ()
+
+    def put(self) -> Put:
+        return Put(PROGRESS_KEY, msgspec.json.encode(self))
+
+
+def decode_progress(entry: KeyValue) -> Progress:
+    try:
+        return msgspec.json.decode(entry.value, type=Progress)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DamagedError(
+            f"etcd's key {entry.key} is not as Tidings wrote it ({error}). Delete that key."
+        ) from None
+
+
+async def read_progress(etcd: Etcd) -> Progress | None:
+    entry = await etcd.get(PROGRESS_KEY)
+    return decode_progress(entry) if entry else None
+
+
+async def backed_up(etcd: Etcd, revision: int) -> None:
+    """Wait until the store has the change at `revision`, so that it outlives etcd.
+
+    The change has been made, so this never fails. Nor does it wait for a backup that is known to
+    be behind, of which `tidings status` warns.
+    """
+    with contextlib.suppress(UnavailableError, DamagedError):
+        entry = await etcd.get(PROGRESS_KEY)
+        if entry is None or _is_settled(entry, revision):
+            return
+        watch = etcd.watch(PROGRESS_KEY, max(entry.mod_revision, revision))
+        try:
+            async with asyncio.timeout(WAIT_S), contextlib.aclosing(watch) as batches:
+                async for writes in batches:
+                    for write in writes:
+                        if write.after is None or _is_settled(entry := write.after, revision):
+                            return
+        except TimeoutError:
+            trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
+            late = msgspec.structs.replace(decode_progress(entry), trouble=trouble)
+            await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
+
+
+def _is_settled(entry: KeyValue, revision: int) -> bool:
+    progress = decode_progress(entry)
+    return progress.revision >= revision or bool(progress.trouble)

@@ -1,0 +1,120 @@
+"""Backups of what a cluster keeps in etcd, as objects in its store. Calls block.
+
+A backup is a whole copy, and one object of the changes since, so that a small change to a large
+cluster is a small write. Each is replaced atomically, and neither is ever deleted.
+"""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from typing import Final, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from ..protocol.errors import DamagedError, InvalidError, NotFoundError
+from ..protocol.names import RESERVED_FOLDER, quote
+from .stores import open_store
+
+VERSION: Final = 2  # A reader of version 1 would miss the changes.
+NODES: Final = "nodes"  # The name of a cluster of nodes' backup. A store has one such cluster.
+WHOLE: Final = "etcd.json.gz"
+CHANGES: Final = "changes.json.gz"
+_LOCAL: Final = f"{RESERVED_FOLDER}/backups/"
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+class Backup(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    cluster: str = NODES  # Its name: a local cluster's id.
+    time: int  # Unix seconds.
+    final: bool  # The brokers had stored everything, and none has run since.
+    keys: dict[str, bytes]
+    store: str = ""  # The URL by which the cluster knew this store.
+    host: str = ""  # Where a local cluster ran,
+    folder: str = ""  # and in which folder.
+    succeeds: tuple[str, ...] = ()  # The clusters from which it was restored, oldest first.
+    serial: int = 0  # Rises with each write.
+    stamp: str = ""  # Tells one whole copy from any other.
+
+
+class Changes(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    stamp: str  # Of the whole copy to which they apply.
+    time: int
+    serial: int
+    keys: dict[str, bytes | None]  # None for a key that was deleted.
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def folder_of(cluster: str) -> str:
+    if not cluster.replace("-", "").isalnum():
+        raise InvalidError(f"{quote(cluster)} is not a cluster's id: use letters, digits and -")
+    return f"{RESERVED_FOLDER}/cluster/" if cluster == NODES else f"{_LOCAL}{cluster}/"
+
+
+def write_backup(store: str, backup: Backup) -> None:
+    _write(store, folder_of(backup.cluster) + WHOLE, replace(backup, version=VERSION))
+
+
+def write_changes(store: str, cluster: str, changes: Changes) -> None:
+    _write(store, folder_of(cluster) + CHANGES, changes)
+
+
+def read_backup(store: str, cluster: str) -> Backup | None:
+    """With its changes applied."""
+    # In this order, a whole copy that the changes do not belong to is newer than they are.
+    damage = changes = None
+    try:
+        changes = _read(store, folder_of(cluster) + CHANGES, Changes)
+    except DamagedError as error:
+        damage = error
+    backup = _read(store, folder_of(cluster) + WHOLE, Backup)
+    if damage and not (backup and backup.final):  # No changes follow a final one.
+        raise damage
+    if not (backup and changes and changes.stamp == backup.stamp):
+        return backup
+    keys = {key: value for key, value in (backup.keys | changes.keys).items() if value is not None}
+    return replace(backup, keys=keys, time=changes.time, serial=changes.serial)
+
+
+def each_backup(store: str) -> Iterator[Backup]:
+    keys = (entry.key.removeprefix(_LOCAL) for entry in open_store(store).list(_LOCAL))
+    local = [key.partition("/")[0] for key in keys if key.partition("/")[2] == WHOLE]
+    return filter(None, (read_backup(store, cluster) for cluster in (NODES, *local)))
+
+
+def list_backups(store: str) -> list[Backup]:
+    """Newest first, without those that are empty or whose cluster another has taken over."""
+    found = list(each_backup(store))
+    succeeded = {cluster for backup in found for cluster in backup.succeeds}
+    current = (backup for backup in found if backup.keys and backup.cluster not in succeeded)
+    return sorted(current, key=lambda backup: -backup.time)
+
+
+def _write(store: str, key: str, record: Backup | Changes) -> None:
+    open_store(store).put(key, gzip.compress(msgspec.json.encode(record), 1))
+
+
+def _read(store: str, key: str, kind: type[T]) -> T | None:
+    try:
+        with open_store(store).get(key) as file:
+            content = file.read()
+    except NotFoundError:
+        return None
+    try:
+        plain = gzip.decompress(content)
+        if (version := msgspec.json.decode(plain, type=_Versioned).version) in (1, VERSION):
+            return msgspec.json.decode(plain, type=kind)
+    except (OSError, EOFError, zlib.error, msgspec.DecodeError, UnicodeError) as error:
+        raise DamagedError(
+            f"{key} in {store} is damaged ({error}). Put back an earlier version of it."
+        ) from None
+    raise InvalidError(
+        f"{key} in {store} has format version {version}, and this Tidings reads up to version "
+        f"{VERSION}. Use the release that wrote it, or a later one."
+    )
