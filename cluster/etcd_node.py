@@ -61,10 +61,9 @@ class EtcdNode:
 
     @classmethod
     def local(cls, program: Path, folder: Folder, layout: Layout) -> Self:
-        tls = folder.etcd_tls(layout)
-        url = f"{'https' if tls else 'http'}://{HOST}:"
+        url = f"https://{HOST}:"
         clients, peers = f"{url}{layout.etcd_port}", f"{url}{layout.etcd_peer_port}"
-        return cls(program, folder, clients, peers, tls, LOCAL)
+        return cls(program, folder, clients, peers, folder.etcd_tls, LOCAL)
 
     async def spawn(self, joining: Mapping[str, str] | None = None) -> None:
         """`joining` has each member's peer URL by name. A server that has data needs none."""

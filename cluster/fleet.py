@@ -177,7 +177,7 @@ class Fleet:
             logs=str(self._folder.logs),
             suspend_after_s=layout.suspend_after_s,
             security=layout.security,
-            etcd_tls=self._folder.etcd_tls(layout),
+            etcd_tls=self._folder.etcd_tls,
         )
         await brokers.start(self._nodes[-1], self._run, settings)
 

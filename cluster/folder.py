@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import secrets
+import stat
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -13,9 +14,9 @@ from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.names import quote
 from ..runtime.certificates import files_in
 from ..runtime.config import data_home
+from ..runtime.private import private_opener, refuse_planted, restrict
 from ..runtime.security import Security
 from ..runtime.settings import ETCD_ROOT
-from ..runtime.tls import Tls
 
 FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
@@ -118,6 +119,8 @@ class Folder:
         self.brokers = self.path / "brokers"
         self.logs = self.path / "logs"
         self.etcd_certificates = self.path / "etcd-tls"
+        self.etcd_tls = files_in(self.etcd_certificates)  # etcd answers only who can read these.
+        self.ray_token = self.path / "ray-token"
         self.store_url = (self.path / "store").as_uri() + "/"
         self._layout = self.path / "cluster.json"
         self._run = self.path / "run.json"
@@ -127,6 +130,24 @@ class Folder:
     def default(cls) -> "Folder":
         """Where a bare `tidings up` keeps its cluster."""
         return cls(data_home() / "default")
+
+    def make_private(self) -> None:
+        """Make the folder if need be, and close all that the cluster keeps there to other users.
+
+        A folder that also holds other things, as `--dir .` does, stays as readable as it was.
+        """
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        folders = self.etcd, self.etcd_certificates, self.brokers, self.logs, self.path / "store"
+        ours = {*folders, self._layout, self._run, self._lock, self.ray_token}
+        for path in ours:
+            refuse_planted(path)
+            restrict(path)
+        if self.path.stat().st_mode & stat.S_ISVTX:
+            return  # Shared as /tmp is, where no one can replace another's files.
+        if ours.issuperset(self.path.iterdir()):
+            restrict(self.path)
+        else:
+            restrict(self.path, stat.S_IWGRP | stat.S_IWOTH)
 
     def try_lock(self) -> int | None:
         """A descriptor that holds the lock until it is closed, or None if another does."""
@@ -150,11 +171,6 @@ class Folder:
     def layout(self) -> Layout | None:
         return self._load(self._layout, Layout)
 
-    def etcd_tls(self, layout: Layout) -> Tls | None:
-        """A guarded cluster's etcd answers only those who can read its own certificate."""
-        guarded = layout.security.auth_keys_file or layout.security.tls
-        return files_in(self.etcd_certificates) if guarded else None
-
     def new_tag(self) -> str:
         return self._identity() + secrets.token_hex(8)
 
@@ -169,7 +185,7 @@ class Folder:
 
     def _write(self, path: Path, record: msgspec.Struct) -> None:
         draft = path.with_suffix(".new")
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=private_opener) as file:
             file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
             file.flush()
             os.fsync(file.fileno())
@@ -184,10 +200,11 @@ class Folder:
         self._run.unlink(missing_ok=True)
 
     def _identity(self) -> str:
-        stat = self.path.stat()
-        return f"{stat.st_dev}-{stat.st_ino}-"
+        status = self.path.stat()
+        return f"{status.st_dev}-{status.st_ino}-"
 
     def _load(self, path: Path, kind: type[R]) -> R | None:
+        refuse_planted(path)
         try:
             return decode(path.read_bytes(), kind, path)
         except (FileNotFoundError, NotADirectoryError):

@@ -61,7 +61,7 @@ def start(
         raise ConflictError(f"{folder.path} is a file. Name a folder for the cluster.")
     # Refuse before making anything.
     plan_layout(folder, folder.layout(), msgspec.structs.replace(request, brokers=None))
-    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.make_private()
     trouble, deadline = "its supervisor does not answer", time.monotonic() + RUNNING_WAIT_S
     while (lock := folder.try_lock()) is None:
         if (run := folder.run()) and (layout := folder.layout()):
@@ -151,9 +151,9 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
     if earlier := folder.run():
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
-    if folder.etcd_tls(layout):
-        certificates.issue(folder.etcd_certificates, [HOST])
+    certificates.keep_or_issue(folder.etcd_certificates, [HOST])
     folder.save(layout)
+    folder.brokers.mkdir(0o700, exist_ok=True)
     return new_run(folder, TEMP_PATH_BYTES_MAX), str(etcd)
 
 

@@ -169,8 +169,7 @@ async def _describe(directory: Directory, folder: Folder | None, ask: _Asking) -
     run, layout = (folder.run(), folder.layout()) if folder else (None, None)
     if not (folder and run and layout):
         raise UnavailableError(ask.warnings[0])
-    tls = folder.etcd_tls(layout)
-    paths = msgspec.structs.astuple(tls) if tls else ()
+    paths = msgspec.structs.astuple(folder.etcd_tls)
     return ClusterInfo(layout.address, layout.store, (layout.etcd,), run.ray, (), paths)
 
 

@@ -57,7 +57,7 @@ class Supervisor:
             plan.http_port = ports.reserve(plan.http_port, layout.host)
         run.pids["supervisor"] = os.getpid()
         self._etcd_node = EtcdNode.local(Path(commission.etcd), folder, layout)
-        self._etcd = Etcd([layout.etcd], folder.etcd_tls(layout))
+        self._etcd = Etcd([layout.etcd], folder.etcd_tls)
         self._fleet = Fleet(folder, layout, run, ports, self._changed)
         self._unpublished = asyncio.Event()
         self._publishing = asyncio.Lock()

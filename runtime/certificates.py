@@ -1,5 +1,6 @@
 """A private authority, and a certificate from it that serves at either end of a connection."""
 
+import contextlib
 import datetime
 import ipaddress
 import os
@@ -7,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
+from ..protocol.errors import InvalidError
+from .private import private_opener
 from .tls import Tls
 
 VALID_DAYS: Final = 3650
@@ -22,9 +25,26 @@ def issue(folder: Path, hosts: Sequence[str]) -> Tls:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     paths = tls.ca_file, tls.cert_file, tls.key_file
     for path, content in zip(paths, make_pems(hosts, os.urandom(32)), strict=True):
-        with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(path, "wb", opener=private_opener) as file:
             file.write(content)
     return tls
+
+
+def keep_or_issue(folder: Path, hosts: Sequence[str]) -> Tls:
+    """A sound one is kept, so that programs that have read it outlast the server's restart."""
+    from cryptography import x509
+    from cryptography.exceptions import InvalidSignature
+
+    tls = files_in(folder)
+    with contextlib.suppress(InvalidError, InvalidSignature, ValueError):
+        tls.server_context()
+        files = Path(tls.cert_file), Path(tls.ca_file)
+        own, authority = (x509.load_pem_x509_certificate(each.read_bytes()) for each in files)
+        own.verify_directly_issued_by(authority)
+        age = datetime.datetime.now(datetime.UTC) - own.not_valid_before_utc
+        if 0 <= age.days < VALID_DAYS // 2:
+            return tls
+    return issue(folder, hosts)
 
 
 def make_pems(hosts: Sequence[str], seed: bytes) -> tuple[bytes, bytes, bytes]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Final
@@ -51,7 +52,7 @@ class FileStore:
             uploading(content) as upload,
             self._guard("write", key),
             _replacing(path) as partial,
-            partial.open("xb") as file,
+            open(partial, "xb", opener=_create) as file,
         ):
             while block := upload.read(COPY_BYTES):
                 file.write(block)
@@ -150,8 +151,17 @@ def _make_directory(path: Path) -> None:
     """A new folder survives a power cut only once its parent is synced."""
     if not path.is_dir():
         _make_directory(path.parent)
-        path.mkdir(exist_ok=True)
+        path.mkdir(_rights(path), exist_ok=True)
         _sync(path.parent)
+
+
+def _create(path: str, flags: int) -> int:
+    return os.open(path, flags, _rights(Path(path)) & 0o666)
+
+
+def _rights(new: Path) -> int:
+    """The owner's alone, unless its folder is set-group-ID, which is how one shares a folder."""
+    return 0o770 if new.parent.stat().st_mode & stat.S_ISGID else 0o700
 
 
 def _sync(path: Path) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from ..broker.replica_service import ReplicaService
 from ..broker.service import BrokerService
 from ..cluster import processes
-from ..cluster.etcd_node import EtcdNode
-from ..cluster.folder import Folder, Layout
+from ..cluster.etcd_node import LOCAL, EtcdNode
+from ..cluster.folder import HOST, Folder
 from ..cluster.layout import ZONES
 from ..cluster.ports import Ports
 from ..cluster.programs import program
@@ -47,11 +47,11 @@ def run_etcd(path: Path) -> Iterator[str]:
     folder, ports = Folder(path), Ports()
     folder.logs.mkdir(parents=True)
     client, peer = ports.reserve(0), ports.reserve(0)
-    layout = Layout(store="", own_store=False, lease_s=0, etcd_port=client, etcd_peer_port=peer)
-    node = EtcdNode.local(program("etcd"), folder, layout)
+    urls = f"http://{HOST}:{client}", f"http://{HOST}:{peer}"
+    node = EtcdNode(program("etcd"), folder, *urls, None, LOCAL)
     try:
         shared_loop().run(node.start())
-        yield layout.etcd
+        yield f"{HOST}:{client}"
     finally:
         shared_loop().run(processes.kill(node.process))
         if node.process:
