@@ -1,17 +1,20 @@
 """Reads a journal's committed messages."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any, Final
 
-from ..protocol.errors import DamagedError, InvalidError
+import numpy as np
+
+from ..protocol.errors import DamagedError, GapError, InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.records import RecordError, Records, Splitter
 from ..protocol.sequencer import Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import ProducerState
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
+from ..protocol.uuids import Stamps
 from .core import AsyncClient
 
 __all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed"]
@@ -28,22 +31,24 @@ async def read_committed(
     *,
     end: int | None = None,
     block: bool = False,
+    gaps: Collection[int] = (),
 ) -> AsyncGenerator[Batch, None]:
     """The messages that commit after `position`, each once, in the order of their commits.
 
     It stops at `end`, or at the journal's head unless `block` is set. A `read_through` of -1
-    starts at the head. Pruned or lost bytes raise GapError: nothing is skipped silently.
+    starts at the head. Pruned or lost bytes raise GapError, unless its `resume` is in `gaps`.
     """
     if position.read_through < 0:
         position = Position(await client.head(spec.name))
     sequencer = Sequencer(spec.name, position)
-    async with aclosing(_read_records(client, spec, position.read_through, end, block)) as read:
+    read = read_records(client, spec, position.read_through, end, block=block, gaps=gaps)
+    async with aclosing(read):
         async for records in read:
             for step in sequencer.feed(records):
                 if isinstance(step, Batch):
                     yield step
                     continue
-                async with aclosing(_replay(client, spec, step)) as batches:
+                async with aclosing(_replay(client, spec, step, gaps)) as batches:
                     async for batch in batches:
                         yield batch
 
@@ -58,9 +63,9 @@ def decode_batch(spec: JournalSpec, batch: Batch, type: Any = Any) -> list[Any]:
 
 
 async def _replay(
-    client: AsyncClient, spec: JournalSpec, replay: Replay
+    client: AsyncClient, spec: JournalSpec, replay: Replay, gaps: Collection[int]
 ) -> AsyncGenerator[Batch, None]:
-    async with aclosing(_read_records(client, spec, replay.begin, replay.end, False)) as read:
+    async with aclosing(read_records(client, spec, replay.begin, replay.end, gaps=gaps)) as read:
         async for records in read:
             for batch in replay.feed(records):
                 yield batch
@@ -69,6 +74,35 @@ async def _replay(
             f"journal {spec.name} no longer holds the transaction at offsets {replay.begin} to "
             f"{replay.end}. If the journal was deleted and created again, read it from the start."
         )
+
+
+async def read_records(
+    client: AsyncClient,
+    spec: JournalSpec,
+    begin: int,
+    end: int | None,
+    *,
+    block: bool = False,
+    gaps: Collection[int] = (),
+) -> AsyncGenerator[Records, None]:
+    """Committed or not. It goes across each gap whose end is in `gaps`."""
+    while end is None or begin < end:
+        try:
+            async with aclosing(_read_records(client, spec, begin, end, block)) as read:
+                async for records in read:
+                    yield records
+            return
+        except GapError as gap:
+            if gap.resume not in gaps or gap.resume <= begin:
+                raise
+            begin = gap.resume
+        yield _no_records(begin)
+
+
+def _no_records(end: int) -> Records:
+    none = np.empty(0, np.uint64)
+    bounds = np.zeros(1, np.int64)
+    return Records(b"", bounds, bounds[:0], Stamps(none, none, none.astype(np.uint16)), end)
 
 
 async def _read_records(

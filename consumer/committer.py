@@ -22,6 +22,7 @@ from .hints import Hints
 from .logged import BaseFile, FileWrite, LoggedSession, other_kind
 from .recorder import Recorder
 from .records import Base
+from .specs import Settled
 from .store import Changes, StoreSession
 from .versioned import decode_versioned, encode_versioned
 
@@ -67,7 +68,7 @@ class Committer:
         self._finishing: asyncio.Task[None] | None = None
         self._shipping: asyncio.Task[None] | None = None
 
-    async def start(self, number: int, base: Base | None) -> None:
+    async def start(self, number: int, base: Base | None, settled: Settled | None = None) -> None:
         """Complete the predecessor's last commit. `number` and `base` are the log's last."""
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
@@ -79,8 +80,10 @@ class Committer:
                 f"the rebuilt store is at commit {self.checkpoint.number}, but its recovery log "
                 f"is at {number}"
             )
-        self._published = self.checkpoint.published
-        await self._acknowledge(await self._publisher.owed(self.checkpoint.ack_intents))
+        self._published, intents = self.checkpoint.published, self.checkpoint.ack_intents
+        if self._logged and settled and settled.commit == number:
+            self._published, intents = self._published | settled.published, {}
+        await self._acknowledge(await self._publisher.owed(intents))
         self.hinted.set()
         if not self._logged:
             if base is None:

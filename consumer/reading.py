@@ -2,14 +2,12 @@
 
 import asyncio
 import dataclasses
-import logging
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Final, Self
 
 import numpy as np
-from msgspec.structs import replace
 
 from ..client.committed import Batch, Position, read_committed
 from ..client.core import AsyncClient
@@ -20,9 +18,7 @@ from ..protocol.specs import JournalSpec
 from ..protocol.uuids import clock_at
 from ..runtime.tasks import Signal
 from .shape import describe_error
-from .specs import ShardSpec, Skip
-
-log = logging.getLogger(__name__)
+from .specs import ShardSpec, Skip, rollback_remedy
 
 BATCHES_AHEAD_MAX: Final = 4
 
@@ -115,40 +111,25 @@ class Input:
         if (head := await self._client.head(name)) < position.read_through:
             raise InvalidError(
                 f"journal {name} ends at offset {head}, but the shard has read through "
-                f"{position.read_through}: restore the journal, or submit under a new name"
+                f"{position.read_through}: restore the journal. {rollback_remedy(self._spec)}"
             )
         if head == position.read_through:
             self.idle.add(name)
             self._changed.fire()
         self._heads[name] = head if end is None else min(head, end)
-        while end is None or end > position.read_through:
-            last = None
-            try:
-                batches = read_committed(self._client, source, position, end=end, block=True)
-                async with aclosing(batches):
-                    async for last in batches:
-                        await self._put(source, _since(source, last, self._spec.since_ns))
-                return
-            except GapError as gap:
-                position = last.position if last else position
-                position = await self._pass(source, position, gap)
-
-    async def _pass(self, source: JournalSpec, at: Position, gap: GapError) -> Position:
-        """Go past a gap that the operator has named. Transactions lose what came before its end."""
-        pending = [each for each in at.producers if NOTHING_PENDING != each.begin < gap.resume]
-        if not any((s.journal, s.end) == (source.name, gap.resume) for s in self._spec.skips):
-            behind = gap.resume <= at.read_through and pending
-            offset = min(each.begin for each in pending) if behind else at.read_through
-            raise StoppedAtGapError(source.name, offset, gap)
-        log.warning("shard %s skips a gap, as it was told to: %s", self._spec.id, gap)
-        producers = (replace(p, begin=gap.resume) if p in pending else p for p in at.producers)
-        past = Position(max(at.read_through, gap.resume), tuple(producers))
-        if past == at:
-            raise gap
-        bounds = np.zeros(1, np.int64)
-        empty = Batch(source.name, b"", bounds, bounds[:0], past.read_through, lambda: past)
-        await self._put(source, empty)
-        return past
+        gaps = {skip.end for skip in self._spec.skips if skip.journal == name and skip.end}
+        batches = read_committed(self._client, source, position, end=end, block=True, gaps=gaps)
+        last = None
+        try:
+            async with aclosing(batches):
+                async for last in batches:
+                    await self._put(source, _since(source, last, self._spec.since_ns))
+        except GapError as gap:
+            at = last.position if last else position
+            # A gap behind the position is in a transaction that has just committed.
+            pending = [p.begin for p in at.producers if NOTHING_PENDING != p.begin < gap.resume]
+            offset = min(pending) if pending and gap.resume <= at.read_through else at.read_through
+            raise StoppedAtGapError(name, offset, gap) from gap
 
     async def _put(self, source: JournalSpec, batch: Batch) -> None:
         await self._room.acquire()

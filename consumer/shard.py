@@ -193,7 +193,7 @@ class ShardRuntime:
                     tasks=tasks,
                     show=self._show,
                 )
-                await committer.start(player.number, copy.base)
+                await committer.start(player.number, copy.base, spec.settled)
                 log.info("shard %s leads from commit %d", spec.id, committer.checkpoint.number)
                 tasks.create_task(
                     keep_pruned(self._client, spec.log, self._hints, committer.hinted)

@@ -70,6 +70,13 @@ class Refusal(msgspec.Struct, frozen=True):
     error: str
 
 
+class Settled(msgspec.Struct, frozen=True):
+    """The commit to which a shard was rolled back. Its acknowledgements are not sent again."""
+
+    commit: int
+    published: dict[str, int]  # Where they end.
+
+
 class AppSpec(msgspec.Struct, frozen=True):
     name: str
     id: str  # The name and a random suffix, so that a name used again gets new logs.
@@ -122,6 +129,8 @@ class ShardSpec(msgspec.Struct, frozen=True):
     paused: bool = False  # It takes no input and no tick, and still answers queries.
     release: str = ""  # Of the application, from which it has its code, options and sources.
     holdover: str = ""  # The member whose process goes on as it is until a successor has opened.
+    held: bool = False  # A rollback is at work on its log, so it gets no process.
+    settled: Settled | None = None
 
     @property
     def launch_id(self) -> str:
@@ -158,6 +167,11 @@ class Report(msgspec.Struct, frozen=True):
 class WorkerInfo(msgspec.Struct, frozen=True):
     host: str
     pid: int
+
+
+def rollback_remedy(shard: ShardSpec) -> str:
+    """It goes last in an error, since a status shows the end of a long one."""
+    return f"To go on after a loss, run `tidings apps rollback {shard.id.partition('/')[0]}`"
 
 
 def validate_app(name: object, hot_standbys: object = 0) -> None:

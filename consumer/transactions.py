@@ -19,7 +19,7 @@ from .gauges import Counts
 from .reading import Input, StoppedAtGapError
 from .runner import ConsumerError, Runner, UndecodableError
 from .shape import bounded
-from .specs import Health, ShardSpec, Skip
+from .specs import Health, ShardSpec, Skip, rollback_remedy
 
 RETRY_S_MIN: Final = 0.1
 RETRY_S_MAX: Final = 30.0
@@ -114,6 +114,7 @@ class Transactions:
         await self._committer.settle()
         skip = shlex.join([self._spec.id, stop.journal, str(stop.offset)])
         cause = f"{cause}, or go past it with `tidings shards skip {skip}`"
+        cause += f". {rollback_remedy(self._spec)}" if stop.end else ""
         self._tell(Health("primary", bounded(cause), stuck=True, stop=stop))
         await self._rest(math.inf)
         raise AssertionError("unreachable")
