@@ -165,6 +165,7 @@ class Fleet:
             etcd=(layout.etcd,),
             ray=self._run.ray,
             store=layout.store,
+            cluster=layout.id,
             address=layout.address,
             zone=plan.zone,
             name=plan.name,

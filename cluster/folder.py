@@ -32,10 +32,23 @@ class BrokerPlan(msgspec.Struct):
     http_port: int = 0
 
 
+class Start(msgspec.Struct, frozen=True, kw_only=True):
+    """The latest start of a folder, by which a copy of it is told from the original."""
+
+    version: int = FORMAT_VERSION
+    number: int = 0
+    token: str = ""
+    host: str = ""
+    path: str = ""
+    inode: int = 0
+
+
 class Layout(msgspec.Struct, kw_only=True):
     """cluster.json: all that is needed to start the same cluster again."""
 
     version: int = FORMAT_VERSION
+    id: str = ""  # Stores record it as the owner of each journal. A start gives it one.
+    start: Start = Start()
     store: str
     own_store: bool  # The store is the one inside the folder.
     lease_s: float

@@ -143,6 +143,7 @@ def clear_run(folder: Folder, run: Run) -> None:
 
 def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
     from ..storage.stores import probe_store
+    from .identity import identify
     from .programs import program
 
     layout = plan_layout(folder, folder.layout(), request)
@@ -152,7 +153,7 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
     certificates.keep_or_issue(folder.etcd_certificates, [HOST])
-    folder.save(layout)
+    identify(folder, layout)
     folder.brokers.mkdir(0o700, exist_ok=True)
     return new_run(folder, TEMP_PATH_BYTES_MAX), str(etcd)
 

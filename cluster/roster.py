@@ -53,6 +53,11 @@ class Founding(msgspec.Struct, frozen=True):
     id: str
     store: str
     sealed: bool = False  # The store may hold a backup that claims to be etcd's last word.
+    cluster: str = ""  # The cluster's id, if an earlier founding gave it one.
+
+    @property
+    def cluster_id(self) -> str:
+        return self.cluster or self.id
 
 
 class Head(msgspec.Struct, frozen=True):

@@ -30,6 +30,7 @@ from .deaths import DeathWatch
 from .etcd_node import EtcdNode
 from .fleet import Fleet
 from .folder import NODE_KEY, Folder
+from .identity import end_cluster
 from .launch import Commission, clear_run
 from .ports import Ports
 
@@ -194,6 +195,8 @@ class Supervisor:
         for problem in problems:
             log.warning("some bytes may be only in spools: %s", problem)
         await self._fleet.kill()
+        if self._commission.temporary and not problems:
+            await end_cluster(self._etcd, self._layout)
         await self._etcd.close()
         await processes.kill_tagged(self._run.tag)
         processes.reap()

@@ -104,7 +104,7 @@ class BrokerKeeper:
     async def _replace(self, node: RayNode) -> None:
         """Nodes take turns, so appends go on. One that fails keeps its turn, to spare the rest."""
         context = self._context
-        await self._scribe.admit_broker()
+        cluster = await self._scribe.admit_broker()
         if self._is_running():
             if not await self._presence.take_turn():
                 raise UnavailableError(f"it awaits its turn, after {self._presence.roster.turn}")
@@ -116,7 +116,7 @@ class BrokerKeeper:
         self._presence.update(state="starting")
         await node.remove_broker(self._name)
         await self._rays.end_earlier()
-        await brokers.start(node, context.run, self._settings(node))
+        await brokers.start(node, context.run, self._settings(node, cluster))
         await self._scribe.admit_broker()  # A shutdown may have missed this node meanwhile.
         self._on = node
         self._presence.update(state="ready", head=self._rays.head)
@@ -138,7 +138,7 @@ class BrokerKeeper:
         found = brokers.broker_process(self._context.run, self._name)
         return bool(found and processes.is_alive(found))
 
-    def _settings(self, node: RayNode) -> Settings:
+    def _settings(self, node: RayNode, cluster: str) -> Settings:
         context, plan, folder = self._context, self._context.plan, self._context.folder
         return Settings(
             etcd=context.etcd_endpoints(),
@@ -146,6 +146,7 @@ class BrokerKeeper:
             etcd_roster=context.roster_path,
             ray=node.address,
             store=plan.store,
+            cluster=cluster,
             address=plan.address,
             zone=plan.zone,
             region=plan.region,

@@ -32,6 +32,11 @@ class Charter(msgspec.Struct, frozen=True, kw_only=True):
     secret: str  # Its fingerprint.
     etcd: tuple[str, ...]
     own_etcd: bool  # The nodes run it.
+    cluster: str = ""  # The cluster's id, if an earlier founding gave it one.
+
+    @property
+    def cluster_id(self) -> str:
+        return self.cluster or self.founding
 
 
 class Backup(msgspec.Struct, frozen=True, kw_only=True):

@@ -39,7 +39,9 @@ class Scribe:
                 "restoring %d keys of etcd, from %s", len(backup.keys), time.ctime(backup.time)
             )
             await charter.restore(self._etcd, backup)
-        founding = Founding(secrets.token_hex(8), self._store, sealed=backup is not None)
+        before = await charter.read_charter(self._store)
+        cluster = before.cluster_id if before else ""
+        founding = Founding(secrets.token_hex(8), self._store, backup is not None, cluster)
         await self._put(founding)
         await charter.write_charter(self._store, self._charter(founding, ()))
         self._context.stand(founding=founding.id)
@@ -65,12 +67,13 @@ class Scribe:
                 await self._back_up(founding)
                 raise ConflictError("a broker is running: shut the cluster down again")
 
-    async def admit_broker(self) -> None:
-        """A backup must cease to call itself final before any broker runs."""
+    async def admit_broker(self) -> str:
+        """Returns the cluster's id. A backup must cease to be final before any broker runs."""
         async with self._writing:
             if (founding := await self._founding()).sealed:
                 await self._back_up(founding)
                 await self._put(msgspec.structs.replace(founding, sealed=False))
+            return founding.cluster_id
 
     async def _look(self, voters: tuple[str, ...]) -> None:
         if min(self._presence.roster.nodes, default="") != self._context.plan.name:
@@ -118,4 +121,5 @@ class Scribe:
             secret=context.secret.fingerprint,
             etcd=voters or context.etcd_endpoints(),
             own_etcd=not context.plan.etcd,
+            cluster=founding.cluster,
         )

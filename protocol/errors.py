@@ -28,6 +28,10 @@ class NotAllowedError(TidingsError):
     """The journal's flags, or the cluster's settings, forbid the operation."""
 
 
+class NotOwnerError(NotAllowedError):
+    """The journal's files belong to another cluster. They can be read, and nothing was changed."""
+
+
 class TokenError(TidingsError):
     """The cluster needs a token, and the call had none that is valid."""
 

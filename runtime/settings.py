@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     zone: str
     name: str  # Unique in the cluster, and the same whenever `directory` is.
     directory: str  # This broker's own folder, for spools and shard state.
+    cluster: str = "unnamed"  # Its id, which stores record as the owner of its journals.
     region: str = ""
     host: str = "127.0.0.1"
     grpc_port: int = 0

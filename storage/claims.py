@@ -1,0 +1,135 @@
+"""Which cluster owns a journal's files in one store. Every call blocks.
+
+The names of a few objects say it, so one listing reads it. Each new owner begins a generation: it
+writes a bid, and may write itself down as the owner only if a listing then shows no rival's bid. Of
+two that bid at once, one at least sees the other, so a store needs no conditional write.
+"""
+
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+import msgspec
+
+from ..protocol.errors import DamagedError, NotFoundError, UnavailableError
+from ..protocol.fragments import object_name
+from .counts import counted
+from .stores import open_store
+
+OWNERS: Final = "_tidings/owners/"
+VERSION: Final = 1
+BIDS_MAX: Final = 8
+BACK_OFF_MS_MAX: Final = 100
+DEED_BYTES_MAX: Final = 1 << 16
+_VERSION: Final = re.compile(r"v([0-9]{1,9})-")
+_NAME: Final = re.compile(r"([0-9a-f]{8})-(\w+)\.(owner|left|bid-[0-9a-f]+)")
+
+
+class Deed(msgspec.Struct, frozen=True):
+    """What an owner writes down."""
+
+    where: str = ""  # Its host and folder, for people.
+    resume: int | None = None  # Where the files ended, if no one had been given a later offset.
+
+
+class Title(NamedTuple):
+    """What a listing says. An `owner` of "" is none."""
+
+    owner: str = ""
+    generation: int = 0
+    left: bool = False  # The owner has stored all that it acknowledged, and writes no more.
+    bids: tuple[tuple[int, str], ...] = ()  # For later generations, by cluster, the latest last.
+
+    def rival(self, cluster: str) -> str:
+        """Another cluster that wants the journal, unless `cluster` has outbid it."""
+        own = max((generation for generation, by in self.bids if by == cluster), default=0)
+        rivals = [by for generation, by in self.bids if by != cluster and generation >= own]
+        return rivals[-1] if rivals else ""
+
+
+class Claims(NamedTuple):
+    """The record of one name in one store."""
+
+    store: str
+    name: str
+
+    def read(self) -> Title:
+        with counted(self.store, "list"):
+            keys = [entry.key for entry in open_store(self.store).list(self._folder)]
+        found = sorted(filter(None, map(self._parse, keys)))
+        generation, owner = max(
+            ((g, by) for g, by, kind in found if kind == "owner"), default=(0, "")
+        )
+        bids = tuple((g, by) for g, by, kind in found if kind == "bid" and g > generation)
+        return Title(owner, generation, (generation, owner, "left") in found, bids)
+
+    def deed(self, title: Title) -> Deed:
+        key = self._key(title.generation, title.owner, "owner")
+        with (
+            contextlib.suppress(NotFoundError, msgspec.DecodeError),
+            counted(self.store, "get"),
+            open_store(self.store).get(key) as file,
+        ):
+            return msgspec.json.decode(file.read(DEED_BYTES_MAX), type=Deed)
+        return Deed()
+
+    def claim(self, seen: Title, cluster: str, deed: Deed) -> Title:
+        """Succeed `seen`, which no cluster holds, unless another does. Returns how it ends."""
+        title = self._bid(cluster, lambda _: seen.generation + 1, seen)
+        if title.generation == seen.generation and not title.rival(cluster):
+            return self.settle(title, cluster, deed)
+        return title
+
+    def ask(self, seen: Title, cluster: str) -> Title:
+        """Outbid all others. An owner that sees this stops, stores what it has, and leaves."""
+        title = self._bid(cluster, lambda t: max([t.generation, *(g for g, _ in t.bids)]) + 1, seen)
+        if title.rival(cluster) or not title.bids:
+            raise UnavailableError(f"another cluster is taking {self.name} over too: try again")
+        return title
+
+    def settle(self, title: Title, cluster: str, deed: Deed) -> Title:
+        """Become the owner. `title` must show our bid, and no rival's."""
+        generation, bidder = title.bids[-1]
+        assert bidder == cluster
+        self._put(self._key(generation, cluster, "owner"), msgspec.json.encode(deed))
+        return self.read()  # Whoever outbid us meanwhile may have seen no owner to wait for.
+
+    def leave(self, title: Title) -> None:
+        self._put(self._key(title.generation, title.owner, "left"), b"")
+
+    def _bid(self, cluster: str, generation_after: Callable[[Title], int], seen: Title) -> Title:
+        title = seen
+        for _ in range(BIDS_MAX):
+            # Another process of ours may have won by its own bid, which must then stay.
+            key = self._key(generation_after(title), cluster, f"bid-{secrets.token_hex(8)}")
+            self._put(key, b"")
+            title = self.read()
+            if title.generation != seen.generation or not title.rival(cluster):
+                break
+            open_store(self.store).delete(key)
+            time.sleep(secrets.randbelow(BACK_OFF_MS_MAX) / 1000)
+        return title
+
+    @property
+    def _folder(self) -> str:
+        return f"{OWNERS}{object_name(self.name)}/"
+
+    def _key(self, generation: int, cluster: str, kind: str) -> str:
+        return f"{self._folder}v{VERSION}-{generation:08x}-{cluster}.{kind}"
+
+    def _put(self, key: str, content: bytes) -> None:
+        with counted(self.store, "put"):
+            open_store(self.store).put(key, content)
+
+    def _parse(self, key: str) -> tuple[int, str, str] | None:
+        name = key.removeprefix(self._folder)
+        if (version := _VERSION.match(name)) and int(version[1]) != VERSION:
+            raise DamagedError(
+                f"{key} has format version {version[1]}, and this Tidings reads version "
+                f"{VERSION}. Upgrade Tidings."
+            )
+        match = _NAME.fullmatch(name, version.end()) if version else None
+        return (int(match[1], 16), match[2], match[3].partition("-")[0]) if match else None

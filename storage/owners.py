@@ -1,0 +1,111 @@
+"""One cluster owns a journal's files: claiming them, and taking them over. Every call blocks."""
+
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, NamedTuple
+
+from ..protocol.errors import NotFoundError
+from ..protocol.specs import JournalSpec
+from .bucket import take_inventory
+from .claims import Claims, Deed, Title
+from .counts import counted
+from .stores import open_store
+from .urls import parse_url
+
+CLUSTERS: Final = "_tidings/clusters/"
+AT_ONCE_MAX: Final = 16
+LOOK_S: Final = 1.0
+
+
+class Claimant(NamedTuple):
+    cluster: str  # Its id.
+    where: str = ""  # Its host and folder, which others' errors show.
+
+
+def new_cluster_id() -> str:
+    return secrets.token_hex(8)
+
+
+def cluster_key(cluster: str, name: str) -> str:
+    return f"{CLUSTERS}{cluster}/{name}"
+
+
+def claims_of(store: str, journal: str) -> list[Claims]:
+    """Markers lie under the journal's own name, and files where `find` and `replace` lead."""
+    arguments = parse_url(store).arguments
+    find, replace = arguments.get("find"), arguments.get("replace", "")
+    stored = f"{journal}/".replace(find, replace, 1).strip("/") if find else journal
+    return [Claims(store, name) for name in dict.fromkeys([journal, stored]) if name]
+
+
+def owner_of(store: str, journal: str) -> str:
+    """The cluster's id, or "" if none is on record."""
+    return Claims(store, journal).read().owner
+
+
+def end_cluster(store: str, cluster: str) -> None:
+    """Say that the cluster has stored all that it acknowledged, and will never run again."""
+    open_store(store).put(cluster_key(cluster, "ended"), b"")
+
+
+def has_ended(store: str, cluster: str) -> bool:
+    return _read(store, cluster_key(cluster, "ended")) is not None
+
+
+def last_asked(store: str, cluster: str) -> bytes | None:
+    """Differs after each request for a journal of the cluster, which so need not list them all."""
+    return _read(store, cluster_key(cluster, "asked"))
+
+
+def try_take_over(stores: Sequence[str], journal: str, who: Claimant, *, force: bool) -> bool:
+    """Ask the owners to leave, and succeed them if they have. With `force`, even if not."""
+    asked = []
+    for claims in (each for store in stores for each in claims_of(store, journal)):
+        title = claims.read()
+        if title.owner == who.cluster and not (title.left or title.bids):
+            continue
+        if not title.bids or title.rival(who.cluster):
+            title = claims.ask(title, who.cluster)
+            if title.owner not in ("", who.cluster):
+                key = cluster_key(title.owner, "asked")
+                open_store(claims.store).put(key, secrets.token_hex(8).encode())
+        asked.append((claims, title))
+    waiting = [t for c, t in asked if t.owner not in ("", who.cluster) and not _has_left(c, t)]
+    if waiting and not force:
+        return False
+    # With no owner on record, a cluster of an earlier release may hold later bytes.
+    is_whole = not waiting and any(title.owner for _, title in asked)
+    is_whole &= all(title.left or title.owner != who.cluster for _, title in asked)
+    resume = take_inventory(stores, journal).end if is_whole else None
+    for claims, title in asked:
+        claims.settle(title, who.cluster, Deed(who.where, resume))
+    return True
+
+
+def take_over(specs: Iterable[JournalSpec], who: Claimant, wait_s: float = 0) -> None:
+    """Own those journals in all their stores. A running owner gets `wait_s` to store its last."""
+    waiting, deadline = list(specs), time.monotonic() + wait_s
+
+    def remaining(force: bool) -> list[JournalSpec]:
+        taken = threads.map(
+            lambda spec: try_take_over(spec.fragment.stores, spec.name, who, force=force), waiting
+        )
+        return [spec for spec, is_ours in zip(waiting, taken, strict=True) if not is_ours]
+
+    with ThreadPoolExecutor(AT_ONCE_MAX, "tidings-take-over") as threads:
+        while waiting := remaining(force=time.monotonic() >= deadline):
+            time.sleep(LOOK_S)
+
+
+def _has_left(claims: Claims, title: Title) -> bool:
+    return title.left or has_ended(claims.store, title.owner)
+
+
+def _read(store: str, key: str) -> bytes | None:
+    try:
+        with counted(store, "get"), open_store(store).get(key) as file:
+            return file.read(256)
+    except NotFoundError:
+        return None
