@@ -19,7 +19,7 @@ from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, Journal, Peer, Process, Route
 from ..protocol.specs import JournalSpec, decode_spec
 from ..runtime.settings import ETCD_ROOT
-from .ledger import Ledger, decode_ledger, encode_ledger, says_suspended
+from .ledger import Ledger, Summary, decode_ledger, encode_ledger, summarize
 
 JOURNALS: Final = ETCD_ROOT + "journals/"
 LEDGERS: Final = JOURNALS + "epochs/"
@@ -42,6 +42,7 @@ class Catalog:
         self.etcd = etcd
         self.mirror = Mirror(etcd, JOURNALS)
         self.placement: Placement[JournalSpec] = Placement(self.mirror, JOURNALS, _decode_item)
+        self.ceded: dict[str, str] = {}  # Why, for each journal that another cluster has taken.
         self._swaps = Swaps(etcd)
         self._brokers: dict[str, BrokerInfo] = {}
         self._seats: dict[str, Peer] = {}
@@ -157,7 +158,11 @@ class Catalog:
                 self._ledgers.pop(name, None)
                 self._touched.add(name)
                 before, after = event.before, event.after
-                self.placement.rest(name, after is not None and says_suspended(after.value))
+                summary = summarize(after.value) if after else Summary()
+                self.placement.rest(name, summary.suspended)
+                self.ceded.pop(name, None)
+                if summary.ceded:
+                    self.ceded[name] = summary.ceded
                 if before and (after is None or after.mod_revision <= before.mod_revision):
                     with contextlib.suppress(DamagedError):
                         number = decode_ledger(name, before.value).number

@@ -21,6 +21,7 @@ from . import ledger as ledgers
 from .catalog import seat_of
 from .holdings import Holdings
 from .ledger import Ledger
+from .ownership import Ownership
 from .primary import APPENDS_REMEMBERED_MAX, Member, make_target
 from .syncer import Syncer
 
@@ -70,7 +71,7 @@ async def change_epoch(
     else:
         report = ledgers.resting(ledger)
     if report.grade != Grade.LIVE and not held.trusted:
-        await check_past(held, ledger, revision, report)
+        await check_past(held, ledger, revision, report, appending=bool(plan.members))
 
     spec = context.catalog.spec(held.name) or _stand_in(held)
     if plan.members:
@@ -101,9 +102,20 @@ async def swap_for(caller: Link, held: Holdings, revision: int, ledger: Ledger) 
     await swap(held, revision, ledger)
 
 
-async def check_past(held: Holdings, ledger: Ledger, revision: int, report: Report) -> None:
-    """Refuse to build on a ledger that the bucket contradicts."""
-    if reason := ledgers.contradiction(ledger, report, await held.refresh()):
+async def check_past(
+    held: Holdings, ledger: Ledger, revision: int, report: Report, *, appending: bool = False
+) -> None:
+    """Refuse to build on a ledger that the bucket contradicts, or on another cluster's files."""
+    if ledger.ceded:
+        return  # Its epoch is only being closed.
+    inventory, ownership = (
+        await held.refresh(),
+        Ownership.of(held.context, held.name, held.stores()),
+    )
+    await ownership.vouch(appending=appending)
+    if held.ledger.ceded or await ownership.resume(inventory):
+        raise OvertakenError(f"the owner of {held.name} has changed")
+    if reason := ledgers.contradiction(ledger, report, inventory):
         await _declare_lost(held, ledger, revision, reason)
 
 

@@ -1,6 +1,6 @@
 """What a replica process tells its broker of itself, when someone asks the broker."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 from ..protocol.errors import DamagedError
@@ -23,6 +23,7 @@ class Gauger:
     def read(self) -> Gauged:
         context, before = self._context, self._heads
         journals = [each for each in map(_gauge, self._replicas.values()) if each]
+        journals += self._ceded({each.name for each in journals})
         self._heads = {each.name: each.head for each in journals if each.head is not None}
 
         def rank(each: JournalGauge) -> tuple[bool, int, int]:
@@ -41,6 +42,15 @@ class Gauger:
             journals=tuple(sorted(journals, key=rank, reverse=True)[:JOURNALS_MAX]),
             stores=store_counts(),
         )
+
+    def _ceded(self, told: set[str]) -> Iterator[JournalGauge]:
+        """Most of these are at rest, and so have no replica to speak for them."""
+        catalog = self._context.catalog
+        for name, reason in catalog.ceded.items():
+            route = catalog.route(name)
+            leader = route.members[route.primary].process if route.primary >= 0 else ""
+            if leader == self._context.process and name not in told:
+                yield JournalGauge(name, None, 0, "", reason[:CAUSE_CHARS_MAX])
 
 
 def _gauge(replica: Replica) -> JournalGauge | None:
@@ -64,6 +74,8 @@ def _trouble(replica: Replica) -> str:
     if not leader.leads():
         return ""
     try:
+        if held.ledger.ceded:
+            return held.ledger.ceded
         if held.ledger.lost:
             return str(head_lost(held.name, held.ledger.lost))
     except DamagedError as error:

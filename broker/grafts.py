@@ -11,6 +11,7 @@ from ..protocol.errors import (
     DamagedError,
     NotAllowedError,
     NotFoundError,
+    NotOwnerError,
     RefusedError,
     StoreBehindError,
     UnavailableError,
@@ -25,6 +26,7 @@ from .change import swap, swap_for
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed
+from .ownership import Ownership
 from .requests import head
 
 WAITING_MAX: Final = 8  # So that offsets stay well within RESET_DISTANCE of the bucket's end.
@@ -38,6 +40,8 @@ async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> A
         await head(held, leader)  # Catches up with etcd, and checks the ledger against the bucket.
         catalog, terms = held.context.catalog, request.terms
         ledger, revision = catalog.ledger(held.name)
+        if ledger.ceded:
+            raise NotOwnerError(ledger.ceded)
         if ledger.open or ledger.lost or not ledger.number or catalog.went_back(held.name):
             raise UnavailableError(f"the replicas of {held.name} are changing")
         tally = ledger.tally or Tally()
@@ -83,6 +87,7 @@ async def place(held: Holdings, closed: Closed) -> None:
     context, staged = held.context, closed.staged
     assert staged is not None
     if not (await held.refresh()).covers(closed.begin, closed.end):
+        await Ownership.of(context, held.name, [staged.target.store]).require_upload()
         try:
             file = await context.upload(
                 staged.target.store, staging.place, held.name, staged, closed.begin

@@ -58,7 +58,7 @@ class Holdings:
         """Below this offset, whatever no closed epoch claims has been in the store."""
         ledger = self.ledger
         spool = self.spools.get(ledger.open.id) if ledger.open else None
-        if ledger.lost:
+        if ledger.lost or (ledger.ceded and ledger.follows_store):
             return 0
         # A power cut may have taken a spool's first files, which then only look as if stored.
         return spool.oldest if spool and spool.grade > Grade.UNUSABLE else ledger.head
@@ -107,6 +107,7 @@ class Holdings:
                 spool.close(ends[spool.epoch.id])
             elif spool.epoch.number <= ledger.number:
                 spool.fenced, spool.disowned = True, not ledger.lost
+        self.trusted &= not ledger.ceded
         self.account()
 
     def account(self) -> None:

@@ -26,7 +26,8 @@ from ..protocol.errors import (
 )
 from ..protocol.frames import APPEND_BYTES_MAX, LARGE_APPEND_BYTES_MAX, Appended, Terms
 from ..protocol.specs import JournalSpec
-from ..storage import staging
+from ..runtime.settings import Settings
+from ..storage import owners, staging
 from .admission import check_writable
 from .primary import make_target
 
@@ -134,9 +135,9 @@ class _Start:
 
 
 class Intake:
-    def __init__(self, client: AsyncClient, folder: str) -> None:
+    def __init__(self, client: AsyncClient, settings: Settings) -> None:
         self._client = client
-        self._folder = folder
+        self._folder, self._cluster = settings.directory, settings.cluster
         self._held_bytes = 0
         self._threads = ThreadPoolExecutor(LARGE_AT_ONCE_MAX, "tidings-intake")
         self._staging: set[asyncio.Future[Staged]] = set()
@@ -173,6 +174,7 @@ class Intake:
 
     async def _stage(self, spec: JournalSpec, start: _Start, body: Body) -> Staged:
         check_writable(spec)
+        await self._require_owner(spec)
         if len(self._staging) >= LARGE_AT_ONCE_MAX:
             raise _busy()
         feed = _Feed(start, body, spec.max_append_rate)
@@ -188,6 +190,14 @@ class Intake:
             raise StoreBehindError(f"{error} Nothing was written.") from error
         finally:
             feed.stop()
+
+    async def _require_owner(self, spec: JournalSpec) -> None:
+        try:
+            owner = await asyncio.to_thread(owners.owner_of, spec.fragment.stores[0], spec.name)
+        except StoreError as error:
+            raise StoreBehindError(f"{error} Nothing was written.") from error
+        if owner != self._cluster:
+            await self._client.append(spec.name, b"")  # The primary claims it, or says why not.
 
     def _forget(self, upload: asyncio.Future[Staged]) -> None:
         self._staging.remove(upload)

@@ -1,23 +1,28 @@
-"""A broker's chores for the journals that it leads: specs' copies, retention and suspension."""
+"""Chores for the journals that a broker leads: claims, specs' copies, retention, suspension."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
 
-from ..protocol.errors import TidingsError
+from ..protocol.errors import DamagedError, NotOwnerError, TidingsError
 from ..protocol.fragments import Cut
 from ..protocol.specs import JournalSpec
+from ..runtime.settings import Settings
 from ..runtime.tasks import Signal
-from ..storage import staging
+from ..storage import owners, staging
 from ..storage.pruning import prune
 from ..storage.spec_copies import write_copy
 from .catalog import Catalog
+from .ownership import Ownership, claimant
+from .titles import Need
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +31,33 @@ PASSES_PER_SPAN: Final = 10  # Of a retention, or of the wait before suspension.
 PASS_S_MIN: Final = 1.0
 PASS_S_MAX: Final = 3600.0  # This also mends a copy that a deposed broker wrote late.
 RETRY_S: Final = 30.0
+LISTEN_S: Final = 5.0  # Between looks for a request to take journals over.
 ABANDONED_S: Final = 86_400  # A large append is committed within minutes of being staged, or never.
 
 
 class Janitor:
-    def __init__(self, catalog: Catalog, broker: str, suspend_after_s: float = 0) -> None:
-        self._suspend_after_s = suspend_after_s
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._suspend_after_s = settings.suspend_after_s
+        self._who = claimant(settings)
+        self._owned: set[str] = set()  # Seen to be ours since their spec or a request last changed.
+        self._foreign: dict[str, int] = {}  # Seen not to be, at that revision of the ledger.
+        self._requests = 0
         self._resting: dict[str, tuple[int, float]] = {}  # A ledger's revision, and since when.
         self._catalog = catalog
-        self._broker = broker
+        self._broker = settings.name
         self._led: dict[str, JournalSpec] = {}
         self._due: dict[str, float] = {}  # Only of those that no chore has taken.
         self._uncopied: set[str] = set()
         self._working: set[str] = set()
         self._changed = Signal()
         catalog.observe(self._on_catalog)
-        self._on_catalog(list(catalog.placement.held_by(broker)), False)
+        self._on_catalog(list(catalog.placement.held_by(settings.name)), False)
 
     async def run(self) -> None:
-        threads = ThreadPoolExecutor(CHORES_AT_ONCE_MAX, "tidings-janitor")
+        threads = ThreadPoolExecutor(CHORES_AT_ONCE_MAX + 1, "tidings-janitor")
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._listen(threads))
                 while True:
                     wait_s = self._start_due(
                         lambda spec: tasks.create_task(self._tend(threads, spec))
@@ -82,22 +93,68 @@ class Janitor:
         loop, retention_s = asyncio.get_running_loop(), spec.fragment.retention
         span_s = min(retention_s or math.inf, self._suspend_after_s or math.inf)
         pause_s = min(max(span_s / PASSES_PER_SPAN, PASS_S_MIN), PASS_S_MAX)
+        name, requests = spec.name, self._requests
+        run = partial(loop.run_in_executor, threads)
+        ownership = Ownership(self._catalog, self._who, run, name, spec.fragment.stores)
         try:
-            await loop.run_in_executor(threads, write_copy, spec)
-            await self._suspend_if_idle(spec.name)
-            await self._clear_staging(threads, spec)
-            if retention_s:
-                await self._catalog.mirror.sync()  # A stale spec must delete nothing.
-                if self._led.get(spec.name) == spec:
-                    await loop.run_in_executor(threads, _expire, spec)
+            await self._suspend_if_idle(name)
+            revision = self._catalog.ledger(name)[1]
+            if name in self._owned and not self._catalog.ledger(name)[0].ceded:
+                await self._keep_store(threads, spec, ownership)
+            elif self._foreign.get(name) != revision:
+                self._owned.discard(name)
+                self._foreign[name] = revision
+                if await ownership.tend():
+                    self._foreign.pop(name, None)
+                    self._owned.add(name)
+                    await self._keep_store(threads, spec, ownership)
+            if self._may_have_changed_hands(name):
+                pause_s = 0
         except TidingsError as error:
             log.warning("cannot tend the store of %s: %s", spec.name, error)
-            pause_s = min(pause_s, RETRY_S)
+            self._doubt(name)
+            pause_s = RETRY_S if isinstance(error, NotOwnerError) else min(pause_s, RETRY_S)
         self._working.remove(spec.name)
+        if self._led.get(name) != spec or requests != self._requests:
+            self._doubt(name)
+            pause_s = 0
         if self._led.get(spec.name) == spec:
             self._due[spec.name] = time.monotonic() + pause_s
             self._uncopied.discard(spec.name)
         self._changed.fire()
+
+    async def _keep_store(
+        self, threads: ThreadPoolExecutor, spec: JournalSpec, ownership: Ownership
+    ) -> None:
+        """Who owns the journal is read again only before something is changed."""
+        run, case = asyncio.get_running_loop().run_in_executor, ownership.case()
+        await run(threads, write_copy, spec, partial(case.require, Need.TEND))
+        await self._clear_staging(threads, spec, ownership)
+        if spec.fragment.retention:
+            await self._catalog.mirror.sync()  # A stale spec must delete nothing.
+            if self._led.get(spec.name) == spec:
+                await run(threads, _expire, spec, partial(case.require, Need.PRUNE))
+
+    async def _listen(self, threads: ThreadPoolExecutor) -> None:
+        """One object in each store tells when any journal's owner is worth reading again."""
+        run, heard = asyncio.get_running_loop().run_in_executor, dict[str, bytes | None]()
+        while True:
+            await asyncio.sleep(max(LISTEN_S, len(heard)))
+            stores = {spec.fragment.stores[0] for spec in self._led.values()}
+            heard = {store: heard.get(store) for store in stores}
+            for store, before in heard.items():
+                with contextlib.suppress(TidingsError):  # The chores say what is wrong with it.
+                    heard[store] = await run(threads, owners.last_asked, store, self._who.cluster)
+                if heard[store] != before:
+                    self._requests += 1
+                    for name in [n for n in self._due if self._led[n].fragment.stores[0] == store]:
+                        self._doubt(name)
+                        self._due[name] = 0.0
+                    self._changed.fire()
+
+    def _doubt(self, name: str) -> None:
+        self._owned.discard(name)
+        self._foreign.pop(name, None)
 
     async def _suspend_if_idle(self, name: str) -> None:
         """Any append opens an epoch, so a ledger that stands still shows that there was none."""
@@ -111,12 +168,15 @@ class Janitor:
         elif time.monotonic() - self._resting[name][1] >= self._suspend_after_s:
             await self._catalog.swap_ledger(name, revision, replace(ledger, suspended=True))
 
-    async def _clear_staging(self, threads: ThreadPoolExecutor, spec: JournalSpec) -> None:
+    async def _clear_staging(
+        self, threads: ThreadPoolExecutor, spec: JournalSpec, ownership: Ownership
+    ) -> None:
         """Set aside large appends whose broker died before it could commit them."""
         run, store = asyncio.get_running_loop().run_in_executor, spec.fragment.stores[0]
         if old := await run(
             threads, staging.abandoned, store, spec.name, time.time() - ABANDONED_S
         ):
+            await ownership.require(Need.TEND)
             await self._catalog.mirror.sync()
             ledger, _ = self._catalog.ledger(spec.name)
             committed = {closed.staged.key for closed in ledger.closed if closed.staged}
@@ -132,13 +192,26 @@ class Janitor:
                 self._due.pop(name, None)
                 self._resting.pop(name, None)
                 self._uncopied.discard(name)
+                self._doubt(name)
             elif self._led.get(name) != spec:
                 self._led[name], self._due[name] = spec, 0.0
                 self._uncopied.add(name)
+                self._doubt(name)
+                self._changed.fire()
+            elif name in self._due and self._may_have_changed_hands(name):
+                self._due[name] = 0.0
+                self._uncopied.add(name)
                 self._changed.fire()
 
+    def _may_have_changed_hands(self, name: str) -> bool:
+        try:
+            ledger, revision = self._catalog.ledger(name)
+        except DamagedError:
+            return False
+        return self._foreign[name] != revision if name in self._foreign else bool(ledger.ceded)
 
-def _expire(spec: JournalSpec) -> None:
+
+def _expire(spec: JournalSpec, permit: Callable[[], None]) -> None:
     cut = Cut(stored_before=int(time.time() - spec.fragment.retention))
-    if files := prune(spec.fragment.stores, spec.name, cut, dry_run=False):
+    if files := prune(spec.fragment.stores, spec.name, cut, dry_run=False, permit=permit):
         log.info("retention pruned %s up to offset %d", spec.name, files[-1].end)

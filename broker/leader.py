@@ -12,6 +12,7 @@ from ..allocator.membership import pardon, shun
 from ..protocol.errors import (
     DiskError,
     InsufficientBrokersError,
+    NotOwnerError,
     NotPrimaryError,
     StoreBehindError,
     TidingsError,
@@ -70,6 +71,8 @@ class Leader:
         earlier = self.trouble
         while True:
             spec = self.require_lead()
+            if held.ledger.ceded:
+                raise NotOwnerError(held.ledger.ceded)
             if held.ledger.lost:
                 raise head_lost(held.name, held.ledger.lost)
             ledger, revision = self._context.catalog.ledger(held.name)
@@ -162,7 +165,7 @@ class Leader:
         if ledger.lost:
             return None
         if spec and self.leads() and not context.stopping:
-            if self._resting or ledger.suspended:
+            if self._resting or ledger.suspended or ledger.ceded:
                 return Plan() if ledger.open else None
             if len(route.members) < spec.replication:
                 # A spare usually follows at once, and closing first would rest on fewer disks.

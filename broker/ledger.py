@@ -44,6 +44,13 @@ class Ledger(msgspec.Struct, frozen=True):
     markers: tuple[Marker, ...] = ()  # To be in the bucket before an append is taken.
     lost: str = ""  # Why the head is unknown, if it is.
     suspended: bool = False  # It keeps one replica, until the next append.
+    ceded: str = ""  # Why its files are not this cluster's to change, if they are not.
+
+    @property
+    def follows_store(self) -> bool:
+        """Whether only the store can say where the journal ends."""
+        handed_over = self.ceded and not (self.open or self.closed)
+        return bool(self.lost or handed_over or not self.number)
 
     def closed_at(self, offset: int) -> Closed | None:
         return next((c for c in self.closed if c.begin <= offset < c.end), None)
@@ -53,16 +60,17 @@ class _Version(msgspec.Struct):
     version: int
 
 
-class _Suspension(msgspec.Struct):
+class Summary(msgspec.Struct):
     suspended: bool = False
+    ceded: str = ""
 
 
-def says_suspended(value: bytes) -> bool:
+def summarize(value: bytes) -> Summary:
     """Cheaper than decoding, for every process asks this of every ledger."""
     try:
-        return msgspec.json.decode(value, type=_Suspension).suspended
+        return msgspec.json.decode(value, type=Summary)
     except (msgspec.DecodeError, UnicodeError):
-        return False
+        return Summary()
 
 
 def encode_ledger(ledger: Ledger) -> bytes:

@@ -46,6 +46,7 @@ RIGHTS: Final[dict[type[f.Frame], Right]] = {
     f.Reset: Right.APPEND,
     f.Suspend: Right.APPEND,
     f.Prune: Right.APPLY,
+    f.TakeOver: Right.APPLY,
 }
 
 
@@ -276,6 +277,8 @@ class Node:
                 return await requests.suspend(held, leader, link, request.force), ()
             case f.Graft():
                 return await grafts.graft(held, leader, link, request), ()
+            case f.TakeOver():
+                return await requests.take_over(held, leader, request.force), ()
             case f.Reset():
                 return f.Offset(await requests.reset_head(held, leader)), ()
             case _:

@@ -42,7 +42,7 @@ async def read(held: Holdings, tail: Tail, wait: bool, nudge: Callable[[], None]
 def _is_at_tail(held: Holdings, offset: int) -> bool:
     ledger = held.ledger
     if ledger.open is None:
-        return offset >= ledger.head and ledger.number > 0 and not ledger.lost
+        return offset >= ledger.head and not ledger.follows_store
     spool = held.spools.get(ledger.open.id)
     return spool is not None and not spool.fenced and offset >= spool.mark
 
@@ -75,7 +75,7 @@ async def _read_elsewhere(held: Holdings, offset: int) -> Answer | None:
     if (marker := inventory.marker_at(offset)) and marker.kind == "pruned":
         raise GapError.at(held.name, offset, marker.end, marker.cause)
     following = inventory.next_begin(offset)
-    if settled or (following is not None and (ledger.lost or not ledger.number)):
+    if settled or (following is not None and ledger.follows_store):
         raise _gap(held, ledger, floor, inventory, offset)
     for spool in held.spools.values():
         for segment in spool.segments:

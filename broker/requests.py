@@ -7,15 +7,26 @@ from msgspec.structs import replace
 
 from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Cut, Fragment, Inventory
-from ..protocol.frames import POLL_S, Again, Done, Frame, Stored
+from ..protocol.frames import POLL_S, Again, Done, Frame, Offset, Stored
 from ..runtime.link import Link
 from ..storage import pruning, staging
 from ..storage.bucket import sign
 from . import ledger as ledgers
-from .change import StrandedError, ask, check_past, fence, swap, swap_for, write_markers
+from .change import (
+    OvertakenError,
+    StrandedError,
+    ask,
+    check_past,
+    fence,
+    swap,
+    swap_for,
+    write_markers,
+)
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Closed, Ledger
+from .ownership import Ownership, check_not_set_aside
+from .titles import Need
 
 IDLE_S: Final = 86_400  # Before a journal with no flush interval counts as idle.
 
@@ -33,7 +44,7 @@ async def head(held: Holdings, leader: Leader) -> int:
                 continue
         await context.catalog.mirror.sync()
         ledger, revision = context.catalog.ledger(held.name)
-        if ledger.lost or not ledger.number or isinstance(leader.trouble, HeadLostError):
+        if ledger.follows_store or isinstance(leader.trouble, HeadLostError):
             inventory = await held.refresh()
             if context.catalog.ledger(held.name)[1] == revision:
                 ends = [c.end for c in ledger.closed] + [f.end for f in inventory.fragments[-1:]]
@@ -43,9 +54,9 @@ async def head(held: Holdings, leader: Leader) -> int:
             if not held.trusted:
                 try:
                     await check_past(held, ledger, revision, ledgers.resting(ledger))
-                except HeadLostError:
+                except (HeadLostError, OvertakenError):
                     continue
-                held.trusted = True
+                held.trusted = not ledger.ceded
             return ledger.head
         elif not leader.primary:
             await held.changed.wait(deadline - context.loop.time())
@@ -66,7 +77,7 @@ def _leading_files(ledger: Ledger, floor: int, inventory: Inventory) -> tuple[Fr
     """Ledger and floor date from before the listing, so a hole that they do not explain is real."""
     files, end = inventory.fragments, 0
     for count, file in enumerate(files):
-        if ledger.number and not ledger.lost and not inventory.is_pruned(end, file.begin):
+        if not ledger.follows_store and not inventory.is_pruned(end, file.begin):
             awaited = any(c.begin < file.begin and c.end > end for c in ledger.closed)
             if awaited or file.begin > floor:
                 return tuple(files[:count])
@@ -80,6 +91,7 @@ async def flush(held: Holdings, leader: Leader, through: int) -> Frame:
     while True:
         leader.require_lead()
         ledger, primary = held.ledger, leader.primary
+        check_not_set_aside(ledger)
         if primary:
             primary.roll_below(through)
         unstored = [closed.begin for closed in ledger.closed]
@@ -95,6 +107,7 @@ async def flush(held: Holdings, leader: Leader, through: int) -> Frame:
 
 async def prune(held: Holdings, leader: Leader, cut: Cut, dry_run: bool) -> Stored:
     stores = leader.require_lead().fragment.stores
+    await Ownership.of(held.context, held.name, stores).require(Need.PRUNE)
     work = partial(pruning.prune, stores, held.name, cut, dry_run=dry_run)
     files = await held.ask_store(work)
     await held.refresh()
@@ -119,8 +132,9 @@ async def suspend(held: Holdings, leader: Leader, link: Link, force: bool) -> Fr
 async def reset_head(held: Holdings, leader: Leader) -> int:
     """Give up on whatever no replica can produce. A healthy journal is left as it is."""
     catalog = held.context.catalog
-    leader.require_lead()
+    stores = leader.require_lead().fragment.stores
     await catalog.mirror.sync()
+    await Ownership.of(held.context, held.name, stores).adopt()
     if leader.primary and any(segment.damaged for segment in leader.primary.spool.segments):
         leader.step_down()  # Only a closed epoch's bytes can be given up.
         await leader.serving()
@@ -143,6 +157,17 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
         await swap(held, revision, replace(ledger, closed=tuple(kept), markers=markers))
     await write_markers(held, held.ledger)
     return await head(held, leader)
+
+
+async def take_over(held: Holdings, leader: Leader, force: bool) -> Frame:
+    """Answers `Again` while the owner is awaited. A journal that is ours is left as it is."""
+    ownership = Ownership.of(held.context, held.name, leader.require_lead().fragment.stores)
+    await held.context.catalog.mirror.sync()
+    if await ownership.is_whole():
+        return Offset(await head(held, leader))
+    if not await ownership.take_over(force=force):
+        return Again()
+    return Offset(await reset_head(held, leader))
 
 
 async def _is_recoverable(held: Holdings, closed: Closed) -> bool:

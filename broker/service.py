@@ -57,7 +57,7 @@ class BrokerService:
             directory, caller = LocalDirectory(catalog, settings), settings.security.broker()
             client = AsyncClient(directory, zone=settings.zone, caller=caller)
             stack.push_async_callback(client.close)
-            gate, intake = Gate(settings, catalog), Intake(client, settings.directory)
+            gate, intake = Gate(settings, catalog), Intake(client, settings)
             stack.callback(intake.close)
             observer = Observer(settings, catalog)
             stack.push_async_callback(observer.close)
@@ -81,7 +81,7 @@ class BrokerService:
                 pool=(),
                 machine=boot_id(),
             )
-            self._janitor = Janitor(catalog, settings.name, settings.suspend_after_s)
+            self._janitor = Janitor(catalog, settings)
             self._member = BrokerMember(settings, catalog, self._spawner, info)
             observer.reader.member = self._member
             async with asyncio.TaskGroup() as tasks:

@@ -14,11 +14,13 @@ from ..protocol.fragments import Fragment
 from ..storage.bucket import Packed, pack_fragment
 from ..storage.spool_segment import Segment
 from .context import Context
+from .ownership import Ownership
 
 log = logging.getLogger(__name__)
 
 # A packed file waits in memory, so only so many of a process's spools pack ahead.
 PACKERS_MAX: Final = 2
+OWNER_FRESH_S: Final = 1.0  # Uploads in quick succession share one look at who owns the journal.
 
 Sealed = tuple[Segment, int]  # A file, and where its fragment ends.
 
@@ -31,6 +33,7 @@ class Uploader:
         self._journal = journal
         self._ahead: dict[Sealed, asyncio.Future[Packed]] = {}
         self._failing = False  # Then what is packed ahead would be thrown away at each try.
+        self._owned = "", 0.0  # In which store the journal was last seen to be ours, and when.
 
     async def upload(self, file: Sealed, then: Sequence[Sealed] = (), prefix: str = "") -> Fragment:
         """`then` are the files that will probably follow."""
@@ -39,6 +42,8 @@ class Uploader:
         if then and not self._failing and len(context.packers) < PACKERS_MAX:
             context.packers.add(self)
         try:
+            if not prefix:
+                await self._require_owner(target.store)
             if self in context.packers:
                 self._keep_packing((file, *then))
                 # Cancelling it would leave its thread's result unclosed.
@@ -59,6 +64,12 @@ class Uploader:
     def close(self) -> None:
         self._keep_packing(())
         self._context.packers.discard(self)
+
+    async def _require_owner(self, store: str) -> None:
+        now = self._context.loop.time()
+        if self._owned[0] != store or now - self._owned[1] > OWNER_FRESH_S:
+            await Ownership.of(self._context, self._journal, [store]).require_upload()
+            self._owned = store, now
 
     def _keep_packing(self, files: Sequence[Sealed]) -> None:
         for unwanted in self._ahead.keys() - files:

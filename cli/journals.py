@@ -238,6 +238,22 @@ def reset_head(selector: Selector, address: Address = None) -> None:
     _call(address, lambda client: journals_files.reset_head(client, selector))
 
 
+@app.command("take-over")
+def take_over(
+    selector: Selector,
+    wait: Annotated[
+        str,
+        typer.Option(metavar="DURATION", help="How long the owner has to store its last bytes."),
+    ] = "30s",
+    address: Address = None,
+) -> None:
+    """Make this cluster the owner of journals whose files are another's. That one then stops."""
+    _require(selector)
+    from . import journals_files
+
+    _call(address, lambda client: journals_files.take_over(client, selector, wait))
+
+
 @app.command()
 def suspend(
     selector: Selector,

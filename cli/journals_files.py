@@ -1,9 +1,11 @@
-"""`journals fragments`, `flush`, `reset-head` and `suspend`."""
+"""`journals fragments`, `flush`, `reset-head`, `take-over` and `suspend`."""
 
+import asyncio
 import json
 import time
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Final, NamedTuple, Self
 
 from ..client.core import AsyncClient
 from ..protocol.durations import parse_duration
@@ -13,7 +15,9 @@ from ..protocol.proto import convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.specs import within
 from .journals_common import for_each
-from .output import table, tell
+from .output import table, tell, warn
+
+TAKE_OVER_POLL_S: Final = 1.0
 
 
 class Wanted(NamedTuple):
@@ -51,6 +55,28 @@ async def reset_head(client: AsyncClient, selector: str) -> None:
     names = await _names(client, selector)
     for name, head in zip(names, await for_each(names, client.reset_head), strict=True):
         print(f"{name}: appends continue at offset {head}")
+
+
+async def take_over(client: AsyncClient, selector: str, wait: str) -> None:
+    with within("--wait"):
+        wait_s = parse_duration(wait)
+    waiting, deadline = await _names(client, selector), None
+    while waiting:
+        if force := deadline is not None and time.monotonic() >= deadline:
+            warn(
+                f"the owner of {len(waiting)} journal(s) has not answered. Each that it had "
+                "written goes on after a gap, in case it holds bytes that are not in the store."
+            )
+        heads = await for_each(waiting, partial(client.take_over, force=force))
+        for name, head in zip(waiting, heads, strict=True):
+            if head is not None:
+                print(f"{name}: appends continue at offset {head}")
+        waiting = [name for name, head in zip(waiting, heads, strict=True) if head is None]
+        if waiting and deadline is None:
+            tell(f"waiting up to {wait} for the owner to store what it has acknowledged")
+            deadline = time.monotonic() + wait_s
+        if waiting and deadline is not None:
+            await asyncio.sleep(min(TAKE_OVER_POLL_S, deadline - time.monotonic()))
 
 
 async def suspend(client: AsyncClient, selector: str, force: bool) -> None:

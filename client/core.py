@@ -289,6 +289,14 @@ class AsyncClient:
         """Give up on bytes that no replica can produce, so appends resume. Returns the head."""
         return expect(frames.Offset, await self._ask(journal, frames.Reset)).offset
 
+    async def take_over(self, journal: str, *, force: bool = False) -> int | None:
+        """Ask the cluster that owns the journal's files to leave them to this one.
+
+        Returns the head once it has, and None until then. With `force` it is not waited for.
+        """
+        reply = await self._ask(journal, partial(frames.TakeOver, force=force))
+        return None if isinstance(reply, frames.Again) else expect(frames.Offset, reply).offset
+
     async def suspend(self, journal: str, *, force: bool = False) -> bool:
         """Keep one replica until the next append, if the journal is idle. Returns whether so."""
         reply = await self._ask(journal, partial(frames.Suspend, force=force))

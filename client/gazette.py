@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Final
 
 import grpc
@@ -69,15 +70,19 @@ class Gazette:
                 grpc_append.outcome(spec.name, reply)
                 return frames.Again()
             case frames.Prune():
+                from ..storage.owners import refuse_owned
                 from ..storage.pruning import prune
 
                 _require_reachable(spec)
                 stores, cut, dry_run = spec.fragment.stores, request.cut, request.dry_run
+                permit = partial(refuse_owned, stores, spec.name)
                 # With no marker, since Gazette may use those offsets again.
                 files = await asyncio.to_thread(
-                    prune, stores, spec.name, cut, dry_run=dry_run, mark=False
+                    prune, stores, spec.name, cut, dry_run=dry_run, mark=False, permit=permit
                 )
                 return Stored(tuple(files))
+            case frames.TakeOver():
+                raise NotAllowedError("Gazette records no owner: run reset-head")
         raise NotAllowedError(
             f"Gazette cannot be asked to flush {spec.name}: wait for its flush_interval"
         )

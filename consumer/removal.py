@@ -7,7 +7,7 @@ from typing import Final
 
 from ..allocator.etcd import Delete, Etcd
 from ..client.core import AsyncClient
-from ..protocol.errors import ConflictError, HeadLostError, NotFoundError
+from ..protocol.errors import ConflictError, HeadLostError, NotFoundError, NotOwnerError
 from ..protocol.fragments import Cut
 from .specs import LOG_LABEL, REMOVED_PREFIX
 from .status import read_removed
@@ -33,12 +33,13 @@ async def clear_removed(etcd: Etcd, client: AsyncClient, name: str) -> None:
 
 async def _delete_logs(client: AsyncClient, logs: Sequence[str]) -> None:
     async def empty(log: str) -> None:
-        # Brokers would otherwise store what they hold after the files had gone.
-        try:
-            await client.flush(log)
-        except HeadLostError:
-            await client.reset_head(log)
-        await client.prune(log, Cut())
+        with contextlib.suppress(NotOwnerError):  # Its files are another cluster's state now.
+            # Brokers would otherwise store what they hold after the files had gone.
+            try:
+                await client.flush(log)
+            except HeadLostError:
+                await client.reset_head(log)
+            await client.prune(log, Cut())
 
     for outcome in await asyncio.gather(*map(empty, logs), return_exceptions=True):
         if outcome is not None:

@@ -156,6 +156,12 @@ class Reset(Request, frozen=True):
     pass
 
 
+class TakeOver(Request, frozen=True):
+    """Answered with `Offset`, or unless forced with `Again` while the owner has not left."""
+
+    force: bool
+
+
 class Prune(Request, frozen=True):
     cut: Cut
     dry_run: bool
@@ -287,7 +293,7 @@ AnyFrame = (
     Hello | Done | Again | Failure
     | Open | Opened | Append | Appended | Close
     | Read | More | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
-    | Suspend | Graft
+    | Suspend | Graft | TakeOver
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
     | Ping | Pong | Gauge | Gauged
 )  # fmt: skip

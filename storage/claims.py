@@ -58,7 +58,7 @@ class Claims(NamedTuple):
 
     def read(self) -> Title:
         with counted(self.store, "list"):
-            keys = [entry.key for entry in open_store(self.store).list(self._folder)]
+            keys = [entry.key for entry in open_store(self.store).list(self.folder)]
         found = sorted(filter(None, map(self._parse, keys)))
         generation, owner = max(
             ((g, by) for g, by, kind in found if kind == "owner"), default=(0, "")
@@ -114,18 +114,18 @@ class Claims(NamedTuple):
         return title
 
     @property
-    def _folder(self) -> str:
+    def folder(self) -> str:
         return f"{OWNERS}{object_name(self.name)}/"
 
     def _key(self, generation: int, cluster: str, kind: str) -> str:
-        return f"{self._folder}v{VERSION}-{generation:08x}-{cluster}.{kind}"
+        return f"{self.folder}v{VERSION}-{generation:08x}-{cluster}.{kind}"
 
     def _put(self, key: str, content: bytes) -> None:
         with counted(self.store, "put"):
             open_store(self.store).put(key, content)
 
     def _parse(self, key: str) -> tuple[int, str, str] | None:
-        name = key.removeprefix(self._folder)
+        name = key.removeprefix(self.folder)
         if (version := _VERSION.match(name)) and int(version[1]) != VERSION:
             raise DamagedError(
                 f"{key} has format version {version[1]}, and this Tidings reads version "

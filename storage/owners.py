@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
 
-from ..protocol.errors import NotFoundError
+from ..protocol.errors import NotFoundError, NotOwnerError
 from ..protocol.specs import JournalSpec
 from .bucket import take_inventory
 from .claims import Claims, Deed, Title
@@ -43,6 +43,16 @@ def claims_of(store: str, journal: str) -> list[Claims]:
 def owner_of(store: str, journal: str) -> str:
     """The cluster's id, or "" if none is on record."""
     return Claims(store, journal).read().owner
+
+
+def refuse_owned(stores: Sequence[str], journal: str) -> None:
+    """For those that are no cluster, and would change the journal's files."""
+    for claims in (each for store in stores for each in claims_of(store, journal)):
+        if (owner := claims.read().owner) and not has_ended(claims.store, owner):
+            raise NotOwnerError(
+                f"the files of {journal} belong to the Tidings cluster {owner}. If it has gone "
+                f"for good, delete {claims.folder} from the store."
+            )
 
 
 def end_cluster(store: str, cluster: str) -> None:

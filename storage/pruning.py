@@ -1,6 +1,6 @@
 """Deleting fragments on purpose. Every call blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..protocol.fragments import Cut, Fragment, Inventory, Marker, marker_key
 from .bucket import list_files, list_markers, write_marker
@@ -8,12 +8,18 @@ from .stores import open_store
 
 
 def prune(
-    stores: Sequence[str], journal: str, cut: Cut, *, dry_run: bool, mark: bool = True
+    stores: Sequence[str],
+    journal: str,
+    cut: Cut,
+    *,
+    dry_run: bool,
+    mark: bool = True,
+    permit: Callable[[], None] = lambda: None,
 ) -> list[Fragment]:
     """Delete the files that `cut` chooses, and return them.
 
     The marker comes first and hides them, so a prune that is interrupted leaves no hole without a
-    reason, and the same one again deletes what is left.
+    reason, and the same one again deletes what is left. `permit` raises if nothing may be changed.
     """
     files, markers = list_files(stores, journal), list_markers(stores, journal)
     chosen = cut.choose(Inventory(files, markers).fragments)
@@ -23,7 +29,8 @@ def prune(
     # A hidden file must meet the cut too, for someone may have put it back from a copy.
     hidden = Inventory(markers=spans).is_pruned
     doomed = [file for file in files if hidden(file.begin, file.end) and cut.choose([file])]
-    if not dry_run:
+    if not dry_run and (doomed or set(spans) != set(pruned)):
+        permit()
         for marker in spans if mark else ():
             if marker not in pruned:
                 write_marker(stores[0], journal, marker)

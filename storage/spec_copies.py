@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Final
 
@@ -20,17 +20,21 @@ SPECS: Final = f"{RESERVED_FOLDER}/specs/"
 SCHEMAS: Final = f"{RESERVED_FOLDER}/schemas/"
 
 
-def write_copy(spec: JournalSpec) -> None:
+def write_copy(spec: JournalSpec, permit: Callable[[], None] = lambda: None) -> None:
+    """`permit` raises if nothing may be changed."""
     store, content = open_store(spec.fragment.stores[0]), encode_spec(spec)
     key = SPECS + object_name(spec.name)
+    replaced = b""
     with contextlib.suppress(NotFoundError), store.get(key) as file:
-        if (replaced := file.read(SPEC_BYTES_MAX)) == content:
-            return
-        with contextlib.suppress(InvalidError):
-            # A journal that was deleted and made again may still have files in the old schema.
-            if decode_spec(replaced).schema not in ("", spec.schema):
-                digest = hashlib.sha256(replaced).hexdigest()[:16]
-                store.put(f"{SCHEMAS}{object_name(spec.name)}/{digest}", replaced)
+        replaced = file.read(SPEC_BYTES_MAX)
+    if replaced == content:
+        return
+    permit()
+    with contextlib.suppress(InvalidError):
+        # A journal that was deleted and made again may still have files in the old schema.
+        if replaced and decode_spec(replaced).schema not in ("", spec.schema):
+            digest = hashlib.sha256(replaced).hexdigest()[:16]
+            store.put(f"{SCHEMAS}{object_name(spec.name)}/{digest}", replaced)
     store.put(key, content)
 
 

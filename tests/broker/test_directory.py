@@ -81,7 +81,7 @@ def open_door(stack, own_etcd):
         stack.push_async_callback(client.close)
         parts = (
             Gate(settings, catalog),
-            Intake(client, settings.directory),
+            Intake(client, settings),
             Observer(settings, catalog),
         )
         server, port = await start_grpc(settings, catalog, client, *parts)
