@@ -19,6 +19,7 @@ from .gate import Gate
 from .grpc_append import AppendCalls
 from .grpc_limits import AnonymousLimit
 from .grpc_observing import ObservingCalls
+from .grpc_owner import OwnerOnly
 from .grpc_read import ReadCalls
 from .grpc_replies import Headers
 from .grpc_specs import SpecCalls
@@ -54,13 +55,18 @@ async def start_grpc(
     extend: Extend | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
-    limits = [AnonymousLimit(gate)] if gate.needs_token else None
+    security, owner = settings.security, None
+    guards: list[grpc.aio.ServerInterceptor] = []
+    if gate.needs_token:
+        guards.append(AnonymousLimit(gate))
+    elif security.is_owner_only(settings.host):
+        guards.append(owner := OwnerOnly(settings.host, bool(security.tls)))
     server = grpc.aio.server(
-        interceptors=limits, options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX
+        interceptors=guards, options=_OPTIONS, maximum_concurrent_rpcs=CALLS_MAX
     )
     endpoint = f"{settings.host}:{settings.grpc_port}"
     try:
-        if tls := settings.security.tls:
+        if tls := security.tls:
             port = server.add_secure_port(endpoint, tls.grpc_server())
         else:
             port = server.add_insecure_port(endpoint)
@@ -68,6 +74,8 @@ async def start_grpc(
         raise UnavailableError(
             f"cannot listen for gRPC on {endpoint}: free that port, or choose another"
         ) from None
+    if owner:
+        owner.port = port
     headers = Headers(settings, catalog, port)
     extension = extend(Door(catalog, client, gate, headers, settings)) if extend else None
     observer.reader.extension = extension

@@ -38,8 +38,9 @@ _STATUSES: Final = (
     (errors.UnavailableError, 503),
 )
 _SWITCH: Final = {"true": True, "1": True, "false": False, "0": False}
-# A browser must never take a journal's bytes, or a name in an error, for a page.
-_INERT: Final = {"X-Content-Type-Options": "nosniff"}
+# A browser must never take a journal's bytes, or a name in an error, for a page, nor hand them to
+# another site's.
+_INERT: Final = {"X-Content-Type-Options": "nosniff", "Cross-Origin-Resource-Policy": "same-origin"}
 
 
 class Gateway:

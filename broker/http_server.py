@@ -1,16 +1,17 @@
 """A broker's HTTP port."""
 
-import ipaddress
 import logging
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from ..protocol.errors import UnavailableError
 from ..runtime.settings import Settings
 from .console.routes import Console
 from .gate import Gate
 from .http_gateway import Gateway
+from .http_guard import Guard
 from .observer import Observer
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,15 @@ async def start_http(
     settings: Settings, gate: Gate, gateway: Gateway, console: Console, observer: Observer
 ) -> tuple[web.AppRunner, int]:
     host, port, tls = settings.host, settings.http_port, settings.security.tls
+    guard = None if gate.needs_token else Guard(settings)
+
+    def guarded(handle: Handler) -> Handler:
+        async def checked(request: web.Request) -> web.StreamResponse:
+            assert guard
+            refused = guard.refuse(request)
+            return await handle(request) if refused is None else refused
+
+        return checked if guard else handle
 
     async def readiness(_: web.Request) -> web.Response:
         if why := observer.reader.unready():
@@ -34,15 +44,13 @@ async def start_http(
         # A broker ends when any of its duties fails, so only a stuck loop is left to find.
         return web.Response(text="alive\n")
 
-    async def guarded(request: web.Request) -> web.StreamResponse:
-        if not (gate.needs_token or _is_own_name(request.headers.get("Host", host), host)):
-            return web.Response(status=421, text=f"call this broker as {host}\n")
+    async def serve(request: web.Request) -> web.StreamResponse:
         return await (console if console.serves(request) else gateway).handle(request)
 
     app = web.Application()
-    app.router.add_get("/debug/ready", readiness)
-    app.router.add_get("/debug/health", liveness)
-    app.router.add_route("*", r"/{journal:[\s\S]*}", guarded)
+    app.router.add_get("/debug/ready", guarded(readiness))
+    app.router.add_get("/debug/health", guarded(liveness))
+    app.router.add_route("*", r"/{journal:[\s\S]*}", guarded(serve))
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -61,13 +69,3 @@ async def start_http(
             f"cannot listen for HTTP on {host}:{port} ({error.strerror}): choose another port"
         ) from None
     return runner, runner.addresses[0][1]
-
-
-def _is_own_name(called: str, host: str) -> bool:
-    """Otherwise a web page could point its own domain at loopback, and use the journals."""
-    name = called[1:].partition("]")[0] if called.startswith("[") else called.partition(":")[0]
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return name.lower() in ("localhost", host.lower())
-    return True

@@ -15,6 +15,7 @@ from ..protocol.labels import Labels
 from ..protocol.proto import cluster_pb2 as pb
 from ..protocol.proto.cluster_pb2_grpc import ClusterStub
 from ..protocol.routes import BrokerInfo
+from ..runtime.channels import Channels
 from ..runtime.settings import Settings
 from ..runtime.tasks import Tasks
 from ..runtime.tokens import Grant
@@ -55,7 +56,7 @@ class Observer:
         self._name = settings.name
         self._catalog = catalog
         self._caller = settings.security.broker()
-        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._channels = Channels(self._caller)
         self._tasks = Tasks()
         self.own: _Shared[Reading] = _Shared(self._tasks, self.reader.read)
         self.consumers = _Shared(self._tasks, self._list_consumers)
@@ -74,8 +75,7 @@ class Observer:
     async def close(self) -> None:
         await self._tasks.close()
         await self.reader.close()
-        while self._channels:
-            await self._channels.popitem()[1].close()
+        await self._channels.close()
 
     def _labels_of(self, journal: str) -> Labels | None:
         spec = self._catalog.spec(journal)
@@ -84,8 +84,8 @@ class Observer:
     async def _gather(self) -> Vitals:
         at = time.time()
         brokers = sorted(self._catalog.brokers(), key=lambda each: (each.zone, each.name))
-        for endpoint in self._channels.keys() - {each.grpc for each in brokers}:
-            await self._channels.pop(endpoint).close()
+        for endpoint in self._channels.endpoints() - {each.grpc for each in brokers}:
+            self._channels.forget(endpoint)
         consumers, parts = await asyncio.gather(
             self.consumers(), asyncio.gather(*map(self._part, brokers))
         )
@@ -120,10 +120,8 @@ class Observer:
     async def _part(self, broker: BrokerInfo) -> Part:
         if broker.name == self._name:
             return (await self.own()).part
-        if broker.grpc not in self._channels:
-            self._channels[broker.grpc] = self._caller.channel(broker.grpc, _OPTIONS)
         try:
-            reply = await ClusterStub(self._channels[broker.grpc]).Vitals(
+            reply = await ClusterStub(self._channels.to(broker.grpc, _OPTIONS)).Vitals(
                 pb.VitalsRequest(own=True), timeout=PEER_WAIT_S, metadata=self._caller.metadata()
             )
             part = msgspec.json.decode(reply.json, type=Part)

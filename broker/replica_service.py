@@ -87,7 +87,9 @@ class ReplicaServer:
             await self._released.wait()
 
     def _accept(self) -> Link:
-        link = Link("a caller", self._on_frame, self.node.context.process, self._keys)
+        context = self.node.context
+        owner_only = context.settings.security.is_owner_only(context.settings.host)
+        link = Link("a caller", self._on_frame, context.process, self._keys, owner_only=owner_only)
         link.on_open, link.on_close = self._links.setdefault, self._on_close
         return link
 

@@ -85,7 +85,8 @@ def up(
     from ..cluster.layout import Request
     from ..cluster.status import status_of
     from ..protocol.durations import parse_duration
-    from ..runtime.security import Security, is_loopback
+    from ..runtime.peers import is_loopback
+    from ..runtime.security import Security
 
     folder = _folder(dir)
     security = Security(

@@ -18,7 +18,9 @@ from ..protocol.errors import (
 )
 from ..protocol.names import quote
 from ..protocol.proto import convert
+from ..runtime.channels import Channels
 from ..runtime.credentials import Caller, Credentials
+from ..runtime.peers import FOREIGN
 
 T = TypeVar("T")
 
@@ -120,7 +122,7 @@ class Connection:
         self.current = self._given[0]
         self.linked: bool | None = None  # Whether the brokers are Tidings', once one has said.
         self._learnt: dict[str, None] = {}  # The most recently seen come last.
-        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._channels = Channels(self.caller)
         self._timeout_s = timeout_s
         self._answered = False
         self._closed = False
@@ -140,7 +142,7 @@ class Connection:
                     self._answered = True
                     return result
             limit_s = self._timeout_s
-            if not self._answered and all(why in _STRANGERS.values() for why in reasons.values()):
+            if not self._answered and {*reasons.values()} <= {*_STRANGERS.values(), FOREIGN}:
                 limit_s = min(limit_s, FIRST_CONTACT_S)
             if time.monotonic() - started + pause_s > limit_s:
                 told = "; ".join(f"{where}: {why}" for where, why in reasons.items())
@@ -161,7 +163,7 @@ class Connection:
         if error.code() not in _RETRIED and "Concurrent RPC limit" not in details:
             raise TidingsError(f"the broker at {endpoint} failed: {details}") from None
         self.leave(endpoint)
-        why = _in_short(details)
+        why = FOREIGN if self._channels.is_foreign(endpoint) else _in_short(details)
         return "it hung up" if why == _HUNG_UP and self._answered else why
 
     def leave(self, endpoint: str) -> None:
@@ -171,7 +173,7 @@ class Connection:
 
     def identify(self, linked: bool) -> None:
         if not linked and self.linked is not False:
-            self._channels.clear()  # Each closes once no call uses it.
+            self._channels.forget_all()
         self.linked = linked
 
     def learn(self, endpoints: Iterable[str]) -> None:
@@ -182,20 +184,17 @@ class Connection:
         while len(self._learnt) > LEARNT_MAX:
             oldest = next(iter(self._learnt))
             del self._learnt[oldest]
-            self._channels.pop(oldest, None)
+            self._channels.forget(oldest)
 
     def channel(self, endpoint: str) -> grpc.aio.Channel:
         if self._closed:
             raise TidingsError("this client is closed: connect again")
-        if endpoint not in self._channels:
-            pings = _GAZETTE_PINGS if self.linked is False else _PINGS
-            self._channels[endpoint] = self.caller.channel(endpoint, (*_OPTIONS, *pings))
-        return self._channels[endpoint]
+        pings = _GAZETTE_PINGS if self.linked is False else _PINGS
+        return self._channels.to(endpoint, (*_OPTIONS, *pings))
 
     async def close(self) -> None:
         self._closed = True
-        while self._channels:
-            await self._channels.popitem()[1].close()
+        await self._channels.close()
 
     def _endpoints(self) -> Sequence[str]:
         return [*self._given, *sorted(self._learnt)]

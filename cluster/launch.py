@@ -24,6 +24,7 @@ from ..runtime.loop import shared_loop
 from . import brokers, processes
 from .folder import HOST, Folder, Run
 from .layout import Request, check_running, plan_layout
+from .ray_token import give_token
 
 START_WAIT_S: Final = 240.0  # Above each part's own limit, so that the part can name the cause.
 RUNNING_WAIT_S: Final = 120.0
@@ -153,6 +154,7 @@ def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
         shared_loop().run(processes.kill_tagged(earlier.tag))
         clear_run(folder, earlier)
     certificates.keep_or_issue(folder.etcd_certificates, [HOST])
+    give_token(folder)
     identify(folder, layout)
     folder.brokers.mkdir(0o700, exist_ok=True)
     return new_run(folder, TEMP_PATH_BYTES_MAX), str(etcd)

@@ -6,15 +6,17 @@ Ray lets a process belong to one cluster at a time.
 import logging
 import os
 import threading
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from ..actors.head import head_answers
 from ..protocol.errors import ConflictError, UnavailableError
 from ..protocol.routes import ClusterInfo
 from ..runtime.settings import RAY_NAMESPACE
-from .folder import HOST
+from .folder import HOST, Folder
 from .ports import is_own_address
 from .ray_node import PATIENCE
+from .ray_token import users_token
 from .roster import Roster, Versions
 
 CLIENT_PORT: Final = 10001  # Ray's default.
@@ -36,7 +38,10 @@ _attached = ""  # The head that we, and not the user, attached this process to.
 
 def find_way(info: ClusterInfo, roster: Roster, token_file: str) -> Way:
     if roster.founding is None:
-        return Way(info.ray, local=info.ray.startswith(f"{HOST}:"))
+        if not info.etcd_tls:
+            return Way(info.ray)
+        folder = Folder(Path(info.etcd_tls[0]).parents[1])
+        return Way(info.ray, token_file=str(folder.ray_token), local=True)
     head, own = roster.head, Versions.here()
     theirs = head.versions if head else next((n.versions for n in roster.nodes.values()), own)
     if not own.shares_ray_with(theirs):
@@ -128,6 +133,15 @@ def detach(address: str) -> None:
             _attached = ""
 
 
+def _local_token(way: Way) -> str:
+    try:
+        return Path(way.token_file).read_text()
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot read {way.token_file}: {error.strerror}. Stop the cluster and start it again."
+        ) from None
+
+
 def _match_settings(way: Way) -> None:
     """Ray reads these from the environment when it is imported, which a script does first."""
     from ray import _raylet
@@ -138,11 +152,15 @@ def _match_settings(way: Way) -> None:
     if way.head.startswith(f"{HOST}:"):
         # Otherwise Ray swaps it for an outer address, found by aiming a socket at a public one.
         ray_constants.ENABLE_RAY_CLUSTER = False
-    if way.token_file:
+    if way.local:
+        # Not by its path: Ray aborts if that file has gone, as a temporary cluster's will.
+        if (token := _local_token(way)) != users_token():
+            os.environ["RAY_AUTH_TOKEN"] = token
+    elif way.token_file:
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ["RAY_AUTH_TOKEN_PATH"] = os.path.expanduser(way.token_file)  # noqa: PTH111
-    if way.local or way.token_file:
+    if way.token_file:
         os.environ.update(PATIENCE)
-        os.environ["RAY_AUTH_MODE"] = "disabled" if way.local else "token"
+        os.environ["RAY_AUTH_MODE"] = "token"
         _raylet.Config.initialize("")  # type: ignore[attr-defined]
         _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]

@@ -27,8 +27,7 @@ PATIENCE: Final = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(_FOR_EVER_S)}
 
 ENVIRONMENT: Final = {
     **PATIENCE,
-    # Like etcd and the brokers, a local Ray trusts whoever can reach loopback.
-    "RAY_AUTH_MODE": "disabled",
+    "RAY_AUTH_MODE": "token",
     # Despite its name, this is what keeps Ray on 127.0.0.1, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -94,9 +93,8 @@ class RayNode:
     def local(cls, folder: Folder, run: Run, number: int) -> Self:
         """A cluster of one node. The user's own Ray settings describe some other."""
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        return cls(
-            folder, run, number, processes.python_module("ray_head"), inherited | ENVIRONMENT
-        )
+        environment = inherited | ENVIRONMENT | {"RAY_AUTH_TOKEN_PATH": str(folder.ray_token)}
+        return cls(folder, run, number, processes.python_module("ray_head"), environment)
 
     @staticmethod
     def tag_of(run: Run, number: int) -> str:

@@ -8,7 +8,7 @@ import psutil
 
 from ..broker.vitals import Consumers
 from ..protocol.routes import BrokerInfo, ClusterInfo
-from ..runtime.security import is_loopback
+from ..runtime.peers import is_loopback
 from . import processes
 from .etcd_access import open_etcd
 from .folder import NODE_KEY, Folder, Layout, Run, decode

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ..allocator.etcd import Etcd
 from ..client.core import AsyncClient
 from ..protocol.errors import NotPrimaryError
+from ..runtime.peers import check_server
 from . import bundles
 from .control import BEATS_PER_LEASE, HOST, Hello, Launch, Order, receive, send
 from .gauges import telling
@@ -40,6 +41,7 @@ class ShardService:
     async def run(self) -> None:
         """Returns when the Worker is gone or has let go. The process must then exit."""
         reader, writer = await asyncio.open_connection(HOST, self._launch.port)
+        check_server(writer.get_extra_info("socket"))  # A Worker that died has freed its port.
         send(writer, Hello(self._launch.secret, os.getpid()))
         gauge = telling(Path(self._launch.folder), self.runtime.gauge)
         async with gauge, asyncio.TaskGroup() as tasks:

@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from ..cluster.ray_node import ENVIRONMENT, RayNode
-from ..runtime.security import is_loopback
+from ..runtime.peers import is_loopback
 from .context import Context
 from .plan import HeadPlan
 
@@ -31,7 +31,6 @@ def ray_node(context: Context, role: Role, number: int) -> RayNode:
         environment.pop("RAY_ADDRESS", None)
         environment.pop("RAY_AUTH_TOKEN", None)
         environment |= ENVIRONMENT | {
-            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(context.folder.secret),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if is_loopback(role.host) else "1",
             # The second autoscaler ends a host, disks and all, as soon as its raylet has ended.

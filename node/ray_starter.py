@@ -26,7 +26,7 @@ from ..cluster.ports import Ports
 from ..cluster.ray_node import NO_DASHBOARD_CONFIG, SYSTEM_CONFIG
 from ..protocol.errors import UnavailableError
 from ..runtime import control
-from ..runtime.security import is_loopback
+from ..runtime.peers import is_loopback
 from .place import ZONE_LABEL
 from .ray_role import HEAD_TAG, Role
 

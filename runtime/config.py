@@ -18,6 +18,7 @@ CLIENT_SETTINGS: Final = (
     "trusted_ca_file",
     "cert_file",
     "cert_key_file",
+    "broker_user",
 )
 SECTIONS: Final = ("up", "node")
 

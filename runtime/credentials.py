@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Final, Self
 from ..protocol.errors import InvalidError
 from ..protocol.labels import Selector
 from .config import setting
+from .peers import is_loopback
 from .secret import Secret
 from .tls import Tls
 from .tokens import CLIENT_RIGHTS, TOKEN_BYTES_MAX, Keys, Right
@@ -80,6 +81,10 @@ class Caller:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         token = self.token()
         return (("authorization", f"Bearer {token}"),) if token else ()
+
+    def asks_kernel(self, host: str) -> bool:
+        """Whether only the user who holds a port there can tell our brokers from a stranger's."""
+        return not (self.secure or self._token or self._keys) and is_loopback(host)
 
     @functools.cached_property
     def context(self) -> ssl.SSLContext | None:

@@ -8,6 +8,7 @@ from ..protocol.errors import InvalidError, TidingsError, UnavailableError
 from ..protocol.frames import LINK_VERSION, Hello
 from .credentials import Caller
 from .link import Link, OnFrame
+from .peers import check_server
 from .tasks import Tasks
 
 DIAL_WAIT_S: Final = 3.0
@@ -33,16 +34,19 @@ class Dialer:
 
     async def _dial(self, address: str, process: str) -> Link | TidingsError:
         host, _, port = address.rpartition(":")
+        host = host.strip("[]")
         name = f"replica {process} at {address}"
         link = None
         try:
             async with asyncio.timeout(DIAL_WAIT_S):
-                _, link = await asyncio.get_running_loop().create_connection(
+                transport, link = await asyncio.get_running_loop().create_connection(
                     lambda: Link(name, self._on_frame),
-                    host.strip("[]"),
+                    host,
                     int(port),
                     ssl=self._caller.context,
                 )
+                if self._caller.asks_kernel(host):
+                    check_server(transport.get_extra_info("socket"))
                 await link.call(Hello(LINK_VERSION, process, self._caller.token()), DIAL_WAIT_S)
             if not link.closed:
                 link.on_close = lambda _: self._forget(process)

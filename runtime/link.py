@@ -13,7 +13,13 @@ from typing import Final, TypeVar, cast
 
 import msgspec
 
-from ..protocol.errors import InvalidError, TidingsError, TokenError, UnavailableError
+from ..protocol.errors import (
+    InvalidError,
+    NotAllowedError,
+    TidingsError,
+    TokenError,
+    UnavailableError,
+)
 from ..protocol.frames import (
     BODY_BYTES_MAX,
     HEAD_BYTES_MAX,
@@ -25,6 +31,7 @@ from ..protocol.frames import (
     decode_frame,
     encode_frame,
 )
+from .peers import STRANGER, is_own_caller
 from .tokens import Grant, Keys
 
 log = logging.getLogger(__name__)
@@ -60,10 +67,13 @@ class Link(asyncio.BufferedProtocol):
         on_frame: OnFrame | None = None,
         process: str = "",
         keys: Keys | None = None,
+        *,
+        owner_only: bool = False,
     ) -> None:
         self.name = name
         self.grant = Grant()  # What the other end may do, once it has said hello.
         self._keys = keys or Keys()
+        self._owner_only = owner_only
         self.closed = False
         self.on_open: Callable[[Link], object] | None = None  # Never, if TLS refuses the peer.
         self.on_close: Callable[[Link], None] | None = None
@@ -249,7 +259,9 @@ class Link(asyncio.BufferedProtocol):
     def _greet(self, call: int, frame: Frame) -> None:
         if self._process:
             refusal: TidingsError | None = None
-            if not isinstance(frame, Hello) or frame.version != LINK_VERSION:
+            if self._owner_only and not is_own_caller(self._transport.get_extra_info("socket")):
+                refusal = NotAllowedError(STRANGER)
+            elif not isinstance(frame, Hello) or frame.version != LINK_VERSION:
                 refusal = InvalidError(
                     f"the broker speaks link version {LINK_VERSION}: use a client of its release"
                 )

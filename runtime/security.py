@@ -1,6 +1,5 @@
 """How a cluster's operator guards it. These are paths and switches, so they hold no secret."""
 
-import ipaddress
 import os
 from pathlib import Path
 from typing import Self
@@ -9,6 +8,7 @@ import msgspec
 
 from ..protocol.errors import InvalidError
 from .credentials import Caller, Credentials
+from .peers import is_loopback
 from .tls import Tls
 from .tokens import ALL_RIGHTS, Keys
 
@@ -62,8 +62,12 @@ class Security(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """How one broker or replica calls another."""
         return Caller(self.credentials(), bool(self.cert_file), ALL_RIGHTS)
 
+    def is_owner_only(self, host: str) -> bool:
+        """With nothing else to tell callers by, a loopback port serves only its own user."""
+        return is_loopback(host) and not (self.auth_keys_file or self.client_ca_file)
+
     def limits_stores(self, host: str) -> bool:
-        """Only on an open loopback port is every caller as good as the operator."""
+        """Only on a loopback port without keys is every caller as good as the operator."""
         return bool(self.allowed_stores or self.auth_keys_file or not is_loopback(host))
 
     def check(self, host: str) -> None:
@@ -78,10 +82,3 @@ class Security(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 f"on {host}, anyone who can reach the brokers could read and delete every journal. "
                 "Give --auth-keys-file (`tidings auth new-key` makes a key), or else --insecure."
             )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -3,10 +3,12 @@
 import gc
 import io
 import os
+import secrets
 import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +33,9 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
     isolate()
     os.environ["XDG_DATA_HOME"] = home.name  # Where a bare `tidings up` keeps its cluster.
+    os.environ["RAY_AUTH_TOKEN_PATH"] = f"{home.name}/ray-token"  # Not the user's own.
+    Path(home.name, "ray-token").touch(0o600)
+    Path(home.name, "ray-token").write_text(secrets.token_hex(32))
     # A run in the background ignores SIGINT, and the commands that tests interrupt would too.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

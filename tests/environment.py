@@ -15,7 +15,7 @@ BRIEF_JAVA = (
 def isolate():
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
-    for name in ("TIDINGS_ADDRESS", "TIDINGS_SECRET_FILE", "RAY_ADDRESS"):
+    for name in ("TIDINGS_ADDRESS", "TIDINGS_SECRET_FILE", "RAY_ADDRESS", "RAY_AUTH_TOKEN"):
         os.environ.pop(name, None)
     os.environ.update(
         TIDINGS_SETTINGS=os.devnull,
