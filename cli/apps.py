@@ -1,4 +1,4 @@
-"""`tidings apps`: list, pause, resume, reset and remove applications."""
+"""`tidings apps`: list, pause, resume, roll back, reset and remove applications."""
 
 import contextlib
 import json
@@ -8,18 +8,22 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from ..protocol.errors import InvalidError
-from .common import Address
+from .common import Address, DryRun
 from .output import table, tell, warn
 from .shards_common import operating
+from .status import Json
 from .submit import Start
 
 if TYPE_CHECKING:
     from ..cluster.apps import App
 
-app = typer.Typer(no_args_is_help=True, help="List, pause, reset and remove applications.")
+app = typer.Typer(
+    no_args_is_help=True, help="List, pause, roll back, reset and remove applications."
+)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The application.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")]
@@ -71,6 +75,20 @@ def resume(name: Name, timeout: Timeout = 120, address: Address = None) -> None:
     with _found(name, address) as application:
         application.resume(timeout_s=timeout)
     tell(f"{name} is resumed.")
+
+
+@app.command()
+def rollback(
+    name: Name,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    timeout: Timeout = 1800,
+    address: Address = None,
+) -> None:
+    """After a loss, go back to the last whole commit. Says what may repeat, and what was lost."""
+    with _found(name, address) as application:
+        report = application.rollback(dry_run=dry_run, timeout_s=timeout)
+    print(msgspec.json.encode(report).decode() if as_json else report)
 
 
 @app.command()

@@ -4,10 +4,11 @@ import asyncio
 import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from ..actors.router import POLL_S, Router
 from ..consumer.offsets import TIMEOUT_S, Offsets, Published
+from ..consumer.rollback_report import RollbackReport
 from ..consumer.specs import AppSpec
 from ..consumer.status import ShardStatus, read_app, read_placement, shard_statuses
 from ..protocol.errors import NotFoundError, ShardFailedError
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from .apps import Apps
 
 T = TypeVar("T")
+
+ROLLBACK_TIMEOUT_S: Final = 1800.0  # It rebuilds each shard's state, and logs that again.
 
 
 class AsyncApp:
@@ -125,6 +128,20 @@ class AsyncApp:
         begin = Start.parse(start)
         warn_of_reset(self.name)
         await self._change(apps_changes.reset, begin, timeout_s=timeout_s)
+
+    async def rollback(
+        self, *, dry_run: bool = False, timeout_s: float = ROLLBACK_TIMEOUT_S
+    ) -> RollbackReport:
+        """After a loss, go back to the last whole commit. If interrupted, call again.
+
+        The report says which outputs may repeat, and which input was lost.
+        """
+        from ..consumer.rollback import roll_back  # It imports RocksDB.
+
+        router = self._router
+        return await self._bounded(
+            lambda: roll_back(router.etcd, router.client, self.name, dry_run), timeout_s
+        )
 
     async def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
         """Stop it and delete its state, except in a remote store. If interrupted, call again."""

@@ -4,9 +4,10 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from ..consumer.offsets import TIMEOUT_S, Offsets
+from ..consumer.rollback_report import RollbackReport
 from ..consumer.status import ShardStatus
 from ..runtime.loop import shared_loop
-from .apps_app import AsyncApp, warn_of_reset
+from .apps_app import ROLLBACK_TIMEOUT_S, AsyncApp, warn_of_reset
 from .apps_changes import reset
 from .apps_start import Start
 
@@ -73,6 +74,15 @@ class App:
         begin = Start.parse(start)
         warn_of_reset(self.name)  # Here, so that it names the caller's line.
         shared_loop().run(self.aio._change(reset, begin, timeout_s=timeout_s))
+
+    def rollback(
+        self, *, dry_run: bool = False, timeout_s: float = ROLLBACK_TIMEOUT_S
+    ) -> RollbackReport:
+        """After a loss, go back to the last whole commit. If interrupted, call again.
+
+        The report says which outputs may repeat, and which input was lost.
+        """
+        return shared_loop().run(self.aio.rollback(dry_run=dry_run, timeout_s=timeout_s))
 
     def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
         """Stop it and delete its state, except in a remote store. If interrupted, call again."""

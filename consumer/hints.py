@@ -42,6 +42,10 @@ class Hints:
                 return
         raise UnavailableError(f"another process keeps changing {self._key} in etcd")
 
+    async def restart(self, base: Span) -> None:
+        """After a rollback, when the earlier bases may be lost."""
+        await self._etcd.txn([], [Put(self._key, encode_versioned(_Stored((base,))))])
+
     async def _read(self) -> tuple[tuple[Span, ...], int]:
         found = await self._etcd.get(self._key)
         if found is None:

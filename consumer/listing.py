@@ -58,6 +58,10 @@ async def select_shards(etcd: Etcd, selector: Selector) -> list[Listed]:
     return await asyncio.to_thread(lambda: [s for s in shards if selector.matches(s.labels)])
 
 
+async def shards_of(etcd: Etcd, app: AppSpec) -> list[Listed]:
+    return await _read(etcd, [app])
+
+
 async def find_shards(etcd: Etcd, ids: Iterable[str]) -> dict[str, Listed]:
     """Those that exist, under the ids or stand-ins that were asked for."""
     wanted = set(ids)

@@ -18,6 +18,7 @@ from .records import (
     LoggedFile,
     Parser,
     Record,
+    Rollback,
     Write,
     log_damage,
 )
@@ -100,12 +101,14 @@ class Player:
                 copy.drop_unfinished()
 
     def _adopt(self, base: Base) -> None:
-        if base.number != self._begun:
+        if self._begun is None or not (base.number == self._begun or isinstance(base, Rollback)):
             raise self._damage(f"a base of commit {base.number} ends that never began")
         for file in base.files:
             if self.copy.sizes.get(file.id) != file.size:
                 raise self._damage(f"the base needs {file.name}, which is missing or incomplete")
         self._begun = None
+        if isinstance(base, Rollback):
+            self.number = base.number
         self.copy.adopt(base)
 
     def _damage(self, cause: str) -> DamagedError:

@@ -83,14 +83,19 @@ class Recorder:
             del self._logged[file.name]
 
     async def ship_base(
-        self, number: int, resume: int, folder: Path, files: Sequence[BaseFile]
+        self,
+        number: int,
+        resume: int,
+        folder: Path,
+        files: Sequence[BaseFile],
+        kind: type[Base] = Base,
     ) -> Span:
         """Log a base taken when commit `number` was the last.
 
         Commits may go on meanwhile. Returns the range of the Base record.
         """
         logged = [self._logged.get(file.name) or await self._ship(folder, file) for file in files]
-        base = Base(number, resume, tuple(logged))
+        base = kind(number, resume, tuple(logged))
         appended = await self._append(base)
         self.inherit(base)
         return appended.begin, appended.end
@@ -117,7 +122,7 @@ class Recorder:
                 raise NotPrimaryError(f"another primary has taken over {self._log}") from error
             raise DamagedError(
                 f"recovery log {self._log} has lost its registers, so its last commits may be "
-                "lost too. Submit the consumer under a new name to rebuild its state"
+                "lost too"
             ) from error
         self.end = max(self.end, appended.end)
         return appended

@@ -9,7 +9,7 @@ import xxhash
 
 from ..protocol.errors import DamagedError
 
-LOG_VERSION: Final = 1
+LOG_VERSION: Final = 2  # Only a Rollback has it, so a log without one is still of version 1.
 AUTHOR_REGISTER: Final = "author"
 CONTENT_BYTES_MAX: Final = 1 << 20  # Of one Write or Chunk.
 RECORD_BYTES_MAX: Final = 32 << 20
@@ -71,7 +71,15 @@ class Base(_Record, frozen=True, tag=5):
     files: tuple[LoggedFile, ...]
 
 
-Record = Fence | Write | Commit | Begin | Chunk | Base
+class Rollback(Base, frozen=True, tag=7):
+    """A base that voids all commits after `number`. With no files, there is no state."""
+
+
+class NewerFormatError(DamagedError):
+    """A later release wrote the record, so it is not to be taken for a loss."""
+
+
+Record = Fence | Write | Commit | Begin | Chunk | Base | Rollback
 
 _encode: Final = msgspec.msgpack.Encoder().encode
 _decoder: Final[msgspec.msgpack.Decoder[Record]] = msgspec.msgpack.Decoder(Record)
@@ -80,7 +88,8 @@ _decoder: Final[msgspec.msgpack.Decoder[Record]] = msgspec.msgpack.Decoder(Recor
 def frame(record: Record) -> bytes:
     body = _encode(record)
     assert len(body) <= RECORD_BYTES_MAX
-    return _HEADER.pack(_MAGIC, LOG_VERSION, len(body), xxhash.xxh3_64_intdigest(body)) + body
+    version = LOG_VERSION if isinstance(record, Rollback) else 1
+    return _HEADER.pack(_MAGIC, version, len(body), xxhash.xxh3_64_intdigest(body)) + body
 
 
 class Parser:
@@ -96,12 +105,12 @@ class Parser:
         buffer += content
         while len(buffer) >= _HEADER.size:
             magic, version, length, checksum = _HEADER.unpack_from(buffer)
-            if magic == _MAGIC and version != LOG_VERSION:
-                raise DamagedError(
+            if magic == _MAGIC and version > LOG_VERSION:
+                raise NewerFormatError(
                     f"recovery log {self._log} has a record of format {version} at offset "
-                    f"{self.offset}, and this release reads only {LOG_VERSION}: upgrade Tidings"
+                    f"{self.offset}, and this release reads up to {LOG_VERSION}: upgrade Tidings"
                 )
-            if magic != _MAGIC or length > RECORD_BYTES_MAX:
+            if magic != _MAGIC or not version or length > RECORD_BYTES_MAX:
                 raise self.damage("no record begins there")
             end = _HEADER.size + length
             if len(buffer) < end:
@@ -123,6 +132,5 @@ class Parser:
 
 def log_damage(log: str, offset: int, cause: str) -> DamagedError:
     return DamagedError(
-        f"recovery log {log} is damaged at offset {offset}: {cause}. Restore its files, or "
-        "submit the consumer under a new name to rebuild the state from its sources"
+        f"recovery log {log} is damaged at offset {offset}: {cause}. Restore its files if you can"
     )

@@ -15,7 +15,13 @@ from msgspec.structs import replace
 
 from ..client.core import AsyncClient
 from ..client.publisher import Publisher
-from ..protocol.errors import NotPrimaryError, ShardFailedError, TidingsError
+from ..protocol.errors import (
+    DamagedError,
+    HeadLostError,
+    NotPrimaryError,
+    ShardFailedError,
+    TidingsError,
+)
 from .committer import Committer, Durable
 from .consume_thread import ConsumeThread
 from .control import Order
@@ -25,9 +31,10 @@ from .log_pruning import keep_pruned
 from .playback import Playback
 from .queries import Queries
 from .recorder import Recorder
+from .records import NewerFormatError, Rollback
 from .runner import Runner
 from .shape import Shape, bounded, describe_error
-from .specs import Health, ShardSpec
+from .specs import Health, ShardSpec, rollback_remedy
 from .transactions import Transactions, back_off_s
 from .txn import Outputs
 
@@ -127,10 +134,16 @@ class ShardRuntime:
         known = isinstance(error, TidingsError | OSError)
         log.warning("shard %s: %s", self._spec.id, error, exc_info=None if known else error)
         passing = isinstance(error, TidingsError) and error.retryable
-        cause = bounded(str(error)) if known else describe_error(error)
+        cause = bounded(self._with_remedy(error)) if known else describe_error(error)
         self._tell(Health("failed", cause, not passing and failures >= RECOVERIES_UNTIL_STUCK))
         pause_s = back_off_s(failures)
         await asyncio.sleep(min(pause_s, OUTAGE_RETRY_S_MAX) if passing else pause_s)
+
+    def _with_remedy(self, error: BaseException) -> str:
+        is_loss = isinstance(error, DamagedError | HeadLostError)
+        if not is_loss or isinstance(error, NewerFormatError):
+            return str(error)
+        return f"{str(error).removesuffix('.')}. {rollback_remedy(self._spec)}"
 
     async def _replicate(self, folder: Path) -> None:
         """Stand by until promoted, and lead until demoted."""
@@ -167,8 +180,9 @@ class ShardRuntime:
         recorder = await Recorder.fence(self._client, spec.log)
         await playback.play_to_fence(recorder.end)
         player, copy = playback.player, playback.player.copy
-        if copy.base:
-            recorder.inherit(copy.base)
+        base = None if isinstance(copy.base, Rollback) and not copy.base.files else copy.base
+        if base:
+            recorder.inherit(base)
         recorder.written = copy.written
         copy.move_to(folder / "store")
         playback.close()
@@ -193,7 +207,7 @@ class ShardRuntime:
                     tasks=tasks,
                     show=self._show,
                 )
-                await committer.start(player.number, copy.base, spec.settled)
+                await committer.start(player.number, base, spec.settled)
                 log.info("shard %s leads from commit %d", spec.id, committer.checkpoint.number)
                 tasks.create_task(
                     keep_pruned(self._client, spec.log, self._hints, committer.hinted)

@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec.structs import asdict, replace
 
+from ..allocator.backed_up import backed_up
 from ..allocator.etcd import Check, Delete, Etcd, KeyValue, Put
 from ..allocator.keyspace import Txn, pack
 from ..allocator.records import Keys
@@ -97,7 +98,7 @@ def carried_over(app: AppSpec, fresh: ShardSpec, before: ShardSpec) -> ShardSpec
         if name in fresh.sources
     }
     kept = replace(fresh, edits=before.edits, skips=before.skips, min_offsets=offsets)
-    return with_edits(app, kept)
+    return with_edits(app, replace(kept, held=before.held, settled=before.settled))
 
 
 async def edit_shard(
@@ -107,7 +108,7 @@ async def edit_shard(
     change: Callable[[ShardSpec], ShardSpec],
     expect_revision: int | None = None,
 ) -> int:
-    """Store what `change` makes of the spec's edits, skips and min_offsets, and give its revision.
+    """Store what `change` makes of the spec, and give its revision.
 
     `change` is called again if another writer comes between. With `expect_revision`, the item's
     mod revision, that raises ConflictError instead.
@@ -123,14 +124,13 @@ async def edit_shard(
                 "list it again, and repeat the change"
             )
         before = decode_shard(stored.value)[0]
-        asked = change(before)
-        after = replace(before, edits=asked.edits, skips=asked.skips, min_offsets=asked.min_offsets)
-        after = with_edits(decode_app(owner.value), after)
+        after = with_edits(decode_app(owner.value), change(before))
         validate_app(app.name, after.hot_standbys)
         if after == before:
             return stored.mod_revision
         checks = [Check(entry.key, mod_revision=entry.mod_revision) for entry in (owner, stored)]
         if (outcome := await etcd.txn(checks, [Put(key, encode_versioned(after))])).succeeded:
+            await backed_up(etcd, outcome.revision)
             return outcome.revision
     raise ConflictError(f"shard {shard_id} keeps changing: try again")
 

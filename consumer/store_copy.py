@@ -15,9 +15,9 @@ class StoreCopy:
     """It needs no knowledge of the kind of store."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._parts, self._live = folder, folder / "parts", folder / "live"
+        self._folder, self._parts, self.live = folder, folder / "parts", folder / "live"
         self._parts.mkdir(parents=True)
-        self._live.mkdir()
+        self.live.mkdir()
         self.base: Base | None = None
         self.sizes: dict[str, int] = {}  # Of the bases' files that are held, by id.
         self.written = 0  # Bytes of the commits since the base.
@@ -49,10 +49,10 @@ class StoreCopy:
 
     def adopt(self, base: Base) -> None:
         self._close_files()
-        shutil.rmtree(self._live)
-        self._live.mkdir()
+        shutil.rmtree(self.live)
+        self.live.mkdir()
         for file in base.files:
-            os.link(self._parts / file.id, self._live / file.name)
+            os.link(self._parts / file.id, self.live / file.name)
         self.base, self.written, self._base_is_coming = base, 0, False
         self._apply(0, self._committed)
         self._drop_unused_parts()
@@ -64,7 +64,7 @@ class StoreCopy:
 
     def move_to(self, target: Path) -> None:
         """`target` is on the same file system, and absent or empty. Only `close` may follow."""
-        self._live.rename(target)
+        self.live.rename(target)
 
     def close(self) -> None:
         self._close_files()
@@ -82,7 +82,7 @@ class StoreCopy:
 
     def _write(self, write: Write) -> None:
         if (descriptor := self._descriptors.get(write.name)) is None:
-            descriptor = os.open(self._live / write.name, os.O_WRONLY | os.O_CREAT, 0o600)
+            descriptor = os.open(self.live / write.name, os.O_WRONLY | os.O_CREAT, 0o600)
             self._descriptors[write.name] = descriptor
         if not write.content and os.fstat(descriptor).st_size < write.offset:
             os.ftruncate(descriptor, write.offset)

@@ -20,7 +20,7 @@ from ..protocol.errors import UnavailableError
 from ..runtime.settings import Settings
 from .control import BEATS_PER_LEASE, HOST, LINE_BYTES_MAX, Hello, Launch, Order, receive, send
 from .shape import bounded
-from .specs import Health, Report, ShardSpec
+from .specs import Health, Report, ShardSpec, rollback_remedy
 from .versioned import encode_versioned
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,10 @@ class Tender:
 
     async def tend(self, spec: ShardSpec, assignment: Assignment) -> None:
         """Run one process for the assignment. If it dies or falls silent, give that up."""
+        if spec.held:
+            cause = f"a rollback is under way, or was interrupted. {rollback_remedy(spec)}"
+            await self._report(spec, assignment, Report(Health("failed", cause, stuck=True)))
+            return
         token = secrets.token_hex(8)
         launch = Launch(
             self._settings,

@@ -1,0 +1,52 @@
+"""Reading the checkpoint out of a rebuilt store's files, without its consumer's code."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Final
+
+import rocksdict
+
+from ..protocol.errors import InvalidError
+from . import sqlite
+from .committer import Checkpoint
+from .rocks_reading import OWN_FAMILY
+from .sqlite_connection import STATE_TABLE
+from .stateless import StatelessSession
+from .versioned import decode_versioned
+
+_KEY: Final = b"\0checkpoint"
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """It blocks, and leaves the files as they are."""
+    if (folder / "CURRENT").exists():
+        stored = _from_rocksdb(folder)
+    elif (folder / sqlite.FILE).exists():
+        uri = f"{(folder / sqlite.FILE).absolute().as_uri()}?immutable=1"
+        with closing(sqlite3.connect(uri, uri=True)) as db:
+            rows = db.execute(f"SELECT value FROM {STATE_TABLE} WHERE key = ?", [_KEY])
+            stored = next((value for (value,) in rows), None)
+    else:
+        stored = StatelessSession(folder).checkpoint()
+    return decode_versioned(stored, Checkpoint, "the checkpoint") if stored else Checkpoint()
+
+
+def _from_rocksdb(folder: Path) -> bytes | None:
+    # Opening writes files, even to read. It takes the consumer's options from those that are there.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for file in folder.iterdir():
+            copy = os.link if file.suffix in (".sst", ".blob") else shutil.copy
+            copy(file, Path(scratch, file.name))
+        try:
+            db = rocksdict.Rdict(scratch, access_type=rocksdict.AccessType.read_only())
+        except Exception as error:  # rocksdict has no class of its own.
+            raise InvalidError(
+                f"RocksDB cannot open the state that its recovery log holds: {error}"
+            ) from error
+        with closing(db), closing(db.get_column_family(OWN_FAMILY)) as family:
+            stored: bytes | None = family.get(_KEY)
+            return stored
