@@ -1,25 +1,21 @@
 """Reads a journal's committed messages."""
 
-import logging
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any, Final
 
-import numpy as np
-
-from ..protocol.errors import DamagedError, GapError, InvalidError
+from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.framing import framing_for
-from ..protocol.records import RecordError, Records, Splitter
+from ..protocol.records import RecordError
 from ..protocol.sequencer import Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import ProducerState
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
-from ..protocol.uuids import Stamps
 from .core import AsyncClient
+from .records import read_records
+from .starts import position_at
 
-__all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed"]
-
-log = logging.getLogger(__name__)
+__all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed", "read_records"]
 
 _START: Final = Position()
 
@@ -39,7 +35,7 @@ async def read_committed(
     starts at the head. Pruned or lost bytes raise GapError, unless its `resume` is in `gaps`.
     """
     if position.read_through < 0:
-        position = Position(await client.head(spec.name))
+        position = await position_at(client, spec, await client.head(spec.name))
     sequencer = Sequencer(spec.name, position)
     read = read_records(client, spec, position.read_through, end, block=block, gaps=gaps)
     async with aclosing(read):
@@ -73,51 +69,4 @@ async def _replay(
         raise DamagedError(
             f"journal {spec.name} no longer holds the transaction at offsets {replay.begin} to "
             f"{replay.end}. If the journal was deleted and created again, read it from the start."
-        )
-
-
-async def read_records(
-    client: AsyncClient,
-    spec: JournalSpec,
-    begin: int,
-    end: int | None,
-    *,
-    block: bool = False,
-    gaps: Collection[int] = (),
-) -> AsyncGenerator[Records, None]:
-    """Committed or not. It goes across each gap whose end is in `gaps`."""
-    while end is None or begin < end:
-        try:
-            async with aclosing(_read_records(client, spec, begin, end, block)) as read:
-                async for records in read:
-                    yield records
-            return
-        except GapError as gap:
-            if gap.resume not in gaps or gap.resume <= begin:
-                raise
-            begin = gap.resume
-        yield _no_records(begin)
-
-
-def _no_records(end: int) -> Records:
-    none = np.empty(0, np.uint64)
-    bounds = np.zeros(1, np.int64)
-    return Records(b"", bounds, bounds[:0], Stamps(none, none, none.astype(np.uint16)), end)
-
-
-async def _read_records(
-    client: AsyncClient, spec: JournalSpec, begin: int, end: int | None, block: bool
-) -> AsyncGenerator[Records, None]:
-    splitter = Splitter(framing_for(spec), spec.name, begin)
-    async with aclosing(client.read(spec.name, begin, end=end, block=block)) as chunks:
-        async for chunk in chunks:
-            for records in splitter.feed(chunk.content):
-                yield records
-    for records in splitter.finish():
-        yield records
-    if splitter.unfinished_bytes and end is None:
-        log.warning(
-            "journal %s ends in an unfinished record at offset %d, which was not read",
-            spec.name,
-            splitter.offset,
         )

@@ -97,7 +97,7 @@ class Apps:
                 )
             if before:
                 return resubmitted(before, asked)
-            return replace(asked, min_offsets=offsets, since_ns=begin.since_ns)
+            return replace(asked, min_offsets=offsets)
 
         async def store() -> None:
             app = await change_app(etcd, client, name, change)

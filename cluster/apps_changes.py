@@ -120,7 +120,7 @@ async def reset(etcd: Etcd, client: AsyncClient, name: str, start: Start) -> Non
         now = _present(name, now).undone()
         if now.release != app.release:
             raise ConflictError(f"{name} was upgraded meanwhile, and was not reset: try again")
-        return replace(now, id=new_id(name), min_offsets=offsets, since_ns=start.since_ns)
+        return replace(now, id=new_id(name), min_offsets=offsets, since_ns=0)
 
     await change_app(etcd, client, name, afresh)
     await clear_removed(etcd, client, name)

@@ -1,4 +1,4 @@
-"""Where in its journals an application starts. Each offset is at the start of a record."""
+"""Where an application or a read starts. Each offset is at the start of a record."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from typing import Final, NamedTuple, Self
 
 from ..client.backwards import last_offset_of
 from ..client.core import AsyncClient
+from ..client.starts import first_since
 from ..protocol.errors import GapError, InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.names import quote
@@ -62,6 +63,12 @@ class Start(NamedTuple):
             return await whole_through(client, spec, await client.head(spec.name))
         if self.place == "earliest":
             return (await _earliest(client, spec))[0]
+        begin, head = await self._bound(client, spec), await client.head(spec.name)
+        end = await whole_through(client, spec, head)
+        return await first_since(client, spec, begin, end, self.since_ns)
+
+    async def _bound(self, client: AsyncClient, spec: JournalSpec) -> int:
+        """An offset before which nothing was published since the time."""
         end = 0
         for file in (await client.extent(spec.name)).stored:
             if file.mod_time >= self.since_ns // 10**9 - CLOCK_SKEW_S:

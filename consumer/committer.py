@@ -11,31 +11,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
-import msgspec
-
-from ..client.committed import Position
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded
 from ..protocol.errors import DamagedError, UnavailableError
 from .consume_thread import ConsumeThread
 from .hints import Hints
 from .logged import BaseFile, FileWrite, LoggedSession, other_kind
+from .progress import Checkpoint, Move, Progress, encode_checkpoint
 from .recorder import Recorder
 from .records import Base
 from .specs import Settled
 from .store import Changes, StoreSession
-from .versioned import decode_versioned, encode_versioned
 
 log = logging.getLogger(__name__)
 
 BACKLOG_MAX: Final = 4.0  # With this many bases' worth unshipped, commits wait for the last one.
-
-
-class Checkpoint(msgspec.Struct, frozen=True):
-    number: int = 0
-    sources: dict[str, Position] = {}
-    ack_intents: dict[str, bytes] = {}
-    published: dict[str, int] = {}  # Where the last acknowledgement before these ends.
 
 
 class Durable(NamedTuple):
@@ -59,6 +49,7 @@ class Committer:
         show: Callable[[Durable], None],
     ) -> None:
         self.checkpoint = Checkpoint()  # Of the local store, so at most one ahead of the log.
+        self.progress = Progress()  # Likewise.
         self.hinted = asyncio.Event()  # Set whenever the hints may have moved.
         self._published: dict[str, int] = {}
         self._session = session
@@ -73,8 +64,7 @@ class Committer:
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
             raise other_kind()
-        if stored := await self._thread.call(self._session.checkpoint):
-            self.checkpoint = decode_versioned(stored, Checkpoint, "the checkpoint")
+        self.checkpoint = await self._thread.call(self.progress.load, self._session)
         if self._logged and self.checkpoint.number != number:
             raise DamagedError(
                 f"the rebuilt store is at commit {self.checkpoint.number}, but its recovery log "
@@ -101,18 +91,17 @@ class Committer:
         await _finished(self._finishing)
 
     async def commit(
-        self, changes: Changes, outputs: Sequence[Encoded], positions: Mapping[str, Position]
+        self, changes: Changes, outputs: Sequence[Encoded], moves: Mapping[str, Move]
     ) -> None:
         """Returns once the next transaction can read the changes, before they are durable."""
         await self.settle()
         await self._publisher.send_encoded(outputs, pending=True)
         await self._publisher.flush()
-        last = self.checkpoint
-        sources, intents = {**last.sources, **positions}, self._publisher.ack_intents()
-        self.checkpoint = Checkpoint(last.number + 1, sources, intents, self._published)
+        number, intents = self.checkpoint.number + 1, self._publisher.ack_intents()
+        self.checkpoint, rows = self.progress.advance(moves, number, intents, self._published)
         checkpoint, logged = self.checkpoint, self._logged
 
-        writes = await self._store(changes, checkpoint)
+        writes = await self._store({**changes, **rows} if rows else changes, checkpoint)
 
         async def finish() -> None:
             if logged:
@@ -126,7 +115,7 @@ class Committer:
 
     async def _store(self, changes: Changes, checkpoint: Checkpoint) -> Iterable[FileWrite]:
         def store() -> Iterable[FileWrite]:
-            self._session.commit(changes, encode_versioned(checkpoint))
+            self._session.commit(changes, encode_checkpoint(checkpoint))
             return self._logged.take_writes() if self._logged else ()
 
         return await self._thread.call(store)

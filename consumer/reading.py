@@ -1,22 +1,19 @@
 """A shard's input: the committed batches of its sources, read a little ahead."""
 
 import asyncio
-import dataclasses
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Final, Self
 
-import numpy as np
-
 from ..client.committed import Batch, Position, read_committed
 from ..client.core import AsyncClient
+from ..client.starts import first_since, position_at
 from ..protocol.errors import GapError, InvalidError, TidingsError
-from ..protocol.framing import framing_for
 from ..protocol.sequencer_rules import NOTHING_PENDING
 from ..protocol.specs import JournalSpec
-from ..protocol.uuids import clock_at
 from ..runtime.tasks import Signal
+from .progress import Progress
 from .shape import describe_error
 from .specs import ShardSpec, Skip, rollback_remedy
 
@@ -39,16 +36,14 @@ class Input:
         self,
         client: AsyncClient,
         spec: ShardSpec,
-        positions: Mapping[str, Position],
+        progress: Progress,
         ends: Mapping[str, int | None],
         changed: Signal,
     ) -> None:
         self.idle: set[str] = set()  # The sources that had nothing new when their reads began.
         self.faulty = ""  # The source of the error.
         self._client, self._spec, self._ends = client, spec, ends
-        self._starts = {
-            name: positions.get(name) or Position(spec.min_offsets.get(name, 0)) for name in ends
-        }
+        self._positions, self._unsought = progress.positions(), set(progress.unsought)
         self._heads: dict[str, int] = {}
         self._ahead: deque[Item] = deque()
         self._room = asyncio.Semaphore(BATCHES_AHEAD_MAX)
@@ -97,7 +92,7 @@ class Input:
 
     async def _read(self, name: str) -> None:
         try:
-            await self._follow(name, self._starts[name], self._ends[name])
+            await self._follow(name, self._ends[name])
         except Exception as error:  # Left unreported, any would leave the shard alive but stuck.
             if not isinstance(error, TidingsError | StoppedAtGapError):
                 error = TidingsError(f"reading {name} failed:\n{describe_error(error)}")
@@ -106,13 +101,16 @@ class Input:
         self._reading -= 1
         self._changed.fire()
 
-    async def _follow(self, name: str, position: Position, end: int | None) -> None:
+    async def _follow(self, name: str, end: int | None) -> None:
         source = (await self._client.journal(name)).spec
+        position = self._positions.get(name, Position(self._spec.min_offsets.get(name, 0)))
         if (head := await self._client.head(name)) < position.read_through:
             raise InvalidError(
                 f"journal {name} ends at offset {head}, but the shard has read through "
                 f"{position.read_through}: restore the journal. {rollback_remedy(self._spec)}"
             )
+        if name not in self._positions or (name in self._unsought and self._spec.since_ns):
+            position = await self._begin(source, position, head)
         if head == position.read_through:
             self.idle.add(name)
             self._changed.fire()
@@ -123,7 +121,7 @@ class Input:
         try:
             async with aclosing(batches):
                 async for last in batches:
-                    await self._put(source, _since(source, last, self._spec.since_ns))
+                    await self._put(source, last)
         except GapError as gap:
             at = last.position if last else position
             # A gap behind the position is in a transaction that has just committed.
@@ -131,22 +129,22 @@ class Input:
             offset = min(pending) if pending and gap.resume <= at.read_through else at.read_through
             raise StoppedAtGapError(name, offset, gap) from gap
 
+    async def _begin(self, source: JournalSpec, position: Position, head: int) -> Position:
+        """The start is chosen once, and commits like any other progress."""
+        client, spec, start = self._client, self._spec, position
+        offset = spec.min_offsets.get(source.name, 0)
+        if spec.since_ns:
+            offset = await first_since(client, source, offset, head, spec.since_ns)
+        if source.name not in self._positions or offset > position.read_through:
+            start = await position_at(client, source, offset)
+        if offset or spec.since_ns:
+            self._heads[source.name] = head
+            await self._put(source, Batch.leap(source.name, position, start))
+        return start
+
     async def _put(self, source: JournalSpec, batch: Batch) -> None:
         await self._room.acquire()
         if self._fault:  # Or a busy source would keep another's fault from ever being seen.
             await asyncio.Event().wait()
         self._ahead.append((source, batch))
         self._changed.fire()
-
-
-def _since(source: JournalSpec, batch: Batch, since_ns: int) -> Batch:
-    """The batch less its earlier messages. One with no UUID has no time, and stays."""
-    if not (since_ns and batch.count):
-        return batch
-    clocks, bounds = framing_for(source).split(batch.content, 0).stamps.clocks, batch.bounds
-    kept = np.flatnonzero((clocks == 0) | (clocks >= clock_at(since_ns)))
-    if len(kept) == batch.count:
-        return batch
-    content = b"".join(batch.content[bounds[at] : bounds[at + 1]] for at in kept)
-    bounds = np.concatenate(([0], np.diff(bounds)[kept].cumsum()))
-    return dataclasses.replace(batch, content=content, bounds=bounds, offsets=batch.offsets[kept])

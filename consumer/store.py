@@ -10,7 +10,8 @@ from ..protocol.errors import InvalidError
 
 SCAN_PAGE_ITEMS: Final = 256
 
-Changes = Mapping[bytes, bytes | None]  # Those of `txn.state`. None deletes the key.
+# Those of `txn.state`, and the shard's own, whose keys begin with a zero byte. None deletes a key.
+Changes = Mapping[bytes, bytes | None]
 Item = tuple[bytes, bytes]
 
 
@@ -21,7 +22,10 @@ class Place(NamedTuple):
 
 
 class StateView:
-    """What `state` reads. A store without keys and values leaves `get` and `scan` as they are."""
+    """What `state` reads. A store without keys and values leaves `get` and `scan` as they are.
+
+    Such a store is given no changes, so each of its checkpoints has to name every producer.
+    """
 
     db: Any = None
     """The store itself: a transaction's `txn.db`, or a query's `state.db`."""

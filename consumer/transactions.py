@@ -16,6 +16,7 @@ from ..runtime.tasks import Signal
 from .committer import Committer
 from .consume_thread import ConsumeThread
 from .gauges import Counts
+from .progress import Move
 from .reading import Input, StoppedAtGapError
 from .runner import ConsumerError, Runner, UndecodableError
 from .shape import bounded
@@ -138,8 +139,8 @@ class Transactions:
 
     async def _consume(self, ends: Mapping[str, int | None]) -> None:
         """Returns once every read has reached its end."""
-        positions = self._committer.checkpoint.sources
-        async with Input(self._client, self._spec, positions, ends, self._changed) as source:
+        progress = self._committer.progress
+        async with Input(self._client, self._spec, progress, ends, self._changed) as source:
 
             def has_news() -> bool:
                 return source.has_news or self._paused or bool(self._failing & source.idle)
@@ -169,12 +170,12 @@ class Transactions:
         options, began = self._spec.options, time.monotonic()
         # A retry takes one batch, so that those before a failing one are committed.
         deadline = began + (0 if self._failures else options.max_txn_s)
-        last: dict[str, Batch] = {}
+        last: dict[str, Move] = {}
         self._trying = last.keys()
         messages = size = 0
         while item := source.take():
             journal, batch = item
-            last[journal.name] = batch
+            last.setdefault(journal.name, Move()).add(batch)
             if batch.count:
                 await self._feed(journal, batch)
                 messages, size = messages + batch.count, size + len(batch.content)
@@ -215,11 +216,10 @@ class Transactions:
         if now.spec != journal:
             raise _UnreadableError(f"the spec of {journal.name} has changed, so it is read again")
 
-    async def _commit(self, last: Mapping[str, Batch]) -> None:
+    async def _commit(self, last: Mapping[str, Move]) -> None:
         effects = await self._call(self._runner.finish)
         if effects or last:
-            positions = {name: batch.position for name, batch in last.items()}
-            await self._committer.commit(effects.changes, effects.outputs, positions)
+            await self._committer.commit(effects.changes, effects.outputs, last)
         else:
             await self._call(self._runner.abandon)
 

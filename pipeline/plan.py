@@ -14,10 +14,10 @@ import msgspec
 
 from ..protocol.sequencer import HELD_BYTES_MAX, Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
-from ..protocol.sequencer_states import Position
+from ..protocol.sequencer_states import Position, ProducerStates
 from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
-from .summaries import Request, Span, Summary, advance_over, settled
+from .summaries import Request, Span, Summary, pass_over
 from .summary_cache import Delegate, Summaries
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Task(msgspec.Struct, frozen=True, gc=False):
     producers: tuple[ProducerState, ...]  # At `begin`, for those that write in this range.
     commits: dict[bytes, int]  # For what is pending at `end`: the clock that later commits it.
     clocks: tuple[int, int] = (0, 0)  # The least and the greatest in the range.
+    forgets: dict[int, list[bytes]] = {}  # Which of `producers` go on entering each window.
 
 
 class Plan(NamedTuple):
@@ -107,37 +108,34 @@ def _align(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[_Cut]
 
 def _fold(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[Task]:
     """Each task is complete only when the fold has ended."""
-    source, states, waiting = None, dict[bytes, ProducerState](), dict[bytes, list[Task]]()
+    source, states, waiting = None, ProducerStates(), dict[bytes, list[Task]]()
     for cut, summary in zip(cuts, summaries, strict=True):
         if cut.source is not source:
-            source, states = cut.source, {}
-        starts, pending = [], []
-        for runs in summary.runs:
-            producer = runs[0][0].producer
-            before, after, fate = advance_over(states.get(producer), runs)
-            states[producer] = after
-            # What is pending from earlier ranges is for their tasks to deliver.
-            starts.append(ProducerState(producer, before.acked, before.high))
-            for earlier in waiting.pop(producer, ()) if fate is not None else ():
-                if fate:
-                    earlier.commits[producer] = fate
-            if after.begin != NOTHING_PENDING:
-                pending.append(producer)
+            source, states = cut.source, ProducerStates()
+        before, forgets, fates = pass_over(states, summary)
+        for producer in fates.keys() & waiting.keys():
+            for earlier in waiting.pop(producer):
+                if fates[producer]:
+                    earlier.commits[producer] = fates[producer]
+        # What is pending from earlier ranges is for their tasks to deliver.
+        starts = tuple(ProducerState(s.producer, s.acked, s.high) for s in before.values())
         begin, end = cut.span.begin, summary.through
-        task = Task(source.narrow(begin, end), begin, end, tuple(starts), {}, summary.clocks)
-        for producer in pending:
-            waiting.setdefault(producer, []).append(task)
+        task = Task(source.narrow(begin, end), begin, end, starts, {}, summary.clocks, forgets)
+        for state in states.take_changes():
+            if state.begin != NOTHING_PENDING:
+                waiting.setdefault(state.producer, []).append(task)
         if begin < end:
             yield task
         if cut.last:
-            states, waiting = {producer: settled(each) for producer, each in states.items()}, {}
+            states.roll_back(waiting)
+            waiting = {}
 
 
 def read_task(task: Task, *, held_bytes_max: int = HELD_BYTES_MAX) -> Iterator[Batch]:
     """The committed messages among those that lie in the task's range."""
     position = Position(task.begin, task.producers)
     sequencer = Sequencer(
-        task.source.spec.name, position, prune=False, held_bytes_max=held_bytes_max
+        task.source.spec.name, position, forgets=task.forgets, held_bytes_max=held_bytes_max
     )
 
     def take(steps: Iterable[Batch | Replay]) -> Iterator[Batch]:

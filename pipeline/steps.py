@@ -5,8 +5,9 @@ that was open then is read again from where it began, once it commits.
 """
 
 import itertools
+import secrets
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -16,7 +17,9 @@ from ..protocol.sequencer_states import Position, ProducerStates
 from .plan import Task
 from .shapes import Shape
 from .sources import Part, Source
-from .summaries import Span, Summary, advance_over, settled
+from .summaries import Span, Summary, pass_over
+
+INLINE_PRODUCERS_MAX: Final = 32
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True):
@@ -24,6 +27,9 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
 
     origin: int  # Where it began.
     position: Position
+    # If set, the position has only the newest open transactions. The journal gives the rest
+    # again, from `origin` or from a position that is cached under this name.
+    name: str = ""
 
     @classmethod
     def at(cls, origin: int) -> "Cursor":
@@ -36,7 +42,7 @@ class Step(NamedTuple):
 
 
 class Walk:
-    """Goes through a source a part at a time."""
+    """Goes through a source a part at a time. `cursor` must have all its producers."""
 
     def __init__(
         self,
@@ -50,11 +56,36 @@ class Walk:
         self._skip_gaps = skip_gaps
         self._through = cursor.position.read_through
         self._states = ProducerStates(cursor.position.producers)
+        pending = (state for state in self._states if state.begin != NOTHING_PENDING)
+        self._open = {s.producer: s for s in sorted(pending, key=lambda s: s.window)}
+        self.name = cursor.name
+        self.changes = 0  # Of producers' states, so far.
+
+    @property
+    def position(self) -> Position:
+        return Position(self._through, tuple(self._states))
+
+    @property
+    def producers(self) -> int:
+        return len(self._states)
 
     @property
     def cursor(self) -> Cursor:
-        self._states.prune()
-        return Cursor(self._origin, self._states.snapshot(self._through)())
+        """Small, however many producers there are, since Spark stores one for each batch."""
+        if not self.name and self.producers <= INLINE_PRODUCERS_MAX:
+            return Cursor(self._origin, self.position)
+        self.name = self.name or secrets.token_hex(16)
+        newest = tuple(itertools.islice(reversed(self._open.values()), INLINE_PRODUCERS_MAX))
+        return Cursor(self._origin, Position(self._through, newest[::-1]), self.name)
+
+    def recall(self, cursor: Cursor) -> Cursor:
+        """Go to a named cursor, and give it with all its producers."""
+        for _ in self.steps(cursor.position.read_through):
+            pass
+        # Its own stand, so that a transaction whose start was pruned is known to be incomplete.
+        states = {state.producer: state for state in (*self._states, *cursor.position.producers)}
+        position = Position(cursor.position.read_through, tuple(states.values()))
+        return Cursor(cursor.origin, position, cursor.name)
 
     def spans(self, end: int, bytes_max: float) -> Iterator[Span]:
         """What the steps for so many bytes will summarise, if no part ends inside a record."""
@@ -70,7 +101,8 @@ class Walk:
         for part in (*self.source.narrow(reached, end).parts, Part(end, end)):
             if part.begin > reached:
                 self._pass(reached, part.begin)
-                self._states = ProducerStates(map(settled, self.cursor.position.producers))
+                self._states.roll_back(self._open)
+                self._note_changes()
                 self._through = part.begin
             reached = min(part.end, end)
             if part.begin < reached and (step := self._step(Span(self._through, reached))):
@@ -90,19 +122,23 @@ class Walk:
         summary.check()
         if summary.through == span.begin:
             return None
-        before = []
-        for runs in summary.runs:
-            known = self._states.get(runs[0][0].producer)
-            start, after, _ = advance_over(known and self._replayable(known, span.begin), runs)
-            before.append(start)
-            self._states.put(after)
+        passage = pass_over(self._states, summary, lambda s: self._replayable(s, span.begin))
+        before = tuple(passage.before.values())
+        self._note_changes()
         self._through = summary.through
         pending = [state for state in before if state.begin != NOTHING_PENDING]
         begin = min((state.begin for state in pending), default=span.begin)
         clocks = min([summary.clocks[0], *(state.acked for state in pending)]), summary.clocks[1]
         source = self.source.narrow(begin, summary.through)
-        task = Task(source, span.begin, summary.through, tuple(before), {}, clocks)
+        task = Task(source, span.begin, summary.through, before, {}, clocks, passage.forgets)
         return Step(task, summary.shape or {})
+
+    def _note_changes(self) -> None:
+        for state in self._states.take_changes():
+            self.changes += 1
+            self._open.pop(state.producer, None)
+            if state.begin != NOTHING_PENDING:
+                self._open[state.producer] = state
 
     def _replayable(self, state: ProducerState, end: int) -> ProducerState:
         """The state, less its open transaction if some of that is gone."""
@@ -112,5 +148,5 @@ class Walk:
         for part, after in itertools.pairwise(parts):
             if after.begin > part.end:
                 self._pass(part.end, after.begin)
-                return settled(state)
+                return ProducerState(state.producer, state.acked, state.acked)
         return state

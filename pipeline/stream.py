@@ -11,7 +11,9 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
 
+from ..client.starts import look_back
 from ..protocol.errors import DamagedError, InvalidError
+from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
 from .formats import merge_schemas
 from .plan import Task
@@ -24,7 +26,11 @@ from .steps import Cursor, Walk
 from .summaries import Request, Span, Summary
 from .summary_cache import Summaries
 
-OFFSET_VERSION: Final = 1
+OFFSET_VERSION: Final = 2  # Version 1 is the same, but no cursor has a name.
+# A position is cached again after so many bytes, or changes to this share of its producers.
+SAVE_AFTER_BYTES: Final = 256 << 20
+SAVE_AFTER_SHARE: Final = 0.25
+SAVE_CHANGES_MIN: Final = 1000
 
 Offset = dict[str, Any]
 
@@ -38,10 +44,10 @@ def encode_offset(cursors: Mapping[str, Cursor]) -> Offset:
 
 
 def decode_offset(offset: Offset) -> dict[str, Cursor]:
-    if offset.get("version") != OFFSET_VERSION:
+    if offset.get("version") not in (1, OFFSET_VERSION):
         raise DamagedError(
             f"the checkpoint's offsets have format {offset.get('version')}, and this release reads "
-            f"only {OFFSET_VERSION}. Upgrade Tidings, or give the query a checkpoint of its own."
+            f"up to {OFFSET_VERSION}. Upgrade Tidings, or give the query a checkpoint of its own."
         )
     return {
         name: msgspec.msgpack.decode(base64.b64decode(text), type=Cursor)
@@ -60,13 +66,20 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self._held: ChainMap[tuple[str, Span], Summary] = ChainMap()
         self._ends: dict[JournalSpec, int] | None = None  # For availableNow.
         self._planned: tuple[Offset, Offset, list[Task]] | None = None
+        # For each journal: the walk that has reached this cursor, and where it was last cached.
+        self._walks: dict[str, tuple[Cursor, Walk]] = {}
+        self._saved: dict[str, tuple[int, int]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {"_rows": self._rows}
 
     def initialOffset(self) -> Offset:
         heads = self._heads() if self._options.start == "head" else {}
-        return encode_offset({spec.name: Cursor.at(head) for spec, head in heads.items()})
+        client, cursors = client_for(self._options.address), {}
+        for spec, head in heads.items():
+            cursor = Cursor(*client.run(look_back(client.core, spec, head)))
+            cursors[spec.name] = self._keep(self._walk(self._source(spec), cursor))
+        return encode_offset(cursors)
 
     def getDefaultReadLimit(self) -> ReadLimit:
         return ReadMaxBytes(self._options.max_bytes_per_trigger)
@@ -85,7 +98,9 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
         for spec, head in behind.items():
             source = self._source(spec)
             first = Cursor.at(source.parts[0].begin if source.parts else head)
-            walks[self._walk(source, cursors.get(spec.name, first))] = head
+            cursor = cursors.get(spec.name, first)
+            walks[walk := self._walk(source, cursor)] = head
+            self._save(walk, cursor.position.read_through)
         self._look_ahead(walks, share)
         tasks: list[Task] = []
         shapes: dict[str, Shape] = {}
@@ -96,7 +111,7 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
                 shapes[spec.name] = merge_shapes(shapes.get(spec.name, {}), shape)
                 if (left := left - (task.end - task.begin)) <= 0:
                     break
-            cursors[spec.name] = walk.cursor
+            cursors[spec.name] = self._keep(walk)
         self._check_fields(list(behind), shapes)
         end = encode_offset(cursors)
         self._planned = start, end, tasks
@@ -112,17 +127,52 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
 
     def _replan(self, start: Offset, end: Offset) -> list[Task]:
         """After a restart. The parts may have changed since, but not what commits in them."""
-        walks, before = {}, decode_offset(start)
-        for name, after in decode_offset(end).items():
+        walks, before, ends = {}, decode_offset(start), decode_offset(end)
+        for name, after in ends.items():
             cursor, through = before.get(name, Cursor.at(after.origin)), after.position.read_through
             if cursor.position.read_through < through:
                 source = self._source(client_for(self._options.address).journal(name).spec)
                 walks[self._walk(source, cursor)] = through
         self._look_ahead(walks, math.inf)
-        return [step.task for walk, through in walks.items() for step in walk.steps(through)]
+        tasks = [step.task for walk, through in walks.items() for step in walk.steps(through)]
+        for walk, through in walks.items():
+            if (after := ends[walk.source.spec.name]).name:
+                walk.name = after.name
+                if walk.cursor.position.read_through == through:
+                    self._walks[walk.source.spec.name] = after, walk
+        self._planned = start, end, tasks
+        return tasks
 
     def _walk(self, source: Source, cursor: Cursor) -> Walk:
-        return Walk(source, cursor, self._summary, skip_gaps=self._options.skip_gaps)
+        # Taken out, since a step that fails leaves it at no cursor.
+        reached, walk = self._walks.pop(source.spec.name, (None, None))
+        if walk and reached == cursor:
+            walk.source = source
+            return walk
+        self._saved.pop(source.spec.name, None)
+        whole = self._recall(source, cursor) if cursor.name else cursor
+        return Walk(source, whole, self._summary, skip_gaps=self._options.skip_gaps)
+
+    def _keep(self, walk: Walk) -> Cursor:
+        self._walks[walk.source.spec.name] = (cursor := walk.cursor), walk
+        return cursor
+
+    def _recall(self, source: Source, cursor: Cursor) -> Cursor:
+        through = cursor.position.read_through
+        saved = self._summaries.load_position(source, cursor.name)
+        begin = saved if saved and saved.read_through <= through else Position(cursor.origin)
+        walk = Walk(source, Cursor(cursor.origin, begin), self._summary, skip_gaps=True)
+        self._look_ahead({walk: through}, math.inf)
+        return walk.recall(cursor)
+
+    def _save(self, walk: Walk, through: int) -> None:
+        """Only where a batch starts, since Spark does not go back before that."""
+        journal = walk.source.spec.name
+        offset, changes = self._saved.get(journal, (-SAVE_AFTER_BYTES, 0))
+        changed = walk.changes - changes >= max(SAVE_AFTER_SHARE * walk.producers, SAVE_CHANGES_MIN)
+        if walk.name and (changed or through - offset >= SAVE_AFTER_BYTES):
+            self._summaries.save_position(walk.source, walk.name, walk.position)
+            self._saved[journal] = through, walk.changes
 
     def _look_ahead(self, ends: Mapping[Walk, int], share: float) -> None:
         """Summarise side by side, and in one job on a cluster, what the walks take in turn."""

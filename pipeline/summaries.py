@@ -1,11 +1,11 @@
 """What planning needs to know of a range of a journal, found in one pass.
 
-A producer's first acknowledgement in a range sets its state whatever came before. So a summary
-keeps its runs up to there, and for all the rest only the state that they leave.
+A producer's first acknowledgement in a window sets its state whatever came before. So for each
+window a summary keeps its runs up to there, and for all the rest only the state that they leave.
 """
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -18,7 +18,9 @@ from ..protocol.sequencer_rules import (
     commits,
     find_runs,
     first_state,
+    window_of,
 )
+from ..protocol.sequencer_states import ProducerStates
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag
 from .formats import shape_of
@@ -26,6 +28,7 @@ from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
 
 Runs: TypeAlias = tuple[tuple[Run, int], ...]  # Of one producer, each with its offset.
+Window: TypeAlias = tuple[Runs, ...]  # They change any state just as the real messages do.
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
@@ -47,11 +50,12 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
 class Summary(msgspec.Struct, frozen=True, gc=False):
     through: int  # Where the last whole record ends.
-    runs: tuple[Runs, ...]  # They change any state just as the producers' real messages do.
+    runs: Window  # The first in which a producer writes.
     clocks: tuple[int, int]  # The least and the greatest, or zeros.
     shape: Any = None  # Of all records, committed or not; None if it was not asked for.
     # Why the range cannot be read. That is no fault if it turns out to begin inside a record.
     overlong: str = ""
+    later: tuple[Window, ...] = ()
 
     def check(self) -> None:
         if self.overlong:
@@ -72,30 +76,45 @@ def summarise(
 ) -> Summary:
     through, least, greatest = begin, 0, 0
     shape: Shape = {}
-    runs: dict[bytes, list[tuple[Run, int]]] = {}
-    known: dict[bytes, ProducerState] = {}
+    windows: dict[int, _WindowRuns] = {}
     for records in batches:
         through = records.end
         if infer:
             shape = merge_shapes(shape, shape_of(spec, records, null))
-        for run, index, _ in find_runs(records.stamps):
-            if not run.first:
-                continue
-            least, greatest = min(least or run.first, run.first), max(greatest, run.last)
-            offset = int(records.offsets[index])
-            if run.producer in known:
-                known[run.producer] = advance(known[run.producer], run, offset)
-            else:
-                _extend(runs.setdefault(run.producer, []), run, offset)
-                if run.flag == Flag.ACK_TXN:
-                    known[run.producer] = ProducerState(run.producer, run.last, run.last)
-    for producer, state in known.items():
-        runs[producer].append((Run(producer, Flag.ACK_TXN, state.acked, state.acked), begin))
-        if state.high > state.acked:
-            pending = Run(producer, Flag.CONTINUE_TXN, state.high, state.high)
-            runs[producer].append((pending, state.begin))
-    all_runs = tuple(map(tuple, runs.values()))
-    return Summary(through, all_runs, (least, greatest), shape if infer else None)
+        if len(clocks := records.stamps.clocks[records.stamps.clocks != 0]):
+            first, last = int(clocks.min()), int(clocks.max())
+            least, greatest = min(least or first, first), max(greatest, last)
+        for run, index, _ in find_runs(records):
+            if run.first:
+                offset = records.offsets.item(index)
+                if (window := window_of(offset)) not in windows:
+                    windows[window] = _WindowRuns(offset)
+                windows[window].add(run, offset)
+    runs, *later = [each.finish() for each in windows.values()] or [()]
+    return Summary(through, runs, (least, greatest), shape if infer else None, later=tuple(later))
+
+
+class _WindowRuns:
+    def __init__(self, begin: int) -> None:
+        self._begin = begin
+        self._runs: dict[bytes, list[tuple[Run, int]]] = {}
+        self._known: dict[bytes, ProducerState] = {}
+
+    def add(self, run: Run, offset: int) -> None:
+        if run.producer in self._known:
+            self._known[run.producer] = advance(self._known[run.producer], run, offset)
+        else:
+            _extend(self._runs.setdefault(run.producer, []), run, offset)
+            if run.flag == Flag.ACK_TXN:
+                self._known[run.producer] = ProducerState(run.producer, run.last, run.last)
+
+    def finish(self) -> Window:
+        for producer, state in self._known.items():
+            runs = self._runs[producer]
+            runs.append((Run(producer, Flag.ACK_TXN, state.acked, state.acked), self._begin))
+            if state.high > state.acked:
+                runs.append((Run(producer, Flag.CONTINUE_TXN, state.high, state.high), state.begin))
+        return tuple(map(tuple, self._runs.values()))
 
 
 def _extend(runs: list[tuple[Run, int]], run: Run, offset: int) -> None:
@@ -105,23 +124,37 @@ def _extend(runs: list[tuple[Run, int]], run: Run, offset: int) -> None:
         runs.append((run, offset))
 
 
-def advance_over(
-    state: ProducerState | None, runs: Runs
-) -> tuple[ProducerState, ProducerState, int | None]:
-    """A producer's states before and after a summary's runs, and the fate of what was pending.
+class Passage(NamedTuple):
+    """What a range does to the producers that a reader remembers."""
 
-    That is the clock that commits it, or 0 if it is rolled back, or None if it is pending still.
-    """
-    before = after = state or first_state(runs[0][0])
-    fate = None
-    for run, offset in runs:
-        clock = run.last if commits(after, run) else 0
-        after = advance(after, run, offset)
-        if fate is None and after.begin == NOTHING_PENDING:
-            fate = clock
-    return before, after, fate
+    before: dict[bytes, ProducerState]  # Of each that writes in it, on reaching its first record.
+    forgets: dict[int, list[bytes]]  # Those of them that go afterwards, on entering each window.
+    # For what was pending before the range, if that ends: the clock that commits it, or else 0.
+    fates: dict[bytes, int]
 
 
-def settled(state: ProducerState) -> ProducerState:
-    """Past a hole, which may have held the rollback of what was pending."""
-    return ProducerState(state.producer, state.acked, state.acked)
+def pass_over(
+    states: ProducerStates,
+    summary: Summary,
+    meet: Callable[[ProducerState], ProducerState] = lambda state: state,
+) -> Passage:
+    """Bring `states` to the end of a range. `meet` may amend each state that it begins with."""
+    passage = before, forgets, fates = Passage({}, {}, {})
+    for runs_of_each in filter(None, (summary.runs, *summary.later)):
+        window = window_of(runs_of_each[0][0][1])
+        for producer in states.enter(window):
+            fates.setdefault(producer, 0)
+            if producer in before:
+                forgets.setdefault(window, []).append(producer)
+        for runs in runs_of_each:
+            producer = runs[0][0].producer
+            state = states.get(producer) or first_state(runs[0][0])
+            if producer not in before:
+                state = before[producer] = meet(state)
+            for run, offset in runs:
+                clock = run.last if commits(state, run) else 0
+                state = advance(state, run, offset)
+                if state.begin == NOTHING_PENDING:
+                    fates.setdefault(producer, clock)
+            states.put(state)
+    return passage

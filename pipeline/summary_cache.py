@@ -1,7 +1,8 @@
 """Summaries by way of the store. It is only a cache, so a reader need not be let into it.
 
 Each summary has a file. Neighbours are also kept together in a pack, so that planning a long
-history does not take a request for each fragment.
+history does not take a request for each fragment. A stream's position is kept here too, so that a
+restart does not go through all that the stream has read.
 """
 
 import contextlib
@@ -17,8 +18,11 @@ import msgspec
 
 from ..protocol.errors import NotFoundError, StoreError
 from ..protocol.framing import framing_for
+from ..protocol.sequencer_rules import window_of
+from ..protocol.sequencer_states import Position
 from ..protocol.specs import CSV
 from ..storage.stores import open_store
+from .sources import Source
 from .summaries import Request, Summary, make_summary
 
 log = logging.getLogger(__name__)
@@ -77,6 +81,12 @@ class Summaries:
             list(pool.map(lambda each: self._save(packs[each], [found[i] for i in each]), unpacked))
         return [found[index] for index in range(len(requests))]
 
+    def load_position(self, source: Source, name: str) -> Position | None:
+        return self._load(_position_place(source, name), Position)
+
+    def save_position(self, source: Source, name: str, position: Position) -> None:
+        self._save(_position_place(source, name), position)
+
     def _make(
         self, pool: Executor, requests: list[Request], places: list[_Place | None]
     ) -> Iterator[Summary]:
@@ -126,9 +136,16 @@ def _place(request: Request) -> _Place | None:
     if len(fragments) < len(parts):
         return None
     reading = framing_for(spec).identity, request.null if spec.content_type == CSV else ""
-    digest = _digest((reading, span, [fragment.name for fragment in fragments]))
+    # A summary that has several windows also depends on where those begin.
+    windows = list(range(window_of(span.begin), window_of(span.end - 1)))
+    digest = _digest((reading, span, [fragment.name for fragment in fragments], *windows))
     name = f"{span.begin:016x}-{span.end:016x}-{digest}.summary"
     return _Place(fragments[-1].store, spec.name, name, int(digest[:4], 16) % PACK_MEAN == 0)
+
+
+def _position_place(source: Source, name: str) -> _Place | None:
+    last = next((part.fragment for part in reversed(source.parts) if part.fragment), None)
+    return _Place(last.store, source.spec.name, f"{_digest(name)}.position") if last else None
 
 
 def _packs(places: Sequence[_Place | None]) -> Iterator[tuple[range, _Place]]:

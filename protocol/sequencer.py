@@ -6,7 +6,7 @@ the read began at, the sequencer asks its caller to read their range again once 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
@@ -23,8 +23,9 @@ from .sequencer_rules import (
     duplicates_through,
     find_runs,
     first_state,
+    window_of,
 )
-from .sequencer_states import Position, ProducerStates
+from .sequencer_states import FORGOTTEN, Position, ProducerStates
 from .uuids import Clocks, Flag
 
 BATCH_BYTES: Final = 1 << 20  # A transaction is delivered in batches of about this size.
@@ -42,6 +43,15 @@ class Batch:
     offsets: Offsets = field(repr=False, compare=False)
     read_through: int
     _position: Callable[[], Position] = field(repr=False, compare=False)
+    # What `apply_changes` needs to make this batch's position of the one before.
+    changes: Sequence[ProducerState] = field(default=(), repr=False, compare=False)
+
+    @classmethod
+    def leap(cls, journal: str, before: Position, after: Position) -> "Batch":
+        """Moves a reader to a position that it has not read up to."""
+        gone = (replace(state, window=FORGOTTEN) for state in before.producers)
+        bounds, changes = np.zeros(1, np.int64), [*gone, *after.producers]
+        return cls(journal, b"", bounds, bounds[:0], after.read_through, lambda: after, changes)
 
     @property
     def count(self) -> int:
@@ -106,7 +116,7 @@ class Replay:
         self._release = release
 
     def feed(self, records: Records) -> Iterator[Batch]:
-        for run, begin, end in find_runs(records.stamps):
+        for run, begin, end in find_runs(records):
             ours = run.producer == self._producer and run.flag == Flag.CONTINUE_TXN
             if ours and run.last > self._high:
                 begin += _count_through(records.stamps.clocks[begin:end], self._high)
@@ -116,21 +126,25 @@ class Replay:
 
 
 class Sequencer:
-    """Each call returns steps, which must all be taken, in order, before the next call."""
+    """Each call returns steps, which must all be taken, in order, before the next call.
+
+    If `position` has only some of the producers, `forgets` says which go on entering each window.
+    """
 
     def __init__(
         self,
         journal: str,
         position: Position,
         *,
-        prune: bool = True,
+        forgets: Mapping[int, Sequence[bytes]] | None = None,
         held_bytes_max: int = HELD_BYTES_MAX,
         batch_bytes: int = BATCH_BYTES,
     ) -> None:
         self._journal = journal
         self._states = ProducerStates(position.producers)
         self._read_through = position.read_through
-        self._prune = prune
+        self._forgets = forgets
+        self._window = -1
         self._batch_bytes = batch_bytes
         # All of a producer's pending messages, or it has no entry. Oldest transaction first.
         self._held: dict[bytes, list[_Piece]] = {}
@@ -144,15 +158,17 @@ class Sequencer:
 
     def feed(self, records: Records) -> Iterator[Batch | Replay]:
         """The last step is always a batch, which has read through `records`."""
-        for run, begin, end in find_runs(records.stamps):
-            if run.flag == Flag.ACK_TXN:
-                yield from self._acknowledge(run, int(records.offsets[begin]))
-            elif run.first:
-                self._take(run, records, begin, end)
-            else:
+        for run, begin, end in find_runs(records):
+            if not run.first:
                 self._deliver(records, begin, end)
-        for producer in self._states.prune() if self._prune else ():
-            self._drop_held(producer)
+                continue
+            offset = records.offsets.item(begin)
+            if (window := window_of(offset)) != self._window:
+                self._enter(window)
+            if run.flag == Flag.ACK_TXN:
+                yield from self._acknowledge(run, offset)
+            else:
+                self._take(run, records, begin, end)
         self._read_through = records.end
         yield self._cut_batch(records.end)
 
@@ -161,14 +177,21 @@ class Sequencer:
         yield from self._acknowledge(Run(producer, Flag.ACK_TXN, clock, clock), self._read_through)
         yield self._cut_batch(self._read_through)
 
+    def _enter(self, window: int) -> None:
+        self._window = window
+        told = self._forgets
+        for producer in self._states.enter(window) if told is None else told.get(window, ()):
+            self._states.forget(producer)
+            self._drop_held(producer)
+
     def _take(self, run: Run, records: Records, begin: int, end: int) -> None:
         state = self._states.get(run.producer) or first_state(run)
         seen = duplicates_through(state, run)
+        if run.first <= seen < run.last:
+            begin += _count_through(records.stamps.clocks[begin:end], seen)
+        self._states.put(advance(state, run, records.offsets.item(begin)))
         if run.last <= seen:
             return
-        if run.first <= seen:
-            begin += _count_through(records.stamps.clocks[begin:end], seen)
-        self._states.put(advance(state, run, int(records.offsets[begin])))
         if run.flag != Flag.CONTINUE_TXN:
             self._drop_held(run.producer)
             self._deliver(records, begin, end)
@@ -200,7 +223,7 @@ class Sequencer:
             return
         if self._ready_bytes >= self._batch_bytes:
             # A read that resumes here meets the acknowledgement again, and replays from this piece.
-            self._states.put(replace(state, begin=int(piece.offsets[0])))
+            self._states.put(replace(state, begin=piece.offsets.item(0), window=window_of(offset)))
             yield self._cut_batch(offset)
         self._deliver(piece, 0, count)
 
@@ -222,8 +245,8 @@ class Sequencer:
         offsets = np.concatenate(self._offsets) if self._offsets else np.empty(0, np.int64)
         bounds = np.concatenate(([0], *self._ends))
         self._contents, self._ends, self._offsets, self._ready_bytes = [], [], [], 0
-        position = self._states.snapshot(read_through)
-        return Batch(self._journal, content, bounds, offsets, read_through, position)
+        changes, position = self._states.take_changes(), self._states.snapshot(read_through)
+        return Batch(self._journal, content, bounds, offsets, read_through, position, changes)
 
 
 def _count_through(clocks: Clocks, clock: int) -> int:

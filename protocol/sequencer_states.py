@@ -1,20 +1,22 @@
-"""The producers that a reader remembers, and the position that lets it resume exactly."""
+"""The producers that a reader remembers, and the position that lets it resume exactly.
 
-import heapq
-from collections.abc import Callable, Iterable
+What it forgets follows from the order of a journal's records and their offsets, and from no clock.
+It forgets only on entering a new window, and then all the producers of an earlier window at once.
+So a summary of each window is enough to forget just what a reader of every record does.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final
 
 import msgspec
 
 from .sequencer_rules import NOTHING_PENDING, ProducerState
-from .uuids import CLOCKS_PER_S
 
-# A producer this far behind the journal's newest is forgotten, and its duplicates go unnoticed.
-STALE_S: Final = 24 * 3600
-PRUNE_INTERVAL_S: Final = 3600  # Of message clock, as is STALE_S.
-# Forgetting an open transaction loses it if its acknowledgement does come, say from a consumer
-# that was stopped over a weekend. So age alone is no reason, but memory is.
-STALE_TRANSACTIONS_MAX: Final = 1024
+# A producer is forgotten once this many others have last written in later windows.
+PRODUCERS_KEPT: Final = 100_000
+# Those with an open transaction are counted apart, since to forget one is to lose it.
+TRANSACTIONS_KEPT: Final = 250_000
+FORGOTTEN: Final = -1  # As the window of a change.
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -24,49 +26,114 @@ class Position(msgspec.Struct, frozen=True):
     producers: tuple[ProducerState, ...] = ()
 
 
+def apply_changes(states: dict[bytes, ProducerState], changes: Iterable[ProducerState]) -> None:
+    for state in changes:
+        if state.window == FORGOTTEN:
+            states.pop(state.producer, None)
+        else:
+            states[state.producer] = state
+
+
+class _Generations:
+    """Producers by the window in which they last wrote."""
+
+    def __init__(self, kept: int) -> None:
+        self._kept, self._count = kept, 0
+        self._windows: dict[int, set[bytes]] = {}  # Oldest first, as they are added.
+
+    def add(self, state: ProducerState) -> None:
+        self._windows.setdefault(state.window, set()).add(state.producer)
+        self._count += 1
+
+    def remove(self, state: ProducerState) -> None:
+        (producers := self._windows[state.window]).remove(state.producer)
+        self._count -= 1
+        if not producers:
+            del self._windows[state.window]
+
+    def expired(self) -> Iterator[bytes]:
+        later = self._count
+        for producers in self._windows.values():
+            if (later := later - len(producers)) < self._kept:
+                return
+            yield from sorted(producers)
+
+
 class ProducerStates:
-    """A table whose snapshots cost nothing until they are used, however many producers it has."""
+    """A table whose upkeep and snapshots cost only what has changed."""
 
-    def __init__(self, states: Iterable[ProducerState]) -> None:
+    def __init__(self, states: Iterable[ProducerState] = ()) -> None:
         self._states = {state.producer: state for state in states}
-        self._newest = max((state.acked for state in self._states.values()), default=0)
-        self._pruned_at = 0
-        self._restart_history()
-
-    def _restart_history(self) -> None:
+        self.get = self._states.get
+        self.window = max((state.window for state in self._states.values()), default=0)
+        self._settled = _Generations(PRODUCERS_KEPT)
+        self._open = _Generations(TRANSACTIONS_KEPT)
+        self._unfiled = set(self._states)  # Not in either of those until the next window.
+        self._changes: dict[bytes, ProducerState] = {}
         # Only ever appended to, so a snapshot is a length. A producer's last entry counts.
         self._history = list(self._states.values())
 
-    def get(self, producer: bytes) -> ProducerState | None:
-        return self._states.get(producer)
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __iter__(self) -> Iterator[ProducerState]:
+        return iter(self._states.values())
 
     def put(self, state: ProducerState) -> None:
-        self._states[state.producer] = state
-        self._history.append(state)
-        if state.acked > self._newest:
-            self._newest = state.acked
+        producer = state.producer
+        if producer not in self._unfiled:
+            self._unfiled.add(producer)
+            if before := self._states.get(producer):
+                self._generations(before).remove(before)
+        self._states[producer] = self._changes[producer] = state
+
+    def forget(self, producer: bytes) -> None:
+        if state := self._states.pop(producer, None):
+            if producer in self._unfiled:
+                self._unfiled.remove(producer)
+            else:
+                self._generations(state).remove(state)
+            self._changes[producer] = ProducerState(producer, 0, 0, window=FORGOTTEN)
+
+    def enter(self, window: int) -> list[bytes]:
+        """Call it before a producer's record in `window`. It gives those that it has forgotten."""
+        if window <= self.window:
+            return []
+        self.window = window
+        for state in sorted(map(self._states.__getitem__, self._unfiled), key=lambda s: s.window):
+            self._generations(state).add(state)
+        self._unfiled.clear()
+        forgotten = [*self._settled.expired(), *self._open.expired()]
+        for producer in forgotten:
+            self.forget(producer)
+        return forgotten
+
+    def roll_back(self, producers: Iterable[bytes]) -> None:
+        """Past a hole, which may have held the rollback of what these had pending."""
+        for producer in producers:
+            acked = self._states[producer].acked
+            self.put(ProducerState(producer, acked, acked, window=self.window))
+
+    def _generations(self, state: ProducerState) -> _Generations:
+        return self._settled if state.begin == NOTHING_PENDING else self._open
+
+    def take_changes(self) -> list[ProducerState]:
+        """Since the last call, for `apply_changes`."""
+        changes = list(self._changes.values())
+        self._changes.clear()
+        if len(self._history) > 2 * len(self._states):
+            self._history = list(self._states.values())
+        else:
+            self._history += changes
+        return changes
 
     def snapshot(self, read_through: int) -> Callable[[], Position]:
-        if len(self._history) > 2 * len(self._states):
-            self._restart_history()
+        """As of the last `take_changes`."""
         history, length = self._history, len(self._history)
 
         def position() -> Position:
-            states = {state.producer: state for state in history[:length]}
+            states: dict[bytes, ProducerState] = {}
+            apply_changes(states, history[:length])
             return Position(read_through, tuple(states.values()))
 
         return position
-
-    def prune(self) -> list[bytes]:
-        """Forget stale producers, and say which. It looks once in an interval of message clock."""
-        if self._newest - self._pruned_at < PRUNE_INTERVAL_S * CLOCKS_PER_S:
-            return []
-        self._pruned_at = self._newest
-        horizon = self._newest - STALE_S * CLOCKS_PER_S
-        stale = {state for state in self._states.values() if state.high < horizon}
-        unsettled = (state for state in stale if state.begin != NOTHING_PENDING)
-        stale -= set(heapq.nlargest(STALE_TRANSACTIONS_MAX, unsettled, key=lambda s: s.high))
-        for state in stale:
-            del self._states[state.producer]
-        self._restart_history()
-        return [state.producer for state in stale]

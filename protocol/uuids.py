@@ -38,6 +38,7 @@ class Flag(IntEnum):
     OUTSIDE_TXN = 0  # Commits itself.
     CONTINUE_TXN = 1  # Pending until acknowledged.
     ACK_TXN = 2  # Commits the producer's pending messages up to its clock and drops the others.
+    COPY = 0x100  # Was read as committed elsewhere. It commits itself, and is never a duplicate.
 
 
 class Stamps(NamedTuple):

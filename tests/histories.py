@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-OUTSIDE, CONTINUE, ACK = 0, 1, 2
+OUTSIDE, CONTINUE, ACK, COPY = 0, 1, 2, 0x100
 CLOCK = 0x1EE833B04AFC00A0
 HOUR = 3600 * 160_000_000
 
@@ -45,14 +45,33 @@ def numbers(content):
     return [json.loads(record)["n"] for record in content.splitlines()]
 
 
-def reference(history):
+class Memory(NamedTuple):
+    window_bytes: int = 8 << 20
+    producers: int = 100_000
+    transactions: int = 250_000
+
+
+def forgotten(windows, pending, memory):
+    def later(producer):
+        alike = (other for other in windows if bool(pending[other]) == bool(pending[producer]))
+        return sum(windows[other] > windows[producer] for other in alike)
+
+    return [p for p in windows if later(p) >= memory[2 if pending[p] else 1]]
+
+
+def reference(history, memory=Memory()):  # noqa: B008
     """The numbers of the committed messages, in the order of delivery."""
-    delivered, acked, pending = [], {}, {}
+    delivered, acked, pending, windows, end = [], {}, {}, {}, 0
     for n, message in enumerate(history):
-        if message is None:
+        window, end = end // memory.window_bytes, end + len(line(message, n))
+        if message is None or message.flag == COPY:
             delivered.append(n)
             continue
         producer, flag, clock = message
+        if window > max(windows.values(), default=0):
+            for gone in forgotten(windows, pending, memory):
+                del acked[gone], pending[gone], windows[gone]
+        windows[producer] = window
         acked.setdefault(producer, clock - 1)
         held = pending.setdefault(producer, [])
         if flag == CONTINUE:
@@ -69,15 +88,15 @@ def reference(history):
 
 
 @st.composite
-def histories(draw):
+def histories(draw, producers=3):
     """Bursts of rising clocks, where a burst may start back in its producer's past."""
     burst = st.tuples(
-        st.integers(0, 3),
-        st.sampled_from([CONTINUE, CONTINUE, CONTINUE, ACK, ACK, OUTSIDE, 7]),
+        st.integers(0, producers),
+        st.sampled_from([CONTINUE, CONTINUE, CONTINUE, ACK, ACK, OUTSIDE, 7, COPY]),
         st.sampled_from([0, 0, 0, 0, 2, -1, -2, -4, -9]),
         st.integers(1, 4),
     )
-    history, clocks = [], dict.fromkeys(range(4), 0)
+    history, clocks = [], dict.fromkeys(range(producers + 1), 0)
     for producer, flag, jump, count in draw(st.lists(burst, min_size=4, max_size=30)):
         clocks[producer] += jump
         for _ in range(1 if flag == ACK else count):

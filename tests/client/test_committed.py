@@ -52,7 +52,7 @@ async def test_a_read_that_ends_inside_a_record_resumes_at_its_start(caplog):
 async def test_minus_one_starts_at_the_head():
     client, spec = holding(b'{"n":1}\n')
     assert [batch async for batch in read_committed(client, spec, Position(-1))] == []
-    assert client.reads == [(8, None)]
+    assert client.reads == [(0, 8), (8, None)]  # The first looks for open transactions.
 
 
 async def test_a_malformed_record_is_named_by_journal_and_offset():

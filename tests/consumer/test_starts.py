@@ -57,7 +57,7 @@ def test_a_time_that_pruning_may_have_passed_is_refused(cluster, name):
     after = Start(since_ns=time.time_ns() + 10**9)
     cluster.flush(selector)
     client.run(client.core.prune(name, Cut(end=cut)))
-    assert offset_in(cluster, name, after) == cut
+    assert offset_in(cluster, name, after) == client.head(name)
     with pytest.raises(InvalidError, match="may be gone"):
         offset_in(cluster, name, between)
 

@@ -191,8 +191,8 @@ def test_a_checkpoint_of_another_format_or_journal_is_refused(cluster, name):
     query.offsets.append(encode_offset({name: Cursor.at(99)}))
     with pytest.raises(DamagedError, match="ends at 8, and the stream has read it through 99"):
         query.step()
-    query.offsets.append({"version": 2})
-    with pytest.raises(DamagedError, match="format 2"):
+    query.offsets.append({"version": 3})
+    with pytest.raises(DamagedError, match="format 3"):
         query.step()
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.histories import (
     ACK,
     CONTINUE,
+    COPY,
     HOUR,
     OUTSIDE,
     Message,
@@ -23,7 +24,7 @@ from tests.histories import (
 from tidings.protocol.framing_json import JsonLines
 from tidings.protocol.records import Splitter
 from tidings.protocol.sequencer import Batch, Sequencer
-from tidings.protocol.sequencer_states import STALE_TRANSACTIONS_MAX, Position
+from tidings.protocol.sequencer_states import Position
 
 START = Position()
 JSON = JsonLines()
@@ -83,6 +84,10 @@ def ack(producer, clock):
         (pending(1, 1) + ack(1, 2) + pending(1, 3) + ack(1, 2) + ack(1, 4), [0]),
         (pending(1, 1) + outside(1, 2) + ack(1, 3), [1]),
         (pending(1, 1) + pending(2, 1) + ack(2, 2) + [None] + ack(1, 2), [1, 3, 0]),
+        (
+            outside(1, 5) + [Message(1, COPY, clock) for clock in (9, 2, 2)] + outside(1, 6),
+            [*range(5)],
+        ),
     ],
     ids=[
         "duplicates are dropped",
@@ -93,6 +98,7 @@ def ack(producer, clock):
         "an old acknowledgement rolls back",
         "a message outside a transaction rolls back",
         "producers do not wait for each other",
+        "a copy is never a duplicate, and makes none",
     ],
 )
 def test_rules(history, expected):
@@ -201,12 +207,13 @@ def python_lines(work):
     [
         lambda n: outside(1, *range(1, n)),
         lambda n: [None] * n,
+        lambda n: [Message(1 + at % 7, COPY, at % 5) for at in range(n)],
         lambda n: (
             outside(1, *range(1, n)) + outside(2, *range(1, n)) + outside(1, *range(n // 2, 2 * n))
         ),
         lambda n: pending(1, *range(1, n)) + pending(2, *range(1, n)) + ack(2, n) + ack(1, n // 2),
     ],
-    ids=["one producer", "no UUIDs", "interleaved, with duplicates", "transactions"],
+    ids=["one producer", "no UUIDs", "copies", "interleaved, with duplicates", "transactions"],
 )
 def test_python_does_not_visit_each_record(history):
     small, large = journal_of(history(20)), journal_of(history(2000))
@@ -226,23 +233,15 @@ def test_a_message_costs_no_more_among_many_producers():
     assert cost(5000) <= cost(2)
 
 
-def remembered(history):
-    return {int.from_bytes(s.producer) for s in read(journal_of(history))[-1].position.producers}
-
-
-def test_producers_are_forgotten_a_day_behind_the_newest():
-    history = outside(1, 1) + outside(2, 2 * HOUR)
-    assert remembered(history + outside(3, 23 * HOUR)) == {1, 2, 3}
-    assert remembered(history + outside(3, 25 * HOUR)) == {2, 3}
+@pytest.mark.parametrize("hours", [-90_000, -48, -1, 1, 48, 90_000])
+def test_a_wrong_clock_makes_no_other_message_repeat_or_vanish(hours):
+    first = outside(1, 1, 2) + pending(2, 1)
+    content = journal_of(first + outside(3, hours * HOUR) + first + ack(2, 2) + outside(1, 3))
+    for point in range(len(content)):
+        assert delivered(read(content, points=[point])) == [0, 1, 3, 2, 8]
 
 
 def test_a_transaction_that_is_acknowledged_days_later_still_commits():
     history = pending(1, 1) + outside(2, 72 * HOUR)
     (checkpoint,) = read(journal_of(history))
     assert delivered(read(journal_of(history + ack(1, 2)), checkpoint.position)) == [0]
-
-
-def test_only_so_many_stale_transactions_are_remembered():
-    count = STALE_TRANSACTIONS_MAX + 10
-    abandoned = [Message(producer, CONTINUE, producer) for producer in range(1, count + 1)]
-    assert remembered(abandoned + outside(count + 1, 25 * HOUR)) == set(range(11, count + 2))

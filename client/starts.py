@@ -1,0 +1,85 @@
+"""Beginning a read of committed messages inside a journal."""
+
+import logging
+from contextlib import aclosing
+from typing import Final
+
+import numpy as np
+
+from ..protocol.errors import DamagedError, GapError
+from ..protocol.records import OverlongError
+from ..protocol.sequencer_rules import NOTHING_PENDING, advance, find_runs, first_state, window_of
+from ..protocol.sequencer_states import Position, ProducerStates
+from ..protocol.specs import JournalSpec
+from ..protocol.uuids import clock_at
+from .core import AsyncClient
+from .records import read_records
+
+log = logging.getLogger(__name__)
+
+LOOK_BACK_BYTES: Final = 128 << 20
+
+
+async def first_since(
+    client: AsyncClient, spec: JournalSpec, begin: int, end: int, since_ns: int
+) -> int:
+    """The offset of the range's first record that is not known to be earlier, or else its end."""
+    since, reached = np.uint64(clock_at(since_ns)), begin
+    try:
+        async with aclosing(read_records(client, spec, begin, end)) as read:
+            async for records in read:
+                clocks, reached = records.stamps.clocks, records.end
+                if len(found := np.flatnonzero((clocks == 0) | (clocks >= since))):
+                    return records.offsets.item(found[0])
+    except (GapError, OverlongError):
+        pass  # The read will stop there, and say why.
+    return reached
+
+
+async def position_at(client: AsyncClient, spec: JournalSpec, offset: int) -> Position:
+    """A position from which the transactions that are open at `offset` are read whole."""
+    return (await look_back(client, spec, offset))[1]
+
+
+async def look_back(client: AsyncClient, spec: JournalSpec, offset: int) -> tuple[int, Position]:
+    """That position, and the offset of the first record that went into it.
+
+    Nothing marks a transaction's first message. So it looks twice as far for as long as one that
+    is open has written in both halves of what it has seen.
+    """
+    reach = LOOK_BACK_BYTES
+    while True:
+        wanted = 0
+        if offset > reach:
+            begins = (file.begin for file in (await client.extent(spec.name)).stored)
+            wanted = max((begin for begin in begins if begin <= offset - reach), default=0)
+        origin, states = await _states_between(client, spec, wanted, offset)
+        middle = (origin + offset) // 2
+        pending = (state for state in states if state.begin != NOTHING_PENDING)
+        long = any(state.begin < middle and state.window >= window_of(middle) for state in pending)
+        if not (long and 0 < origin == wanted):
+            return origin, Position(offset, tuple(states))
+        reach = 2 * (offset - origin)
+
+
+async def _states_between(
+    client: AsyncClient, spec: JournalSpec, begin: int, end: int
+) -> tuple[int, ProducerStates]:
+    """From after the range's last gap, and where that is."""
+    while True:
+        states = ProducerStates()
+        try:
+            async with aclosing(read_records(client, spec, begin, end)) as read:
+                async for records in read:
+                    for run, index, _ in find_runs(records):
+                        if run.first:
+                            states.enter(window_of(offset := records.offsets.item(index)))
+                            state = states.get(run.producer) or first_state(run)
+                            states.put(advance(state, run, offset))
+                    states.take_changes()
+            return begin, states
+        except GapError as gap:
+            begin = min(gap.resume, end)
+        except (OverlongError, DamagedError) as error:  # A later start is the way past those.
+            log.warning("transactions that are open at offset %d may be cut: %s", end, error)
+            begin = end

@@ -1,0 +1,172 @@
+"""How far a shard has read, stored so that a commit's size follows what it changed.
+
+A checkpoint has each source's offset, and the few producers that changed last. When those grow
+many they move to a page, a row of the shard's own in the store. Pages are read in order, and each
+new one takes over what is still current in the oldest, so they hold little more than is needed.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Final, TypeAlias
+
+import msgspec
+
+from ..client.committed import Batch, Position, ProducerState
+from ..protocol.errors import DamagedError, InvalidError
+from ..protocol.sequencer_states import FORGOTTEN, apply_changes
+from .store import Changes, Item, StateView, StoreSession
+from .versioned import decode_versioned, encode_versioned
+
+CHECKPOINT_VERSION: Final = 2
+INLINE_PRODUCERS_MAX: Final = 16
+PAGE_PRODUCERS_MAX: Final = 1024
+
+_PAGES: Final = b"\0producers/"
+_PAST_PAGES: Final = b"\0producers0"
+
+_Page: TypeAlias = dict[str, list[ProducerState]]
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    number: int = 0
+    sources: dict[str, Position] = {}  # Their producers are changes to those of the pages.
+    ack_intents: dict[str, bytes] = {}
+    published: dict[str, int] = {}  # Where the last acknowledgement before these ends.
+    pages: tuple[int, int] = (0, 0)  # The first one's number, and that after the last.
+    # Sources that may not have reached the spec's `since_ns`. In version 1, any.
+    unsought: tuple[str, ...] | None = None
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    return encode_versioned(checkpoint, CHECKPOINT_VERSION)
+
+
+def decode_checkpoint(stored: bytes) -> Checkpoint:
+    return decode_versioned(stored, Checkpoint, "the checkpoint", CHECKPOINT_VERSION)
+
+
+class Move:
+    """What one transaction has read of one source."""
+
+    def __init__(self) -> None:
+        self.read_through = 0
+        self.changes: dict[bytes, ProducerState] = {}
+
+    def add(self, batch: Batch) -> None:
+        self.read_through = batch.read_through
+        for state in batch.changes:
+            self.changes[state.producer] = state
+
+
+class Progress:
+    """The sources' positions, as of the last checkpoint that was loaded or made."""
+
+    def __init__(self) -> None:
+        self.unsought: set[str] = set()
+        self._offsets: dict[str, int] = {}
+        self._states: dict[str, dict[bytes, ProducerState]] = {}
+        self._inline: dict[str, dict[bytes, ProducerState]] = {}
+        self._pages: deque[list[tuple[str, ProducerState]]] = deque()
+        self._first = 0  # The oldest page's number.
+        self._paged = 0  # How many states the pages hold, current or not.
+        self._has_rows = True
+
+    def load(self, session: StoreSession) -> Checkpoint:
+        stored = session.checkpoint()
+        checkpoint = decode_checkpoint(stored) if stored else Checkpoint()
+        session.begin()
+        rows = _scan_pages(session)
+        session.rollback()
+        self.restore(checkpoint, rows)
+        return checkpoint
+
+    def restore(self, checkpoint: Checkpoint, rows: list[Item] | None) -> None:
+        """`rows` is None if the store has no keys and values."""
+        self._has_rows, self._first = rows is not None, checkpoint.pages[0]
+        if [key for key, _ in rows or ()] != list(map(_key, range(*checkpoint.pages))):
+            raise DamagedError(
+                "the store lacks rows that were committed with its checkpoint, or has later ones: "
+                "restore all its tables or keys from one moment"
+            )
+        self._offsets = {name: at.read_through for name, at in checkpoint.sources.items()}
+        self._states = {name: {} for name in checkpoint.sources}
+        for _, value in rows or ():
+            page = msgspec.msgpack.decode(value, type=_Page)
+            self._pages.append([(name, state) for name in page for state in page[name]])
+            self._paged += len(self._pages[-1])
+            for name, states in page.items():
+                apply_changes(self._states[name], states)
+        for name, position in checkpoint.sources.items():
+            apply_changes(self._states[name], position.producers)
+            self._inline[name] = {state.producer: state for state in position.producers}
+        unsought = checkpoint.unsought
+        self.unsought = set(checkpoint.sources if unsought is None else unsought)
+
+    def positions(self) -> dict[str, Position]:
+        """Takes time in proportion to all the producers."""
+        offsets = self._offsets.items()
+        return {name: Position(at, tuple(self._states[name].values())) for name, at in offsets}
+
+    def advance(
+        self,
+        moves: Mapping[str, Move],
+        number: int,
+        intents: dict[str, bytes],
+        published: dict[str, int],
+    ) -> tuple[Checkpoint, Changes]:
+        """The next checkpoint, and the rows that must commit with it."""
+        for name, move in moves.items():
+            self._offsets[name] = move.read_through
+            self.unsought.discard(name)
+            apply_changes(self._states.setdefault(name, {}), move.changes.values())
+            if self._has_rows:
+                self._inline.setdefault(name, {}).update(move.changes)
+        full = self._has_rows and sum(map(len, self._inline.values())) > INLINE_PRODUCERS_MAX
+        rows = self._page_out() if full else {}
+        inline = self._inline if self._has_rows else self._states
+        sources = {
+            name: Position(offset, tuple(inline.get(name, {}).values()))
+            for name, offset in self._offsets.items()
+        }
+        pages, unsought = (self._first, self._first + len(self._pages)), tuple(self.unsought)
+        return Checkpoint(number, sources, intents, published, pages, unsought), rows
+
+    def _page_out(self) -> Changes:
+        rows: dict[bytes, bytes | None] = {}
+        new = [(name, state) for name, states in self._inline.items() for state in states.values()]
+        self._inline = {}
+        current, budget = sum(map(len, self._states.values())), 4 * len(new)
+        while self._paged > 2 * current and budget > 0:
+            oldest = self._pages.popleft()
+            rows[_key(self._first)] = None
+            self._first, self._paged = self._first + 1, self._paged - len(oldest)
+            budget -= len(oldest)
+            new += [(name, s) for name, s in oldest if self._states[name].get(s.producer) is s]
+        if not self._pages:  # There is nothing left to forget them from.
+            new = [(name, state) for name, state in new if state.window != FORGOTTEN]
+        for at in range(0, len(new), PAGE_PRODUCERS_MAX):
+            entries, page = new[at : at + PAGE_PRODUCERS_MAX], _Page()
+            for name, state in entries:
+                page.setdefault(name, []).append(state)
+            rows[_key(self._first + len(self._pages))] = msgspec.msgpack.encode(page)
+            self._pages.append(entries)
+        self._paged += len(new)
+        return rows
+
+
+def read_positions(checkpoint: Checkpoint, view: StateView) -> dict[str, Position]:
+    """With all their producers. `view` is of the store that holds the checkpoint."""
+    progress = Progress()
+    progress.restore(checkpoint, _scan_pages(view))
+    return progress.positions()
+
+
+def _scan_pages(view: StateView) -> list[Item] | None:
+    try:
+        return [(bytes(key), value) for key, value in view.scan(_PAGES, _PAST_PAGES)]
+    except (InvalidError, NotImplementedError):
+        return None
+
+
+def _key(number: int) -> bytes:
+    return b"%s%016x" % (_PAGES, number)
