@@ -8,6 +8,7 @@ from typing import Final
 
 from ..protocol.changes import check_count
 from ..protocol.errors import TidingsError
+from ..protocol.names import GAZETTE_NAME_BYTES_MIN
 from ..protocol.proto import cluster_pb2, convert
 from ..protocol.proto import journal_pb2 as pb
 from ..protocol.proto.statuses import status_of
@@ -86,7 +87,9 @@ class SpecCalls:
         for journal in listing.journals:
             if grant.is_scoped and not grant.covers(journal.spec.all_labels):
                 continue
-            if size >= LIST_MESSAGE_BYTES:
+            # Gazette's clients check only the first message, and fail whole at a name this short.
+            is_short = len(journal.name.encode()) < GAZETTE_NAME_BYTES_MIN
+            if size >= LIST_MESSAGE_BYTES or (is_short and message.HasField("header")):
                 yield message
                 message, size = pb.ListResponse(), 0
             entry = convert.journal_to_wire(journal, self._headers.scheme)

@@ -1,11 +1,11 @@
-"""The characters and lengths of names. They are Gazette's, so that its clients accept ours."""
+"""The characters and lengths of names. They are Gazette's, but a journal's may be shorter."""
 
 import re
 from typing import Final
 
 from .errors import InvalidError
 
-NAME_BYTES_MIN: Final = 4
+GAZETTE_NAME_BYTES_MIN: Final = 4
 PATH_BYTES_MAX: Final = 512
 LEVEL_BYTES_MAX: Final = 255  # A level becomes a folder in a file:// store.
 QUOTE_CHARS_MAX: Final = 80
@@ -39,9 +39,9 @@ def check_word(
         )
 
 
-def check_path(text: str, what: str, bytes_min: int = 1) -> None:
+def check_path(text: str, what: str) -> None:
     """Require a relative path that cannot leave the folder it is joined to."""
-    check_word(text, what, bytes_min, PATH_BYTES_MAX, path=True)
+    check_word(text, what, 1, PATH_BYTES_MAX, path=True)
     if text.startswith("/") or text.endswith("/"):
         raise InvalidError(f"{what} {quote(text)} starts or ends with '/': remove that slash")
     for level in text.split("/"):

@@ -13,7 +13,7 @@ from .columns import parse_columns
 from .durations import DURATION_S_MAX
 from .errors import InvalidError
 from .labels import Labels, Selector, label_value, make_labels
-from .names import NAME_BYTES_MIN, RESERVED_FOLDER, check_path, quote
+from .names import RESERVED_FOLDER, check_path, quote
 from .postfix import validate_postfix
 
 SPEC_VERSION: Final = 2
@@ -110,7 +110,7 @@ def within(where: str) -> Iterator[None]:
 
 
 def validate_name(name: str) -> None:
-    check_path(name, "journal name", NAME_BYTES_MIN)
+    check_path(name, "journal name")
     if name.partition("/")[0].lower() == RESERVED_FOLDER:
         raise InvalidError(
             f"journal name {quote(name)} is under {RESERVED_FOLDER}/, "

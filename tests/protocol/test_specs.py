@@ -37,7 +37,7 @@ def go(layout):
     "name",
     [
         *("../etc/passwd", "a/../../b", "/absolute", "trailing/", "a//b", "a/./b", "a\\..\\b"),
-        *("abc", "has space", "nul\0byte", "line\n", "a;meta", "a#b/c", "\ud800abc", None),
+        *("has space", "nul\0byte", "line\n", "a;meta", "a#b/c", "\ud800abc", None),
         *("_tidings", "_tidings/markers", "_Tidings/x", "x" * 256, "abc/" * 128 + "d"),
     ],
 )
