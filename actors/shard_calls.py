@@ -21,6 +21,7 @@ from ..consumer.listing import (
     select_shards,
     view_of,
 )
+from ..consumer.log_room import logs_for_steps
 from ..consumer.partitions import check_partitions
 from ..consumer.repairs import unassign_shards
 from ..consumer.status import ReplicaStatus
@@ -40,6 +41,7 @@ from ..protocol.proto.consumer_pb2_grpc import add_ShardServicer_to_server
 from ..protocol.proto.convert_shards import shard_change_from_wire, view_to_wire
 from ..protocol.routes import Peer, Route
 from ..protocol.shard_specs import ShardView
+from ..protocol.specs import JournalSpec
 from ..runtime.tokens import Grant, Right
 from .head import head_answers
 from .shard_stats import Stats
@@ -81,9 +83,10 @@ class ShardCalls:
         add_ShardServicer_to_server(calls, server)
         return SERVICE
 
-    async def check_steps(self, steps: Sequence[Step]) -> None:
+    async def check_steps(self, steps: Sequence[Step]) -> Sequence[JournalSpec]:
         journals = [item.value for item in self._catalog.placement.items.values()]
         await check_partitions(self._etcd, self._client, steps, journals)
+        return await logs_for_steps(self._etcd, steps)
 
     async def list_consumers(self) -> Consumers:
         return await list_consumers(self._etcd)

@@ -12,15 +12,18 @@ from .placement import State
 from .problem import Problem
 from .records import Assignment, encode_assignment
 from .replicas import plan_replicas
+from .room import ration
 
 
-def decide(state: State, *, ready_at_once: bool, balance_primaries: bool = True) -> list[Txn]:
+def decide(
+    state: State, *, ready_at_once: bool, balance_primaries: bool = True, rationed: bool = False
+) -> list[Txn]:
     """What the oldest member should commit, most urgent first; nothing if all is as it should be.
 
     The transactions may commit in any order, in part, or late: each checks all that it relies on
     about its items, and that its author still leads. Decide again once their effects are in view.
     """
-    problem = Problem(state)
+    problem = Problem(ration(state) if rationed else state)
     if not problem.members:
         return []
     planned = plan_replicas(problem)

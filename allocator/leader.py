@@ -42,14 +42,16 @@ async def allocate(
     *,
     ready_at_once: bool,
     balance_primaries: bool = True,
+    rationed: bool = False,
     counts: Allocations | None = None,
 ) -> None:
     """Run until cancelled. Every member does, and the oldest acts.
 
     With `ready_at_once`, a new assignment counts as ready without a report from its member.
+    With `rationed`, items that there is no room for give up their replicas to those before them.
     """
     policy = functools.partial(
-        decide, ready_at_once=ready_at_once, balance_primaries=balance_primaries
+        decide, ready_at_once=ready_at_once, balance_primaries=balance_primaries, rationed=rationed
     )
     # A thread, so that the loop goes on renewing leases; our own, so that it is never busy.
     thread = ThreadPoolExecutor(1, "allocator")

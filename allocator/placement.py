@@ -40,6 +40,7 @@ class State(Struct, frozen=True):
     assignments: Mapping[str, tuple[Assignment, ...]]
     shunned: Mapping[str, frozenset[str]]  # The members that each item is to keep off.
     unreadable: frozenset[str]  # Keys. What they concern is left as it is.
+    used: frozenset[str] = frozenset()  # Items that come first if room is rationed.
 
 
 class Placement(Generic[T]):
@@ -58,6 +59,7 @@ class Placement(Generic[T]):
         self._shunned: dict[str, frozenset[str]] = {}
         self._unreadable: set[str] = set()
         self._resting: set[str] = set()
+        self.used: set[str] = set()  # The owner's to keep.
         self._observers: list[Observer] = []
         self._apply(Event(entry.key, None, entry) for entry in mirror)
         self.close = mirror.observe(self._apply)
@@ -119,6 +121,7 @@ class Placement(Generic[T]):
             self._assignments.copy(),
             self._shunned.copy(),
             frozenset(self._unreadable),
+            frozenset(self.used),
         )
 
     def _apply(self, events: Iterable[Event]) -> None:

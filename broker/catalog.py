@@ -31,10 +31,13 @@ def seat_of(peer: Peer) -> str:
     return f"{peer.broker}/{peer.slot}"
 
 
+def demand_of(spec: JournalSpec) -> Demand:
+    return Demand(spec.replication, Selector.parse(spec.placement) if spec.placement else None)
+
+
 def _decode_item(value: bytes) -> tuple[JournalSpec, Demand]:
     spec = decode_spec(value)
-    where = Selector.parse(spec.placement) if spec.placement else None
-    return spec, Demand(spec.replication, where)
+    return spec, demand_of(spec)
 
 
 class Catalog:
@@ -160,6 +163,7 @@ class Catalog:
                 before, after = event.before, event.after
                 summary = summarize(after.value) if after else Summary()
                 self.placement.rest(name, summary.suspended)
+                (self.placement.used.add if after else self.placement.used.discard)(name)
                 self.ceded.pop(name, None)
                 if summary.ceded:
                     self.ceded[name] = summary.ceded

@@ -8,6 +8,7 @@ import msgspec
 
 from ..client.core import AsyncClient
 from ..protocol.changes import Step
+from ..protocol.specs import JournalSpec
 from ..runtime.settings import Settings
 from .catalog import Catalog
 from .gate import Gate
@@ -39,8 +40,8 @@ class Extension(Protocol):
     def serve(self, server: grpc.aio.Server) -> str:
         """Add a service, and return its name."""
 
-    async def check_steps(self, steps: Sequence[Step]) -> None:
-        """Raise to refuse an apply of journals."""
+    async def check_steps(self, steps: Sequence[Step]) -> Sequence[JournalSpec]:
+        """Raise to refuse an apply of journals. Returns the recovery logs that will follow it."""
 
     async def list_consumers(self) -> Consumers:
         """Those of the whole cluster."""

@@ -1,6 +1,7 @@
 """The directory as a broker knows it: read from its mirror of etcd, and written to etcd."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Final
@@ -8,6 +9,7 @@ from typing import Final
 from msgspec.structs import astuple
 
 from ..allocator.etcd import Check, Delete, Put, read_endpoints
+from ..allocator.keyspace import Unwritten
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
 from ..protocol.errors import ConflictError, TidingsError
 from ..protocol.labels import Selector
@@ -15,15 +17,17 @@ from ..protocol.routes import Change, ClusterInfo, Listing
 from ..protocol.specs import JournalSpec, encode_spec
 from ..runtime.settings import Settings
 from ..storage.stores import check_store_url
+from .capacity import check_room, is_near_limit
 from .catalog import Catalog
 
 # Within what etcd takes by default: 128 operations, and 1.5 MiB with the keys.
 TXN_CHANGES_MAX: Final = 128
 TXN_BYTES_MAX: Final = 1 << 20
-APPLY_ATTEMPTS_MAX: Final = 16
+APPLY_ATTEMPTS_MAX: Final = 64
 
 Permit = Callable[[Change, JournalSpec | None], None]  # Raises unless it may replace that spec.
-Guard = Callable[[Sequence[Step]], Awaitable[None]]  # Raises to refuse them all.
+# Raises to refuse them all, or else gives the recovery logs that will follow them.
+Guard = Callable[[Sequence[Step]], Awaitable[Sequence[JournalSpec]]]
 
 
 class LocalDirectory:
@@ -31,6 +35,7 @@ class LocalDirectory:
         self._guard = guard
         self._catalog = catalog
         self._settings = settings
+        self._turn = asyncio.Lock()
 
     async def list(self, selector: Selector) -> Listing:
         # Another broker may have applied what our mirror has not yet seen.
@@ -62,15 +67,22 @@ class LocalDirectory:
         # Thousands of specs take long enough to check that the lease's renewal would feel it.
         await asyncio.to_thread(validate_changes, changes)
         check_stores(changes, check_store_url)
+        # Near the limit, two applies that each fit may not fit together.
+        alone = is_near_limit(self._catalog, len(changes))
+        async with self._turn if alone else contextlib.nullcontext():
+            return await self._apply(changes, permit, alone)
+
+    async def _apply(self, changes: Sequence[Change], permit: Permit | None, alone: bool) -> int:
         done = 0
         for _ in range(APPLY_ATTEMPTS_MAX):
             try:
                 await self._catalog.mirror.sync()
                 revision, steps = 0, self._plan(changes[done:], permit)
-                if self._guard:
-                    await self._guard(steps)
-                for batch in _batches(steps):
-                    if (committed := await self._commit(batch)) is None:
+                seen = self._catalog.mirror.revision
+                check_room(self._catalog, steps, await self._guard(steps) if self._guard else ())
+                for batch in _batches(steps, TXN_CHANGES_MAX - alone):  # Less its one more check.
+                    since = max(seen, revision) if alone else None
+                    if (committed := await self._commit(batch, since)) is None:
                         break
                     done, revision = done + len(batch), max(revision, committed)
                 else:
@@ -126,8 +138,11 @@ class LocalDirectory:
         check_nesting(steps, placement.items)
         return steps
 
-    async def _commit(self, steps: Sequence[Step]) -> int | None:
-        """The revision written, 0 if nothing needed writing, or None if a spec has changed."""
+    async def _commit(self, steps: Sequence[Step], since: int | None) -> int | None:
+        """The revision written, 0 if nothing needed writing, or None if a spec has changed.
+
+        With `since`, that is any journal's spec, after that revision.
+        """
         key = self._catalog.placement.item_key
         ops = [
             Put(key(step.name), encode_spec(step.after)) if step.after else Delete(key(step.name))
@@ -136,16 +151,19 @@ class LocalDirectory:
         ]
         if not ops:
             return 0
-        checks = [Check(key(step.name), mod_revision=step.mod_revision) for step in steps]
+        checks: Sequence[Check | Unwritten] = [
+            *(Check(key(step.name), mod_revision=step.mod_revision) for step in steps),
+            *(() if since is None else [Unwritten(key(""), since)]),
+        ]
         outcome = await self._catalog.etcd.txn(checks, ops)
         return outcome.revision if outcome.succeeded else None
 
 
-def _batches(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+def _batches(steps: Sequence[Step], count_max: int) -> Iterator[Sequence[Step]]:
     start = size = 0
     for index, step in enumerate(steps):
         added = len(encode_spec(step.after)) if step.after else 0
-        if index - start == TXN_CHANGES_MAX or size + added > TXN_BYTES_MAX:
+        if index - start == count_max or size + added > TXN_BYTES_MAX:
             yield steps[start:index]
             start, size = index, 0
         size += added

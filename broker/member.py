@@ -56,6 +56,7 @@ class BrokerMember:
                         catalog.placement,
                         self._membership,
                         ready_at_once=True,
+                        rationed=True,
                         counts=self.allocations,
                     )
                 )
