@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..runtime.log_entries import printable
 from .output import warn
 from .status import Json, show
 
@@ -75,6 +76,13 @@ def up(
         str | None,
         typer.Option(metavar="DURATION", help="Suspend journals that are idle for this long."),
     ] = None,
+    restore: Annotated[
+        bool,
+        typer.Option("--restore", help="In a new folder, bring back the cluster that --store had."),
+    ] = False,
+    restore_from: Annotated[
+        str | None, typer.Option(metavar="ID", help="The same, if the store has had several.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Start a cluster on this machine, or continue one, and return when it is ready.
@@ -104,12 +112,15 @@ def up(
         host=host,
         security=None if security == Security() else security,
         suspend_after_s=None if suspend_after is None else parse_duration(suspend_after),
+        restore=restore if restore_from is None else restore_from,
     )
     if sys.stderr.isatty():
         print(f"Starting the cluster in {folder.path} ...", file=sys.stderr)
     started = launch.start(folder, request)
     found = status_of(started.run.address, folder, starting=True)
     show(found, as_json)
+    for note in started.notes:
+        warn(printable(note))
     if (layout := folder.layout()) and not is_loopback(layout.host):
         if not layout.security.tls:
             warn("without --cert-file, tokens and journals cross the network in the clear.")

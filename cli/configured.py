@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 from ..protocol.errors import InvalidError
 
 # These say what to do this once, rather than how things are to be.
-_NO_SETTINGS = frozenset({"help", "as_json", "restore_etcd"})
+_NO_SETTINGS = frozenset({"help", "as_json", "restore", "restore_from", "restore_etcd"})
 
 
 class Configured(TyperCommand):

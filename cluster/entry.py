@@ -1,6 +1,7 @@
 """The two ways to get a `Cluster`."""
 
 import atexit
+import logging
 import os
 import shutil
 import tempfile
@@ -15,6 +16,8 @@ from .layout import Request
 
 if TYPE_CHECKING:
     from .handle import Cluster
+
+log = logging.getLogger(__name__)
 
 
 def connect(address: str | None = None, *, credentials: Credentials | None = None) -> "Cluster":
@@ -34,6 +37,7 @@ def local(
     host: str | None = None,
     security: Security | None = None,
     suspend_after_s: float | None = None,
+    restore: bool | str = False,
 ) -> "Cluster":
     """Start a cluster on this machine. It stops when closed, or when this process ends.
 
@@ -41,9 +45,10 @@ def local(
     `store` is the URL for journals' files, by default a folder inside `dir`. `brokers` (3) take
     zones a, b and c in turn. `lease_s` (5) is how long a silent process keeps its work.
     Brokers listen on `host` (127.0.0.1), guarded as `security` says, and suspend a journal that
-    has been idle for `suspend_after_s` (never).
+    has been idle for `suspend_after_s` (never). `restore` brings back, in a new folder, the cluster
+    whose backup `store` holds. If it holds several, give that cluster's id.
     """
-    request = Request(store, brokers, lease_s, host, security, suspend_after_s)
+    request = Request(store, brokers, lease_s, host, security, suspend_after_s, restore)
     folder = Folder(tempfile.mkdtemp(prefix="tidings-") if dir is None else dir)
     try:
         started = launch.start(folder, request, owned=True, temporary=dir is None)
@@ -52,6 +57,8 @@ def local(
             shutil.rmtree(folder.path, ignore_errors=True)
         raise
     assert started.supervisor
+    for note in started.notes:
+        log.warning("%s", note)
     supervisor, owner = started.supervisor, os.getpid()
 
     def stop() -> None:

@@ -6,8 +6,10 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
+
+import psutil
 
 from ..client.grpc_directory import GrpcDirectory
 from ..protocol.errors import InvalidError, NotFoundError, TidingsError, UnavailableError
@@ -35,6 +37,14 @@ RETIRED_MAX: Final = 2
 def pool_size(cores: int, broker_count: int) -> int:
     """JournalReplica processes for each broker. Half the cores are left for everything else."""
     return max(1, min(POOL_MAX, cores // (2 * broker_count)))
+
+
+def _replicas(run: Run) -> Iterator[psutil.Process]:
+    """Ray ends them with their broker, but only after a while."""
+    for process in processes.tagged(run.tag):
+        with contextlib.suppress(psutil.Error):
+            if "".join(process.cmdline()).startswith("ray::JournalReplica"):
+                yield process
 
 
 class Fleet:
@@ -84,6 +94,22 @@ class Fleet:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s), self._changing:
                 pass
+
+    async def halt(self) -> None:
+        """End every broker and consumer, but leave Ray, since scripts may be attached to it."""
+        async with self._changing:
+            names = [plan.name for plan in self._layout.brokers]
+            await brokers.stop_consumers(self._run, names)
+            if len(self._nodes) == 1 and self._nodes[0].is_whole():
+                with contextlib.suppress(TidingsError):
+                    for name in names:
+                        await self._nodes[0].remove_broker(name)
+                    await processes.kill(*(brokers.broker_process(self._run, n) for n in names))
+                    await processes.kill(*_replicas(self._run))
+                    return
+            await self.kill()
+            self._nodes, self._retired = [], []
+            await self.start_ray()
 
     async def kill(self) -> None:
         for node in (*self._retired, *self._nodes):

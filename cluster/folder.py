@@ -22,6 +22,8 @@ FORMAT_VERSION: Final = 1
 HOST: Final = "127.0.0.1"
 BROKERS_MAX: Final = 32
 NODE_KEY: Final = ETCD_ROOT + "nodes/local"
+FROM_NOTHING: Final = "(nothing)"
+FROM_COPIES: Final = "(copies of specs)"
 _PLACE: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
@@ -60,6 +62,7 @@ class Layout(msgspec.Struct, kw_only=True):
     host: str = HOST  # Of the brokers' ports. etcd and Ray stay on loopback.
     security: Security = Security()
     suspend_after_s: float = 0
+    fill_from: str = ""  # Until etcd is first filled: a backup's name, or FROM_NOTHING or _COPIES.
 
     @property
     def address(self) -> str:
@@ -183,6 +186,9 @@ class Folder:
 
     def layout(self) -> Layout | None:
         return self._load(self._layout, Layout)
+
+    def has_etcd_data(self) -> bool:
+        return any(self.etcd.glob("member/wal/*.wal"))
 
     def new_tag(self) -> str:
         return self._identity() + secrets.token_hex(8)

@@ -22,7 +22,7 @@ from ..runtime import certificates, control
 from ..runtime.logs import last_words, log_path
 from ..runtime.loop import shared_loop
 from . import brokers, processes
-from .folder import HOST, Folder, Run
+from .folder import HOST, Folder, Layout, Run
 from .layout import Request, check_running, plan_layout
 from .ray_token import give_token
 
@@ -31,6 +31,7 @@ RUNNING_WAIT_S: Final = 120.0
 STOP_WAIT_S: Final = 200.0
 ANSWER_WAIT_S: Final = 30.0
 POLL_S: Final = 0.1
+RESTORING: Final = "it is being restored"
 SCRATCH_PREFIX: Final = "tidings-run-"
 TEMP_PATH_BYTES_MAX: Final = 50  # The path of a Unix socket has about 100 at most.
 
@@ -48,6 +49,7 @@ class Commission(msgspec.Struct, frozen=True):
 class Started(msgspec.Struct, frozen=True):
     run: Run
     supervisor: "subprocess.Popen[bytes] | None"  # None if it was running already.
+    notes: tuple[str, ...] = ()  # What the user should know of this start.
 
 
 def start(
@@ -61,7 +63,7 @@ def start(
     if folder.path.exists() and not folder.path.is_dir():
         raise ConflictError(f"{folder.path} is a file. Name a folder for the cluster.")
     # Refuse before making anything.
-    plan_layout(folder, folder.layout(), msgspec.structs.replace(request, brokers=None))
+    _plan(folder, msgspec.structs.replace(request, brokers=None))
     folder.make_private()
     trouble, deadline = "its supervisor does not answer", time.monotonic() + RUNNING_WAIT_S
     while (lock := folder.try_lock()) is None:
@@ -91,7 +93,9 @@ def start(
     finally:
         os.close(lock)
     try:
-        return Started(_wait_ready(folder, run, supervisor), supervisor)
+        run = _wait_ready(folder, run, supervisor)
+        notes = shared_loop().run(control.ask(run.socket(), "notes", ANSWER_WAIT_S))
+        return Started(run, supervisor, tuple(notes))
     except BaseException:
         supervisor.terminate()
         supervisor.wait(STOP_WAIT_S)
@@ -142,12 +146,21 @@ def clear_run(folder: Folder, run: Run) -> None:
     folder.forget_run()
 
 
+def _plan(folder: Folder, request: Request) -> Layout:
+    layout = plan_layout(folder, folder.layout(), request)
+    if request.restore:
+        from .backup_choice import plan_restore
+
+        layout.fill_from = plan_restore(folder, layout, request.restore)
+    return layout
+
+
 def _prepare(folder: Folder, request: Request) -> tuple[Run, str]:
     from ..storage.stores import probe_store
     from .identity import identify
     from .programs import program
 
-    layout = plan_layout(folder, folder.layout(), request)
+    layout = _plan(folder, request)
     etcd = program("etcd")
     probe_store(layout.store)
     if earlier := folder.run():
@@ -207,6 +220,8 @@ def _wait_ready(folder: Folder, run: Run, supervisor: "subprocess.Popen[bytes]")
                 trouble = shared_loop().run(control.ask(run.socket(), "trouble", ANSWER_WAIT_S))
                 if not trouble:
                     return folder.run() or run
+                if trouble == RESTORING:  # That grows with the journals, and each step is bounded.
+                    deadline = time.monotonic() + START_WAIT_S
             if time.monotonic() > deadline:
                 raise UnavailableError(
                     f"the cluster was not ready within {START_WAIT_S:.0f} s: {trouble}. "
@@ -247,6 +262,10 @@ def _stop_orphans(folder: Folder) -> list[str] | None:
         problems = shared_loop().run(
             brokers.stop_all(run, [broker.name for broker in layout.brokers])
         )
+        if not problems and layout.id:
+            from .local_etcd import seal_orphan
+
+            problems = shared_loop().run(seal_orphan(folder, layout, run))
     elif processes.tagged(run.tag):
         problems = ["etcd and the supervisor had been killed"]
     shared_loop().run(processes.kill_tagged(run.tag))

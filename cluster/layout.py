@@ -9,7 +9,7 @@ from ..protocol.names import quote
 from ..runtime.security import Security
 from ..runtime.settings import LEASE_S
 from ..storage.allowed import check_pattern
-from .folder import BROKERS_MAX, Folder, Layout
+from .folder import BROKERS_MAX, FROM_NOTHING, Folder, Layout
 from .ports import is_own_address
 
 BROKERS_DEFAULT: Final = 3
@@ -27,6 +27,7 @@ class Request(msgspec.Struct, frozen=True):
     host: str | None = None
     security: Security | None = None
     suspend_after_s: float | None = None
+    restore: bool | str = False  # Or the name of the backup to restore.
 
     def __post_init__(self) -> None:
         count, lease_s = self.brokers, self.lease_s
@@ -48,6 +49,8 @@ class Request(msgspec.Struct, frozen=True):
             raise InvalidError("security: give a tidings.Security")
         for pattern in self.security.absolute().allowed_stores if self.security else ():
             check_pattern(pattern)
+        if not isinstance(self.restore, bool | str) or self.restore == "":
+            raise InvalidError(f"restore: {quote(self.restore)} is not True, or a cluster's id")
         after_s = self.suspend_after_s
         if after_s is not None and not (isinstance(after_s, int | float) and after_s >= 0):
             raise InvalidError(f"suspend_after_s: {quote(after_s)} is not seconds, or 0 for never")
@@ -73,6 +76,7 @@ def plan_layout(folder: Folder, before: Layout | None, request: Request) -> Layo
                 )
         store = folder.store_url if request.store is None else request.store
         layout = Layout(store=store, own_store=store == folder.store_url, lease_s=LEASE_S)
+        layout.fill_from = FROM_NOTHING
     else:
         _check_store(folder, before, request)
         layout = msgspec.structs.replace(before, brokers=list(before.brokers))
@@ -113,6 +117,8 @@ def _check_no_weaker(before: Security, after: Security) -> None:
 def check_running(folder: Folder, layout: Layout, request: Request) -> None:
     """Refuse a request that the running cluster does not already meet."""
     _check_store(folder, layout, request)
+    if request.restore:
+        raise not_new(folder)
     security = request.security.absolute() if request.security else None
     for name, asked in (
         ("host", request.host),
@@ -129,6 +135,13 @@ def check_running(folder: Folder, layout: Layout, request: Request) -> None:
             f"the cluster in {folder.path} is running with {len(layout.brokers)} brokers. "
             "Stop it first, or use add_broker() and drain_broker() from Python."
         )
+
+
+def not_new(folder: Folder) -> ConflictError:
+    return ConflictError(
+        f"{folder.path} holds a cluster already, and a restore would replace it. Leave out "
+        "--restore to go on with that one, or restore into a new folder."
+    )
 
 
 def _check_store(folder: Folder, layout: Layout, request: Request) -> None:

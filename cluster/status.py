@@ -7,11 +7,12 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Sequence
-from typing import TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 
 from ..actors.head import head_answers
+from ..allocator.backed_up import read_progress
 from ..broker.vitals import BrokerVitals, Consumers, ShardVitals, Vitals
 from ..client.blocking import Client
 from ..client.directory import Directory
@@ -20,8 +21,10 @@ from ..protocol.errors import NotAllowedError, TidingsError, UnavailableError
 from ..protocol.labels import Selector
 from ..protocol.routes import BrokerInfo, ClusterInfo, Journal
 from ..runtime.credentials import Credentials
+from ..runtime.peers import is_loopback
 from . import processes
 from . import status_local as local
+from .etcd_access import open_etcd
 from .folder import Folder, Run
 from .status_local import ANSWER_WAIT_S, ProcessRow, row
 from .status_nodes import ask_nodes
@@ -34,6 +37,8 @@ from .status_warnings import (
     shard_warnings,
     some,
 )
+
+BACKUP_WAIT_S: Final = 2.0
 
 T = TypeVar("T")
 
@@ -109,7 +114,7 @@ async def gather_status(
     """Ask all parts at once. Raises only if nothing at all is known."""
     directory, ask = client.core.directory, _Asking()
     info = await _describe(directory, folder, ask)
-    listing, vitals, (run, consumers) = await asyncio.gather(
+    listing, vitals, (run, consumers), unsaved = await asyncio.gather(
         ask(directory.list(Selector()), "journals could not be listed")
         if info.brokers
         else asyncio.sleep(0),
@@ -117,6 +122,7 @@ async def gather_status(
         if info.brokers and with_vitals
         else asyncio.sleep(0),
         _read_locally(info, folder, ask),
+        _backup_warnings(info, credentials),
     )
     journals, vitals = listing.journals if listing else (), vitals or Vitals(0)
     brokers = sorted(info.brokers, key=lambda broker: (broker.zone, broker.name))
@@ -135,6 +141,7 @@ async def gather_status(
     told = [each for each in vitals.brokers if each.name in names]
     warnings += await _ray_warnings(info, run, told)
     warnings += broker_warnings(told)
+    warnings += unsaved
     warnings += journal_warnings(journals, brokers)
     warnings += dedication_warnings(journals)
     warnings += append_warnings(vitals.journals)
@@ -193,6 +200,22 @@ async def _read_locally(
     if run is None:
         return None, None
     return run, await ask(local.read_consumers(info), "consumers could not be listed")
+
+
+async def _backup_warnings(info: ClusterInfo, credentials: Credentials | None) -> list[str]:
+    """Only an operator can read etcd. If it is at fault, other warnings say so."""
+    if is_loopback(info.etcd[0].rpartition(":")[0]) and not await asyncio.to_thread(
+        local.is_here, info
+    ):
+        return []
+    with contextlib.suppress(TidingsError):
+        async with open_etcd(info, BACKUP_WAIT_S, credentials) as etcd:
+            if (progress := await read_progress(etcd)) and progress.trouble:
+                return [
+                    "the store's backup lacks recent changes to journals and applications: "
+                    f"{progress.trouble.rstrip('.')}. Until it has them, only etcd does."
+                ]
+    return []
 
 
 async def _ray_warnings(

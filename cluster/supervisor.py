@@ -27,11 +27,11 @@ from ..runtime import control
 from ..runtime.logs import log_path, start_logging
 from . import brokers, processes
 from .deaths import DeathWatch
-from .etcd_node import EtcdNode
 from .fleet import Fleet
 from .folder import NODE_KEY, Folder
 from .identity import end_cluster
-from .launch import Commission, clear_run
+from .launch import RESTORING, Commission, clear_run
+from .local_etcd import LocalEtcd, seal
 from .ports import Ports
 
 log = logging.getLogger("tidings.supervisor")
@@ -57,8 +57,8 @@ class Supervisor:
             plan.grpc_port = ports.reserve(plan.grpc_port, layout.host)
             plan.http_port = ports.reserve(plan.http_port, layout.host)
         run.pids["supervisor"] = os.getpid()
-        self._etcd_node = EtcdNode.local(Path(commission.etcd), folder, layout)
         self._etcd = Etcd([layout.etcd], folder.etcd_tls)
+        self._local_etcd = LocalEtcd(Path(commission.etcd), folder, layout, self._etcd)
         self._fleet = Fleet(folder, layout, run, ports, self._changed)
         self._unpublished = asyncio.Event()
         self._publishing = asyncio.Lock()
@@ -71,6 +71,7 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         orders: control.Handlers = {
             "trouble": self._trouble,
+            "notes": self._notes,
             "add_broker": self._fleet.add,
             "drain_broker": self._fleet.drain,
             "stop": self._stop,
@@ -86,7 +87,7 @@ class Supervisor:
     async def _supervise(self) -> list[str]:
         async with asyncio.TaskGroup() as tasks:
             helpers = [tasks.create_task(self._watch_owner()), tasks.create_task(self._tick())]
-            keeping = tasks.create_task(self._keep(tasks, helpers))
+            self._keeping = tasks.create_task(self._keep(tasks, helpers))
             await self._stopping.wait()
             log.info("stopping")
             problems = ["the cluster was stopped before it was ready"]
@@ -96,9 +97,9 @@ class Supervisor:
                 # Brokers that are paused, or between two Rays, could not upload what they hold.
                 processes.resume_tagged(self._run.tag)
                 await self._fleet.settle(REBUILD_WAIT_S)
-                keeping.cancel()
+                self._keeping.cancel()
                 problems = await brokers.stop_all(self._run, [b.name for b in self._layout.brokers])
-            for task in (keeping, *helpers):
+            for task in (self._keeping, *helpers):
                 task.cancel()
         return problems
 
@@ -107,35 +108,54 @@ class Supervisor:
         deaths = DeathWatch(self._etcd, self._layout.host)
         async with asyncio.TaskGroup() as parts:
             parts.create_task(self._fleet.start_ray())
-            await self._start_etcd()
+            await self._local_etcd.open()
+            self._note_etcd()
             await deaths.expel_all()
-        helpers += map(tasks.create_task, (self._keep_etcd(), self._publish(), deaths.run()))
+        helpers += map(tasks.create_task, (self._keep_etcd(tasks), self._publish(), deaths.run()))
         self._layout.uploaded = False
         self._changed()
+        await self._serve()
+
+    async def _serve(self) -> None:
         await self._fleet.start_brokers(self._layout.brokers)
         self._started = True
         log.info("the cluster is ready at %s", self._layout.address)
         await self._fleet.keep()
 
-    async def _start_etcd(self) -> None:
-        await self._etcd_node.start()
-        assert self._etcd_node.process
-        self._run.pids["etcd"] = self._etcd_node.process.pid
+    def _note_etcd(self) -> None:
+        assert self._local_etcd.server.process
+        self._run.pids["etcd"] = self._local_etcd.server.process.pid
         self._changed()
 
-    async def _keep_etcd(self) -> None:
+    async def _keep_etcd(self, tasks: asyncio.TaskGroup) -> None:
+        backups = self._local_etcd.backups
         while True:
-            await processes.exited(self._etcd_node.process)
-            log.warning("etcd has ended: starting it again")
+            async with asyncio.TaskGroup() as own:
+                following = own.create_task(backups.follow())
+                await self._local_etcd.ended()
+                log.warning("etcd has ended, or lost its keys: starting it again")
+                following.cancel()
             pause_s = TICK_S
             while True:
                 try:
-                    await self._start_etcd()
+                    await self._local_etcd.reopen(self._halt)
                     break
-                except (UnavailableError, OSError) as error:
+                except (TidingsError, OSError) as error:
                     log.error("%s", error)
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, ETCD_PAUSE_S_MAX)
+            self._note_etcd()
+            if self._keeping.done() and not self._stopping.is_set():
+                self._keeping = tasks.create_task(self._serve())
+
+    async def _halt(self) -> None:
+        """Processes that have known the lost etcd must not meet the restored one."""
+        if self._stopping.is_set():
+            raise UnavailableError("etcd is lost, and will be restored at the next start")
+        self._started = False
+        self._keeping.cancel()
+        await asyncio.wait([self._keeping])
+        await self._fleet.halt()
 
     def _changed(self) -> None:
         self._run.address, self._run.etcd = self._layout.address, self._layout.etcd
@@ -180,21 +200,26 @@ class Supervisor:
         if self._stopping.is_set():
             return "it is stopping"
         if not self._started:
-            return "it is starting"
+            return RESTORING if self._local_etcd.restoring else "it is starting"
         try:
             await self._publish_now()
         except UnavailableError:
             return "etcd does not answer"
         return await self._fleet.trouble()
 
+    async def _notes(self) -> list[str]:
+        return self._local_etcd.notes
+
     async def _stop(self) -> list[str]:
         self._stopping.set()
         return await self._stopped
 
     async def _clean_up(self, problems: list[str]) -> None:
-        for problem in problems:
-            log.warning("some bytes may be only in spools: %s", problem)
         await self._fleet.kill()
+        if not problems:
+            problems += await seal(self._local_etcd.backups)
+        for problem in problems:
+            log.warning("the store may not have everything: %s", problem)
         if self._commission.temporary and not problems:
             await end_cluster(self._etcd, self._layout)
         await self._etcd.close()

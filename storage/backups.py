@@ -28,13 +28,15 @@ T = TypeVar("T", bound=msgspec.Struct)
 class Backup(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     cluster: str = NODES  # Its name: a local cluster's id.
+    owner: str = msgspec.field(default="", name="founding")  # The cluster's id, of either kind.
     time: int  # Unix seconds.
     final: bool  # The brokers had stored everything, and none has run since.
     keys: dict[str, bytes]
     store: str = ""  # The URL by which the cluster knew this store.
     host: str = ""  # Where a local cluster ran,
     folder: str = ""  # and in which folder.
-    succeeds: tuple[str, ...] = ()  # The clusters from which it was restored, oldest first.
+    succeeds: tuple[str, ...] = ()  # The ids of the clusters from which it was restored.
+    heirs: tuple[str, ...] = ()  # Those that began to be restored from it, and may own journals.
     serial: int = 0  # Rises with each write.
     stamp: str = ""  # Tells one whole copy from any other.
 
@@ -82,17 +84,20 @@ def read_backup(store: str, cluster: str) -> Backup | None:
     return replace(backup, keys=keys, time=changes.time, serial=changes.serial)
 
 
-def each_backup(store: str) -> Iterator[Backup]:
+def possible_names(store: str) -> list[str]:
     keys = (entry.key.removeprefix(_LOCAL) for entry in open_store(store).list(_LOCAL))
-    local = [key.partition("/")[0] for key in keys if key.partition("/")[2] == WHOLE]
-    return filter(None, (read_backup(store, cluster) for cluster in (NODES, *local)))
+    return [NODES, *(key.partition("/")[0] for key in keys if key.partition("/")[2] == WHOLE)]
+
+
+def each_backup(store: str) -> Iterator[Backup]:
+    return filter(None, (read_backup(store, cluster) for cluster in possible_names(store)))
 
 
 def list_backups(store: str) -> list[Backup]:
     """Newest first, without those that are empty or whose cluster another has taken over."""
     found = list(each_backup(store))
     succeeded = {cluster for backup in found for cluster in backup.succeeds}
-    current = (backup for backup in found if backup.keys and backup.cluster not in succeeded)
+    current = (backup for backup in found if backup.keys and backup.owner not in succeeded)
     return sorted(current, key=lambda backup: -backup.time)
 
 
