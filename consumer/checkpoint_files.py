@@ -12,30 +12,31 @@ import rocksdict
 
 from ..protocol.errors import InvalidError
 from . import sqlite
-from .committer import Checkpoint
-from .rocks_reading import OWN_FAMILY
+from .keys import FIRST
+from .progress import Checkpoint, whole_checkpoint
+from .rocks_reading import OWN_FAMILY, Cursor
 from .sqlite_connection import STATE_TABLE
 from .stateless import StatelessSession
-from .versioned import decode_versioned
 
 _KEY: Final = b"\0checkpoint"
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """It blocks, and leaves the files as they are."""
+    """With all its producers. It blocks, and leaves the files as they are."""
     if (folder / "CURRENT").exists():
-        stored = _from_rocksdb(folder)
+        rows = _from_rocksdb(folder)
     elif (folder / sqlite.FILE).exists():
         uri = f"{(folder / sqlite.FILE).absolute().as_uri()}?immutable=1"
         with closing(sqlite3.connect(uri, uri=True)) as db:
-            rows = db.execute(f"SELECT value FROM {STATE_TABLE} WHERE key = ?", [_KEY])
-            stored = next((value for (value,) in rows), None)
+            rows = dict(db.execute(f"SELECT key, value FROM {STATE_TABLE} WHERE key < ?", [FIRST]))
     else:
-        stored = StatelessSession(folder).checkpoint()
-    return decode_versioned(stored, Checkpoint, "the checkpoint") if stored else Checkpoint()
+        session = StatelessSession(folder)
+        rows = {_KEY: session.checkpoint() or b"", **dict(session.scan(b"", FIRST))}
+    return whole_checkpoint(stored, rows) if (stored := rows.get(_KEY)) else Checkpoint()
 
 
-def _from_rocksdb(folder: Path) -> bytes | None:
+def _from_rocksdb(folder: Path) -> dict[bytes, bytes]:
+    """The shard's own rows."""
     # Opening writes files, even to read. It takes the consumer's options from those that are there.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         for file in folder.iterdir():
@@ -48,5 +49,4 @@ def _from_rocksdb(folder: Path) -> bytes | None:
                 f"RocksDB cannot open the state that its recovery log holds: {error}"
             ) from error
         with closing(db), closing(db.get_column_family(OWN_FAMILY)) as family:
-            stored: bytes | None = family.get(_KEY)
-            return stored
+            return dict(Cursor(family).scan(b"", FIRST))

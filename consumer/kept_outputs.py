@@ -11,8 +11,8 @@ from ..client.core import AsyncClient
 from ..protocol.framing import framing_for
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag
-from .committer import Checkpoint
 from .gaps import Gap
+from .progress import Checkpoint
 
 
 class Kept(NamedTuple):

@@ -154,11 +154,11 @@ class Progress:
         return rows
 
 
-def read_positions(checkpoint: Checkpoint, view: StateView) -> dict[str, Position]:
-    """With all their producers. `view` is of the store that holds the checkpoint."""
-    progress = Progress()
-    progress.restore(checkpoint, _scan_pages(view))
-    return progress.positions()
+def whole_checkpoint(stored: bytes, rows: Mapping[bytes, bytes]) -> Checkpoint:
+    """With all its sources' producers, from the rows that were stored beside it."""
+    checkpoint, progress = decode_checkpoint(stored), Progress()
+    progress.restore(checkpoint, sorted(row for row in rows.items() if row[0].startswith(_PAGES)))
+    return msgspec.structs.replace(checkpoint, sources=progress.positions(), pages=(0, 0))
 
 
 def _scan_pages(view: StateView) -> list[Item] | None:

@@ -16,13 +16,13 @@ from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.fragments import OFFSET_MAX
 from ..protocol.sequencer_rules import NOTHING_PENDING
 from .checkpoint_files import read_checkpoint
-from .committer import Checkpoint
 from .gaps import Gap, Losses
 from .hints import Hints
 from .kept_outputs import Kept, find_kept
 from .listing import Listed
 from .playback import Playback
 from .player import Player
+from .progress import Checkpoint
 from .records import NewerFormatError, Rollback
 from .repairs import stop_of
 from .rollback_report import Lost, ShardRollback
