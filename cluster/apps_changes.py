@@ -14,7 +14,7 @@ from ..allocator.etcd import Check, Delete, Etcd, Put
 from ..allocator.placement import Placement
 from ..client.core import AsyncClient
 from ..consumer.removal import clear_removed
-from ..consumer.sources import find_sources, match_shards
+from ..consumer.sources import find_sources, match_shards, reserve_logs
 from ..consumer.specs import APPS_PREFIX, REMOVED_PREFIX, AppSpec, ShardSpec, decode_app
 from ..consumer.status import current_report, is_rolling, read_app, read_placement, read_removed
 from ..consumer.versioned import encode_versioned
@@ -55,10 +55,16 @@ async def change_app(
         if stored and before and not (after and after.id == before.id):
             ops.append(Put(REMOVED_PREFIX + before.id, stored.value))
             ops.append(Delete(before.prefix + "items/", prefix=True))
+        is_new = bool(after and not (before and before.id == after.id))
+        logs = []
+        if after and (is_new or (before and before.sources != after.sources)):
+            logs = await reserve_logs(client, after)
         unchanged = Check(key, mod_revision=stored.mod_revision if stored else 0)
         if (await etcd.txn([unchanged], ops)).succeeded:
             await match_shards(etcd, client, key)
             return after
+        if is_new and logs:
+            await client.delete(*logs)
     raise ConflictError(f"application {name} keeps being changed by someone else: try again")
 
 

@@ -15,10 +15,16 @@ from ..allocator.etcd import Check, Delete, Etcd, KeyValue, Put
 from ..allocator.keyspace import Txn, pack
 from ..allocator.records import Keys
 from ..client.core import AsyncClient
-from ..protocol.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
+from ..protocol.errors import (
+    ConflictError,
+    InvalidError,
+    NotAllowedError,
+    NotFoundError,
+    UnavailableError,
+)
 from ..protocol.labels import label_value, make_labels
 from ..protocol.names import PATH_BYTES_MAX, quote
-from ..protocol.routes import Change
+from ..protocol.routes import CHANGES_MAX, Change
 from ..protocol.specs import RECOVERY_LOG, Codec, FragmentSpec, JournalSpec
 from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app, decode_shard, validate_app
 from .versioned import encode_versioned
@@ -26,7 +32,6 @@ from .versioned import encode_versioned
 logger = logging.getLogger(__name__)
 
 LOG_FRAGMENT_BYTES: Final = 16 << 20
-CHANGES_PER_TXN_MAX: Final = 64
 ATTEMPTS_MAX: Final = 16
 
 
@@ -203,14 +208,27 @@ async def wanted_shards(
     return {spec.id: (spec, source) for spec, source in specs}
 
 
+async def reserve_logs(client: AsyncClient, app: AppSpec) -> list[str]:
+    """Before the spec is stored, so that an application whose logs do not fit changes nothing."""
+    logs = [log_spec(app, source) for source in await find_sources(client, app.sources)]
+    try:
+        await _create_logs(client, app, logs)
+    except NotAllowedError as error:
+        raise NotAllowedError(
+            f"{app.name} needs a recovery log for each of its {len(logs):,} shards, and {error}"
+        ) from None
+    return [log.name for log in logs]
+
+
 async def _create_logs(client: AsyncClient, app: AppSpec, logs: list[JournalSpec]) -> None:
     """Leaves alone a log that exists, since an operator may have tuned it."""
     for attempts_left in (2, 1, 0):
         existing = {journal.name for journal in await client.list(f"{LOG_LABEL}={app.id}")}
         new = [Change(0, upsert=log) for log in logs if log.name not in existing]
         try:
-            for at in range(0, len(new), CHANGES_PER_TXN_MAX):
-                await client.directory.apply(new[at : at + CHANGES_PER_TXN_MAX])
+            # Together, so that none is made if there is no room for all.
+            for at in range(0, len(new), CHANGES_MAX):
+                await client.directory.apply(new[at : at + CHANGES_MAX])
             return
         except ConflictError:
             if not attempts_left:

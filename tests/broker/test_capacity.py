@@ -1,6 +1,7 @@
 """Brokers that hold four replicas each: room for six journals."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,9 @@ from tests.brokers import run_brokers
 from tidings.allocator.etcd import Etcd, Put
 from tidings.broker.catalog import JOURNALS
 from tidings.client.core import AsyncClient
+from tidings.cluster.apps_changes import change_app
+from tidings.consumer.log_room import logs_for_steps
+from tidings.consumer.specs import AppSpec, Code
 from tidings.protocol.errors import NotAllowedError
 from tidings.protocol.specs import JournalSpec, encode_spec, with_defaults
 
@@ -83,3 +87,28 @@ async def test_a_cluster_that_is_over_its_limit_keeps_its_older_journals_working
                 await client.apply(JournalSpec("one/more"))
             await client.apply(JournalSpec("aa/9", 1))
             await client.delete("aa/8")
+
+
+async def test_recovery_logs_need_room_too_and_a_refused_application_leaves_nothing(tmp_path):
+    def extend(door):
+        async def check_steps(steps):
+            return await logs_for_steps(door.catalog.etcd, steps)
+
+        return SimpleNamespace(serve=lambda server: "none", check_steps=check_steps)
+
+    app = AppSpec("counts", "counts-1", "name:prefix=input/", 0, Code("", "code", "", ()))
+    with run_brokers(tmp_path, extend=extend, journal_limit=4) as brokers:
+        async with (
+            AsyncClient.connect(brokers.address) as client,
+            Etcd(brokers.etcd.endpoints) as etcd,
+        ):
+            await client.apply(*specs("input", 2), *specs("other", 3))
+            with pytest.raises(NotAllowedError, match=r"recovery log for each of its 2 shards"):
+                await change_app(etcd, client, app.name, lambda _: app)
+            assert (await etcd.get(app.key), len(await client.list())) == (None, 5)
+
+            await client.delete("other/0", "other/1")
+            await change_app(etcd, client, app.name, lambda _: app)
+            with pytest.raises(NotAllowedError, match=r"input/2, with 1 recovery log"):
+                await client.apply(JournalSpec("input/2"))
+            await client.apply(JournalSpec("other/0"))
