@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, Final
 
 from ..protocol.errors import InvalidError, NotPrimaryError, UnavailableError
+from .remote_guard import ENDED, Guard, refuse_autocommit
 from .store import Changes, Item, Place, StateStore, StateView, StoreSession, paged
 
 _TABLES: Final = {
@@ -45,12 +46,13 @@ class RemoteSQL(StateStore):
 class _Borrowed:
     """The connection, less what would part the consumer's writes from the checkpoint."""
 
-    def __init__(self, connection: Any) -> None:
-        self._connection = connection
+    def __init__(self, connection: Any, on_use: Callable[[], None]) -> None:
+        self._connection, self._on_use = connection, on_use
 
     def __getattr__(self, name: str) -> Any:
         if name in _ENDINGS:
             raise InvalidError(f"the shard ends its own transactions: do not call {name}()")
+        self._on_use()
         return getattr(self._connection, name)
 
 
@@ -63,14 +65,17 @@ class _Link(StateView):
             self.connection = connection = connect()
         except Exception as error:
             raise UnavailableError(f"cannot connect to the shard's database: {error}") from error
-        self.db = _Borrowed(connection)
+        self.db = _Borrowed(connection, self._on_use)
         packages = (kind.__module__.partition(".")[0] for kind in type(connection).__mro__)
         drivers = [sys.modules[name] for name in packages if name in sys.modules]
         self._driver: Any = next((each for each in drivers if hasattr(each, "paramstyle")), None)
-        if self._driver is None or getattr(connection, "autocommit", None) is True:
+        if self._driver is None:
             connection.close()
-            raise InvalidError("RemoteSQL needs a DB-API connection with autocommit off")
+            raise InvalidError("RemoteSQL needs a function that returns a DB-API connection")
         self.is_postgres = self._driver.__name__ in _POSTGRES_DRIVERS
+
+    def _on_use(self) -> None:
+        """The consumer's code is about to use the connection."""
 
     @contextmanager
     def _cursor(self) -> Iterator[Any]:
@@ -102,6 +107,10 @@ class _Link(StateView):
             rows = cursor.fetchall()
         return [tuple(row.values() if isinstance(row, dict) else row) for row in rows]
 
+    def end(self, *, commit: bool) -> None:
+        with self._cursor():
+            (self.connection.commit if commit else self.connection.rollback)()
+
     def get(self, key: bytes) -> bytes | None:
         sql = "SELECT state_value FROM tidings_state WHERE shard = ? AND state_key = ?"
         return next((bytes(value) for (value,) in self.rows(sql, self._shard, key)), None)
@@ -130,10 +139,14 @@ class SqlSession(_Link, StoreSession):
         super().__init__(connect, hashlib.sha256(place.identity.encode()).hexdigest()[:32])
         self._connect, self._name = connect, place.shard
         self._idle: queue.SimpleQueue[_Link] = queue.SimpleQueue()  # One for each query thread.
+        self._guard = Guard(self, self._shard)
+        self._is_lent = self._is_unguarded = False
         try:
             for table in _TABLES:
                 self._require(table)
+            refuse_autocommit(self)
             self._fence, self._checkpoint = self._take_over()
+            self._guard.check()
         except BaseException:
             self.close()
             raise
@@ -164,7 +177,7 @@ class SqlSession(_Link, StoreSession):
             self.run("INSERT INTO tidings_checkpoints VALUES (?, ?, 1, NULL)", shard, self._name)
         sql = "SELECT fence, last_checkpoint FROM tidings_checkpoints WHERE shard = ?"
         ((fence, checkpoint),) = self.rows(sql, shard)
-        self._end(self.connection.commit)
+        self.end(commit=True)
         return fence, checkpoint and bytes(checkpoint)
 
     def checkpoint(self) -> bytes | None:
@@ -174,6 +187,16 @@ class SqlSession(_Link, StoreSession):
         if self.is_postgres:
             self._label()
             self.run(_GUARD)
+        # What on_open does must bear repeating anyway, and some databases commit at any DDL.
+        self._is_unguarded = not (self.is_postgres or self.is_opening)
+        if self._is_lent:  # The consumer may have kept a cursor.
+            self._on_use()
+
+    def _on_use(self) -> None:
+        self._is_lent = True
+        if self._is_unguarded:
+            self._is_unguarded = False
+            self._guard.set()
 
     def _label(self) -> None:
         """For this transaction alone, as a pooler may share the connection."""
@@ -183,14 +206,14 @@ class SqlSession(_Link, StoreSession):
         try:
             self.run("CLOSE tidings_guard")
         except self._driver.Error as error:
-            raise InvalidError(
-                "a statement ended or broke the shard's transaction, and the consumer went on: "
-                "send no COMMIT or ROLLBACK, and catch errors only around a savepoint"
-            ) from error
+            raise InvalidError(ENDED) from error
 
     def commit(self, changes: Changes, checkpoint: bytes) -> None:
+        self._is_unguarded = False
         if self.is_postgres:
             self._lift_guard()
+        elif self._guard.is_set:
+            self._guard.lift()
         shard = self._shard
         sql = "UPDATE tidings_checkpoints SET last_checkpoint = ? WHERE shard = ? AND fence = ?"
         if not self.run(sql, checkpoint, shard, self._fence):
@@ -200,15 +223,14 @@ class SqlSession(_Link, StoreSession):
         self.run_many(sql, [(shard, key) for key in changes])
         rows = [(shard, key, value) for key, value in changes.items() if value is not None]
         self.run_many("INSERT INTO tidings_state VALUES (?, ?, ?)", rows)
-        self._end(self.connection.commit)
+        self.end(commit=True)
         self._checkpoint = checkpoint
 
     def rollback(self) -> None:
-        self._end(self.connection.rollback)
-
-    def _end(self, ending: Callable[[], object]) -> None:
-        with self._cursor():
-            ending()
+        self._is_unguarded = False
+        self.end(commit=False)
+        if self._guard.is_set:
+            self._guard.check()
 
     @contextmanager
     def read(self) -> Iterator[StateView]:

@@ -153,6 +153,7 @@ class Runner:
 
     def _transaction(self) -> OpenTransaction:
         if self._txn is None:
+            self.session.is_opening = not self.is_open
             state = BufferedState(self.session, self._shape.values, self._cache)
             divides = self._shape.consumer.messages_max is not None
             self._txn = OpenTransaction(self._shard, state, self.session, self._outputs, divides)

@@ -47,6 +47,9 @@ class StoreSession(StateView, ABC):
     After `begin`, `commit` or `rollback` raises, only `close` is called.
     """
 
+    is_opening = False
+    """Whether the transaction is `on_open`'s, which runs again at every takeover."""
+
     @abstractmethod
     def checkpoint(self) -> bytes | None:
         """What the last commit before this session's fence stored. None in a new store.

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -245,6 +245,70 @@ def test_no_statement_ends_a_postgres_transaction_unnoticed(in_table, statement)
         with pytest.raises(InvalidError, match="ended or broke the shard's transaction"):
             driver.consume([Line("lost")])
         assert driver.query("counts") == {}
+
+
+def test_autocommit_is_refused_though_the_driver_does_not_show_it(tmp_path):
+    def connect():
+        return sqlite3.connect(tmp_path / "db", isolation_level=None, check_same_thread=False)
+
+    with pytest.raises(InvalidError, match="autocommit off"):
+        Driver(on(tidings.RemoteSQL(connect)))
+    with closing(connect()) as db:
+        assert db.execute("SELECT * FROM tidings_state").fetchall() == []
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("ending", ["COMMIT", "implicit", "commit and raise", "ROLLBACK"])
+async def test_no_ending_of_a_transaction_on_another_database_is_unnoticed_or_repeats(
+    shard,  # noqa: F811
+    tmp_path,
+    ending,
+    kept,
+):
+    def connect():
+        return sqlite3.connect(tmp_path / "db", check_same_thread=False)
+
+    class Inserting(Relay):
+        store = tidings.RemoteSQL(connect)
+
+        def on_open(self, txn):
+            if kept:  # A script commits, which is harmless here.
+                self.cursor = txn.db.executescript("CREATE TABLE IF NOT EXISTS t (word)")
+
+        def counted(self, txn, counts):
+            cursor = self.cursor if kept else txn.db.cursor()
+            cursor.executemany("INSERT INTO t VALUES (?)", [(word,) for word in counts])
+            if "end" in counts:
+                self.end(cursor)
+
+        def end(self, cursor):
+            pass
+
+    class Ending(Inserting):
+        def end(self, cursor):
+            if ending == "commit and raise":
+                cursor.connection.commit()
+                raise LookupError
+            cursor.executescript("SELECT 1") if ending == "implicit" else cursor.execute(ending)
+
+    with closing(connect()) as db:
+        db.execute("CREATE TABLE t (word)")
+        primary = shard.start(Ending)
+        await shard.publish([Line("kept")])
+        await shard.counts(primary)
+        await shard.publish([Line("end")])
+        cause = "ended or broke" if ending == "ROLLBACK" else "without their checkpoint"
+        with pytest.raises(ShardFailedError, match=cause) as failure:
+            await shard.counts(primary)
+        await shard.kill(primary)
+        words = [word for (word,) in db.execute("SELECT * FROM t")]
+        assert words == (["kept"] if ending == "ROLLBACK" else ["kept", "end"])
+        if ending != "ROLLBACK":
+            with db:
+                db.execute("DELETE FROM t WHERE word = 'end'")
+                db.execute(str(failure.value).split("`")[1])
+        assert await shard.counts(shard.start(Inserting)) == {"kept": 1, "end": 1}
+        assert db.execute("SELECT * FROM t").fetchall() == [("kept",), ("end",)]
 
 
 @pytest.mark.parametrize("kind", ["rocks", "sqlite", "postgres"])
