@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -77,6 +78,34 @@ def authority() -> None:
     print(Path(secret.operator_tls().ca_file).read_text(), end="")
 
 
+@app.command("ray-tls")
+def ray_tls(
+    host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="How Ray's other nodes call this one; may be repeated."),
+    ] = None,
+    dir: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="For the files. Default: the cache.")
+    ] = None,
+) -> None:
+    """Make this machine a certificate for Ray, and print Ray's variables for a shell to `eval`."""
+    from ..cluster.ray_tls import as_script, tls_variables
+    from ..cluster.ray_token import users_token
+    from ..runtime.secret import Secret
+
+    _check_hosts(host or ())
+    if not (secret := _secret()) and not users_token():
+        raise InvalidError("this needs the cluster's secret: set TIDINGS_SECRET_FILE")
+    secret = secret or Secret(users_token().encode())
+    print(as_script(tls_variables(secret, host or (), dir and dir.absolute())), end="")
+
+
+def _check_hosts(names: Iterable[str]) -> None:
+    for name in names:
+        if not re.fullmatch(r"[\w.:*-]{1,253}", name, re.ASCII):
+            raise InvalidError(f"{name!r} is not a host: give a name in ASCII, or an IP address")
+
+
 def _secret() -> "Secret | None":
     from ..runtime.config import setting
     from ..runtime.secret import Secret
@@ -97,7 +126,5 @@ def new_cert(
 
     if folder.exists() and any(folder.iterdir()):
         raise ConflictError(f"{folder} holds files already: name a new folder")
-    for name in host or ():
-        if not re.fullmatch(r"[\w.:*-]{1,253}", name, re.ASCII):
-            raise InvalidError(f"{name!r} is not a host: give a name in ASCII, or an IP address")
+    _check_hosts(host or ())
     issue(folder, ["127.0.0.1", "localhost", *(host or ())])

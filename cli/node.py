@@ -85,6 +85,7 @@ def start(
 
     A node that runs already is left alone: new settings take effect at `tidings restart`.
     """
+    from ..cluster import ray_tls
     from ..node import launch
     from ..node.place import find_place, find_region
     from ..node.plan import HeadPlan, Plan
@@ -95,6 +96,12 @@ def start(
 
     if restore_etcd and not head:
         raise typer.BadParameter("it needs --head", param_hint="--restore-etcd")
+    if ray_address and not ray_tls.is_on():
+        raise typer.BadParameter(
+            "Ray's traffic carries the secret, so it needs TLS. Start Ray, and then this node, "
+            'after `eval "$(tidings auth ray-tls --host ADDRESS)"`.',
+            param_hint="--ray-address",
+        )
     host, zone = find_place(host, zone, zones or ())
     etcd_tls = Tls(*map(_absolute, (etcd_cert_file, etcd_key_file, etcd_ca_file)))
     plan = Plan(

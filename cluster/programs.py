@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from ..protocol.errors import InvalidError, ProgramError, TidingsError
-from ..runtime.cache import cache_directory, locked
+from ..runtime.cache import locked, private_cache
 
 JAVA_VERSION_MIN: Final = 17  # Spark 4 starts on nothing older.
 ETCD_VERSION_MIN: Final = (3, 4)
@@ -83,7 +83,7 @@ def program(name: str) -> Path:
         return found
 
     # Home folders are sometimes shared between machines of different kinds.
-    prefix = cache_directory() / "programs" / f"{name}-{sys.platform}-{platform.machine()}"
+    prefix = private_cache("programs") / f"{name}-{sys.platform}-{platform.machine()}"
     installed = prefix / "bin" / name
     if found := recipe.usable(installed):
         return found

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from ..actors.head import head_answers
-from ..protocol.errors import ConflictError, UnavailableError
+from ..protocol.errors import ConflictError, NotAllowedError, UnavailableError
 from ..protocol.routes import ClusterInfo
+from ..runtime.secret import Secret
 from ..runtime.settings import RAY_NAMESPACE
+from . import ray_tls
 from .folder import HOST, Folder
 from .ports import is_own_address
 from .ray_node import PATIENCE
@@ -30,6 +32,8 @@ class Way(NamedTuple):
     client: str = ""  # Without one, the address of Ray Client.
     token_file: str = ""
     local: bool = False  # It is a local cluster's.
+    tls: bool = False
+    foreign: bool = False  # The user started it, and gives this process its token.
 
 
 _lock = threading.Lock()
@@ -50,15 +54,16 @@ def find_way(info: ClusterInfo, roster: Roster, token_file: str) -> Way:
             "Python at both ends: install those here, or run the program with `ray job submit`."
         )
     address = head.address if head else info.ray
+    way = Way(address, token_file=token_file, tls=True, foreign=head is None)
     if hosts := [node.host for node in roster.nodes.values() if is_own_address(node.host)]:
-        return Way(address, host=hosts[0], token_file=token_file * bool(head))
+        return way._replace(host=hosts[0])
     if head and not head.client:
         raise ConflictError(
             "this machine is not one of the cluster's nodes, and its head serves no Ray Client. "
             "Run the program on a node, or start the head with a --client-port."
         )
     client = head.client if head else f"ray://{address.rpartition(':')[0]}:{CLIENT_PORT}"
-    return Way(address, client=client, token_file=token_file * bool(head))
+    return way._replace(client=client)
 
 
 def require_head(address: str) -> None:
@@ -156,11 +161,23 @@ def _match_settings(way: Way) -> None:
         # Not by its path: Ray aborts if that file has gone, as a temporary cluster's will.
         if (token := _local_token(way)) != users_token():
             os.environ["RAY_AUTH_TOKEN"] = token
-    elif way.token_file:
+        os.environ.pop(ray_tls.SWITCH, None)
+    elif way.token_file and not way.foreign:
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ["RAY_AUTH_TOKEN_PATH"] = os.path.expanduser(way.token_file)  # noqa: PTH111
+    if way.tls and not (way.foreign and ray_tls.is_users_own()):
+        os.environ.update(ray_tls.tls_variables(_secret(way), [way.host] if way.host else []))
+    if way.token_file and not way.foreign:
+        os.environ.update(PATIENCE, RAY_AUTH_MODE="token")
+    _raylet.Config.initialize("")  # type: ignore[attr-defined]
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+
+
+def _secret(way: Way) -> Secret:
     if way.token_file:
-        os.environ.update(PATIENCE)
-        os.environ["RAY_AUTH_MODE"] = "token"
-        _raylet.Config.initialize("")  # type: ignore[attr-defined]
-        _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+        return Secret.load(way.token_file)
+    if token := users_token():
+        return Secret(token.encode())
+    raise NotAllowedError(
+        "Ray is for the cluster's operator: set TIDINGS_SECRET_FILE to the cluster's secret"
+    )

@@ -30,16 +30,19 @@ class Versions(msgspec.Struct, frozen=True):
     tidings: str
     ray: str
     python: str
+    ray_tls: bool = False
 
     @classmethod
     def here(cls) -> Self:
-        return cls(version("tidings"), version("ray"), "{}.{}".format(*sys.version_info))
+        python = "{}.{}".format(*sys.version_info)
+        return cls(version("tidings"), version("ray"), python, ray_tls=True)
 
     def shares_ray_with(self, other: "Versions") -> bool:
-        return (self.ray, self.python) == (other.ray, other.python)
+        return (self.ray, self.python, self.ray_tls) == (other.ray, other.python, other.ray_tls)
 
     def __str__(self) -> str:
-        return f"Tidings {self.tidings} with Ray {self.ray} on Python {self.python}"
+        ray = self.ray if self.ray_tls else f"{self.ray} (without TLS)"
+        return f"Tidings {self.tidings} with Ray {ray} on Python {self.python}"
 
 
 def installed_build() -> str:

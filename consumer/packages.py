@@ -17,7 +17,7 @@ import msgspec
 
 from ..protocol.errors import DamagedError, ProgramError
 from ..protocol.names import quote
-from ..runtime.cache import cache_directory, locked
+from ..runtime.cache import locked, private_cache
 from .shape import bounded
 
 PIP_S_MAX: Final = 900.0
@@ -43,7 +43,7 @@ def install(packages: Packages) -> Path:
     # Home folders are sometimes shared between machines of different kinds.
     kind = f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
     digest = hashlib.sha256(msgspec.msgpack.encode(packages)).hexdigest()
-    folder = cache_directory() / "packages" / kind / digest[:32]
+    folder = private_cache("packages") / kind / digest[:32]
     if folder.is_dir():
         return folder
     try:

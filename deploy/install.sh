@@ -9,5 +9,10 @@ environment=$HOME/tidings-env
     --constraint "$checkout/constraints.txt" "$checkout"
 
 # shellcheck disable=SC2016
-line='export PATH="$HOME/tidings-env/bin:$PATH"'
-grep -qsxF "$line" "$HOME/.bashrc" || echo "$line" >> "$HOME/.bashrc"
+path='export PATH="$HOME/tidings-env/bin:$PATH"'
+# A running node leaves there what Ray's commands, and a script's own ray.init(), need for its TLS.
+# shellcheck disable=SC2016
+ray='f=${XDG_DATA_HOME:-$HOME/.local/share}/tidings/ray.sh; [ ! -r "$f" ] || . "$f"; unset f'
+for line in "$path" "$ray"; do
+    grep -qsxF "$line" "$HOME/.bashrc" || echo "$line" >> "$HOME/.bashrc"
+done

@@ -15,6 +15,16 @@ spec:
         volumes: &volumes
           - {name: node, emptyDir: {}}
           - {name: secret, secret: {secretName: tidings, items: [{key: secret, path: secret}]}}
+        initContainers: &certify
+          - name: certify
+            image: tidings  # EDIT, as below.
+            command: [tidings, auth, ray-tls, --dir, /node/tls, --host, $(POD), --host, $(HEAD)]
+            volumeMounts: [{name: node, mountPath: /node}, {name: secret, mountPath: /secret}]
+            env:
+              - {name: TIDINGS_SECRET_FILE, value: /secret/secret}
+              - {name: POD, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+              - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+              - {name: HEAD, value: tidings-head-svc.$(NAMESPACE).svc.cluster.local}
         containers:
           - &container
             name: ray
@@ -31,6 +41,10 @@ spec:
               - {name: TIDINGS_NODE_REPLICAS, value: "2"}
               - {name: RAY_AUTH_MODE, value: token}
               - {name: RAY_AUTH_TOKEN_PATH, value: /secret/secret}
+              - {name: RAY_USE_TLS, value: "1"}
+              - {name: RAY_TLS_SERVER_CERT, value: /node/tls/identity.pem}
+              - {name: RAY_TLS_SERVER_KEY, value: /node/tls/identity.pem}
+              - {name: RAY_TLS_CA_CERT, value: /node/tls/ca.pem}
               # So that a node outlives its head by 20 days, and brokers neither yield nor are culled.
               - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "1728000"}
               - {name: RAY_worker_niceness, value: "0"}
@@ -48,6 +62,7 @@ spec:
           terminationGracePeriodSeconds: 180
           securityContext: *security
           volumes: *volumes
+          initContainers: *certify
           containers:
             - <<: *container
               lifecycle:
@@ -62,6 +77,7 @@ spec:
           terminationGracePeriodSeconds: 180
           securityContext: *security
           volumes: *volumes
+          initContainers: *certify
           containers:
             - <<: *container
               lifecycle:

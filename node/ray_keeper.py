@@ -1,6 +1,7 @@
 """Keeps a host's Ray node under the present head, and is that head if told to be."""
 
 import asyncio
+import contextlib
 import logging
 import shutil
 from pathlib import Path
@@ -10,16 +11,18 @@ import msgspec
 
 from ..actors.head import head_answers
 from ..allocator.keyspace import Check, Put
-from ..cluster import processes
+from ..cluster import processes, ray_tls
+from ..cluster.folder import HOST
 from ..cluster.ports import is_free
 from ..cluster.ray_node import RayNode
 from ..cluster.roster import HEAD_KEY, Head, Roster
 from ..protocol.errors import ConflictError, UnavailableError
+from ..runtime.secret import write_private
 from .absences import GONE_AFTER_S, Absences
 from .context import Context
 from .plan import RAY_PORTS, HeadPlan
 from .presence import Presence
-from .ray_role import HEAD_TAG, Role, ray_node
+from .ray_role import HEAD_TAG, Role, node_tls, ray_node
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ class RayKeeper:
         self.claim = claim and not context.plan.ray_address  # Become the head, whoever is now.
         self.node: RayNode | None = None
         self.head = ""  # The `ray_node` of the head that `node` belongs to.
-        self._id = ""
+        self._id = self._script = ""
         self._leading: Head | None = None
         self._scratch = Path(context.run.scratch)
         self._number = max(self._numbers(), default=0)
@@ -93,7 +96,10 @@ class RayKeeper:
                 await self._ask("forget", id=id)
 
     def withdraw(self) -> None:
-        """Take back the note by which a bare `ray.init()` finds this host's Ray."""
+        """Take back the notes by which a bare `ray.init()` finds and joins this host's Ray."""
+        with contextlib.suppress(OSError):
+            if ray_tls.script_path().read_text() == self._script:
+                ray_tls.script_path().unlink()
         note = (self._scratch / "ray-address").resolve()
         if self.node and note.exists() and note.read_text() == self.node.address:
             note.unlink()
@@ -113,7 +119,7 @@ class RayKeeper:
                 self._id,
                 node.address,
                 f"ray://{host}:{wanted.client_port}" if wanted.client_port else "",
-                f"http://{host}:{wanted.dashboard_port}" if wanted.dashboard_port else "",
+                f"http://{HOST}:{wanted.dashboard_port}" if wanted.dashboard_port else "",
                 self._presence.record.versions,
             )
         if roster.head != self._leading:
@@ -162,6 +168,10 @@ class RayKeeper:
             await node.kill()
             raise
         log.info("this host's Ray node has joined the head at %s", node.address)
+        if not role.foreign:
+            self._script = ray_tls.as_script(node_tls(context))
+            with contextlib.suppress(OSError):  # The user may have no home to write in.
+                write_private(ray_tls.script_path(), self._script.encode())
         self.node, context.run.ray = node, node.address
         context.run.pids = {"supervisor": context.run.pids["supervisor"], **node.pids}
         context.folder.save(context.run)

@@ -7,7 +7,9 @@ from typing import Final
 import msgspec
 
 from ..cluster.ray_node import ENVIRONMENT, RayNode
+from ..cluster.ray_tls import tls_variables
 from ..runtime.peers import is_loopback
+from ..runtime.secret import Secret
 from .context import Context
 from .plan import HeadPlan
 
@@ -25,12 +27,21 @@ class Role(msgspec.Struct, frozen=True, kw_only=True):
     dashboard: bool = False
 
 
+def node_tls(context: Context) -> dict[str, str]:
+    """The variables with which any process on this host speaks its Ray's TLS."""
+    folder = context.folder
+    return tls_variables(
+        Secret.load(folder.secret), [context.plan.host], folder.credentials / "ray"
+    )
+
+
 def ray_node(context: Context, role: Role, number: int) -> RayNode:
     environment = {**os.environ, "SPT_NOENV": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     if not role.foreign:
         environment.pop("RAY_ADDRESS", None)
         environment.pop("RAY_AUTH_TOKEN", None)
-        environment |= ENVIRONMENT | {
+        environment |= ENVIRONMENT | node_tls(context)
+        environment |= {
             "RAY_AUTH_TOKEN_PATH": str(context.folder.secret),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if is_loopback(role.host) else "1",
             # The second autoscaler ends a host, disks and all, as soon as its raylet has ended.

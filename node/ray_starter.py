@@ -22,6 +22,7 @@ from ray._private.parameter import RayParams
 from ray.core.generated import gcs_pb2, gcs_service_pb2, gcs_service_pb2_grpc
 
 from ..cluster import processes, ray_head
+from ..cluster.folder import HOST
 from ..cluster.ports import Ports
 from ..cluster.ray_node import NO_DASHBOARD_CONFIG, SYSTEM_CONFIG
 from ..protocol.errors import UnavailableError
@@ -109,8 +110,8 @@ def _start_node(role: Role, scratch: Path, ports: Ports) -> _HostNode:
             session_name=time.strftime("session_%Y%m%d%H%M%S"),  # Short, for its sockets' paths.
             gcs_server_port=role.port,
             include_dashboard=role.dashboard,
-            # `ray dashboard` reaches it at the head's loopback.
-            dashboard_host=role.host if is_loopback(role.host) else "0.0.0.0",
+            # It has no TLS, and callers send it the secret. `ray dashboard` reaches it over SSH.
+            dashboard_host=role.host if is_loopback(role.host) else HOST,
             dashboard_port=head.dashboard_port,
             ray_client_server_port=head.client_port or None,
             autoscaling_config=head.autoscaling_config or None,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from ..protocol.labels import Selector
-from ..runtime.cache import cache_directory
+from ..runtime.cache import private_cache
 from ..runtime.credentials import Credentials, keys_and_authority
 from ..runtime.secret import write_private
 from ..runtime.tokens import Right
@@ -33,5 +33,5 @@ def own_credentials() -> Credentials:
     if not (authority := os.environ.get(AUTHORITY_VARIABLE, "").encode()):
         return found
     name = f"authority-{hashlib.sha256(authority).hexdigest()[:16]}.pem"
-    path = write_private(cache_directory() / "credentials" / name, authority)
+    path = write_private(private_cache("credentials") / name, authority)
     return dataclasses.replace(found, trusted_ca_file=path)

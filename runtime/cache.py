@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from ..protocol.errors import ProgramError
+from .private import refuse_planted, restrict
 
 LOCK_POLL_S: Final = 0.1
 
@@ -17,6 +18,18 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("TIDINGS_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tidings").absolute()
+
+
+def private_cache(name: str) -> Path:
+    """A folder in the cache, closed to other users. It holds code that we run, or keys."""
+    path = cache_directory() / name
+    with contextlib.suppress(OSError):  # Whoever then writes there says what is wrong.
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, exist_ok=True)
+    with contextlib.suppress(OSError):
+        refuse_planted(path)
+        restrict(path)
+    return path
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ STRANGER: Final = (
 )
 FOREIGN: Final = "another user holds that port: to trust them, name them in TIDINGS_BROKER_USER"
 
+_MAPPED: Final = "::ffff:"  # How an IPv6 socket spells an IPv4 address.
 _NETLINK_SOCK_DIAG: Final = 4
 _SOCK_DIAG_BY_FAMILY: Final = 20
 _NLM_F_REQUEST: Final = 1
@@ -75,10 +76,13 @@ class Sockets:
 
     def holder(self, near: Address, far: Address | None = None) -> Holder | None:
         """Of the socket at `near` that is connected to `far` or, without that, listens."""
-        family = socket.AF_INET6 if ":" in near[0] else socket.AF_INET
+        host = near[0].removeprefix(_MAPPED)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            own = socket.inet_pton(family, near[0])
-            other = socket.inet_pton(family, far[0]) if far else bytes(len(own))
+            own = socket.inet_pton(family, host)
+            other = (
+                socket.inet_pton(family, far[0].removeprefix(_MAPPED)) if far else bytes(len(own))
+            )
             ports = near[1], far[1] if far else 0
             try:
                 found = self._ask(family, _ENDS.pack(*ports, own, other))

@@ -30,10 +30,3 @@ def refuse_planted(path: Path) -> None:
                     f"{each} belongs to another user (uid {owner}), and anyone could have made "
                     "it. Use a path of your own."
                 )
-
-
-def make_private_folder(path: Path) -> None:
-    """For a folder that holds nothing but what Tidings puts there."""
-    path.mkdir(0o700, parents=True, exist_ok=True)
-    refuse_planted(path)
-    restrict(path)

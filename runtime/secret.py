@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Final
 
 from ..protocol.errors import InvalidError
-from .cache import cache_directory
+from .cache import private_cache
 from .certificates import make_pems
 from .tls import Tls
 
@@ -64,7 +64,7 @@ class Secret:
 
     def operator_tls(self) -> Tls:
         """For a program that is no node. The files are made once, in the user's cache."""
-        folder = cache_directory() / "credentials" / self.fingerprint
+        folder = private_cache("credentials") / self.fingerprint
         pair, authority = str(folder / "identity.pem"), folder / "ca.pem"
         if authority.exists():
             return Tls(pair, pair, str(authority))

@@ -1,12 +1,17 @@
 """The user's own machine, outside the cluster: Ray's launcher, and the `tidings` command."""
 
+import contextlib
 import getpass
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
+
+from tests.cluster.helpers import kill, wait_for
 from tests.hosts.network import own_program
+from tidings.cluster.ports import is_free
 from tidings.runtime.cache import cache_directory
 
 ROOT = Path(__file__).parents[2]
@@ -70,3 +75,20 @@ class Launcher:
         return self.run(
             "ray", "up", "--yes", "--log-style=pretty", "--no-config-cache", "cluster-ssh.yaml"
         )
+
+    @contextlib.contextmanager
+    def dashboard(self):
+        """Gives the URL at which `ray dashboard` forwards it."""
+        url = "http://127.0.0.1:8265"
+        with subprocess.Popen(
+            [own_program("ray"), "dashboard", "cluster-ssh.yaml"],
+            cwd=self.checkout,
+            env={**os.environ, **self.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+        ) as forward:
+            try:
+                wait_for(lambda: not is_free("127.0.0.1", 8265))
+                yield url
+            finally:
+                kill(forward.pid, *psutil.Process(forward.pid).children(recursive=True))

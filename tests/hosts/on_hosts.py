@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -206,8 +207,12 @@ def test_rays_own_ways_to_submit_reach_the_shards(site):
         site.cluster.app("words").wait(site.stream.written, timeout_s=SETTLE_S)
         expected = f"counted {site.stream.counts['question']}\n"
         assert expected in site.me.run("ray", "submit", "cluster-ssh.yaml", job / "job.py")
-        dashboard = ("--address", roster(site).head.dashboard, "--working-dir", job)
-        assert expected in site.me.run("ray", "job", "submit", *dashboard, "--", "python", "job.py")
+        assert "Active:" in site.me.run("ray", "exec", "cluster-ssh.yaml", "ray status")
+        with pytest.raises(ConnectionRefusedError):  # The secret would reach it in the clear.
+            socket.create_connection((site.hosts[0].address, 8265))
+        with site.me.dashboard() as url:
+            words = ("--address", url, "--working-dir", job, "--", "python", "job.py")
+            assert expected in site.me.run("ray", "job", "submit", *words)
 
 
 def test_a_spark_cluster_beside_it_reads_the_tail_without_the_secret(site):
@@ -358,17 +363,18 @@ def test_nodes_join_a_ray_and_an_etcd_that_were_started_by_hand(site):
         host.crash()
     urls = [f"{OUTSIDE}:{port}" for port in (2379, 2380)]
     with EtcdServer(site.me.home, addresses=urls):
+        secure = 'eval "$(tidings auth ray-tls --host {})"; export RAY_AUTH_MODE=token;'.format
         for host in hosts:
             # With this file at home, Ray asks no cloud metadata address.
             (host.home / "ray_bootstrap_config.yaml").write_text("{}")
             role = "--head" if host is hosts[0] else f"--address={hosts[0].address}:6379"
-            start = f"RAY_AUTH_MODE=token ray start {role} --node-ip-address={host.address}"
+            start = f"{secure(host.address)} ray start {role} --node-ip-address={host.address}"
             done = host.run(f"{start} --temp-dir=$TMPDIR/ray > ray.log 2>&1")
             assert not done.returncode, (host.home / "ray.log").read_text()
         for host in hosts:
             flags = f"--etcd={urls[0]} --ray-address={hosts[0].address}:6379"
             head = "--head" * (host is hosts[0])
-            done = host.run(f"RAY_AUTH_MODE=token tidings node start {flags} {head}")
+            done = host.run(f"{secure(host.address)} tidings node start {flags} {head}")
             assert (done.returncode, done.stderr) == (0, "")
         with tidings.connect() as cluster:
             cluster.publish("name=lines/part-000", [{"text": "question", "part": 0}])

@@ -1,5 +1,6 @@
 """The files that deploy a cluster, and the manual's commands that only a real one can run."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -66,6 +67,9 @@ def test_tidings_takes_the_commands_and_settings_of_the_kuberay_manifest(monkeyp
         assert all(start[name] for name in named)
         assert start["dir"] == stop["dir"]
         zones.add(start["zone"])
+        [certify] = group["template"]["spec"]["initContainers"]
+        written = Path(parse(certify["command"][1:])["dir"])
+        assert Path(os.environ["RAY_TLS_CA_CERT"]).parent == written
     assert len(zones) == 3
 
 

@@ -2,7 +2,11 @@
 
 import json
 import os
+import socket
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -71,6 +75,31 @@ class Node:
         [found] = json.loads(listed)["journals"]
         return [member["broker"] for member in found["route"]["members"]]
 
+    def check_rays_tls(self):
+        """Every gRPC port of Ray's has it, and a script's own `ray.init` is given what it needs."""
+        run, home = self.folder.run(), Path(self._environment["XDG_DATA_HOME"])
+        ports = {
+            each.laddr.port
+            for process in processes.tagged(run.tag)
+            if process.name() in ("raylet", "gcs_server")
+            for each in process.net_connections()
+            if each.status == "LISTEN"
+        }
+        ports.add(int(run.ray.rpartition(":")[2]))
+        context = self.folder.tls.client_context()
+        context.set_alpn_protocols(["h2"])
+        assert len(ports) >= 3
+        for port in ports:
+            with socket.create_connection(("127.0.0.1", port), 60) as plain:
+                context.wrap_socket(plain, server_hostname="127.0.0.1").close()
+        script = f"import ray; ray.init({run.ray!r}, _node_ip_address='127.0.0.1')"
+        shell = f'. {home}/tidings/ray.sh; "$0" -c "$1"'
+        env = os.environ | self._environment | {"RAY_AUTH_TOKEN_PATH": str(self.folder.secret)}
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        subprocess.run(
+            ["sh", "-c", shell, sys.executable, script], env=env, check=True, timeout=120
+        )
+
     def sum(self):
         return int(self.tidings("shards", "query", "count/numbers", "sum").split()[0])
 
@@ -89,6 +118,7 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     request.addfinalizer(end_all)
     (tmp_path / "count.py").write_text(COUNT)
     first.tidings("auth", "new-key", tmp_path / "secret", here=True)
+    assert "needs TLS" in first.tidings("node", "start", "--ray-address=auto", code=2, here=True)
     assert "is Ray's head" in first.start("--head")
     second.start()
     runs = first.folder.run(), second.folder.run()
@@ -103,6 +133,7 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     first.tidings("submit", tmp_path / "count.py:Count", "--name=count", "--sources=name=numbers")
     first.add(1)
     assert second.sum() == 1
+    second.check_rays_tls()
     assert "needs 2 brokers" in first.tidings("drain", "second", code=1)
 
     # With the head away no actor can start, and yet a shard that dies is replaced.
