@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 from ..broker.replica_service import ReplicaService
@@ -14,8 +14,10 @@ from ..cluster.layout import ZONES
 from ..cluster.ports import Ports
 from ..cluster.programs import program
 from ..protocol.routes import Process
+from ..runtime import certificates
 from ..runtime.loop import LoopThread, shared_loop
 from ..runtime.settings import LEASE_S, Settings
+from .relay import relaying
 
 # Far longer than a test's own code, or a debugger, usually keeps the brokers from running.
 TEST_LEASE_S = 12 * LEASE_S
@@ -43,16 +45,20 @@ class InProcessSpawner:
 
 @contextmanager
 def run_etcd(path: Path) -> Iterator[str]:
-    """Gives its `host:port`."""
+    """Gives its `host:port`, at which this user's programs need no certificate."""
     folder, ports = Folder(path), Ports()
-    folder.logs.mkdir(parents=True)
+    folder.make_private()
+    folder.logs.mkdir(0o700)
+    tls = certificates.issue(folder.etcd_certificates, [HOST])
     client, peer = ports.reserve(0), ports.reserve(0)
-    urls = f"http://{HOST}:{client}", f"http://{HOST}:{peer}"
-    node = EtcdNode(program("etcd"), folder, *urls, None, LOCAL)
+    urls = f"https://{HOST}:{client}", f"https://{HOST}:{peer}"
+    node = EtcdNode(program("etcd"), folder, *urls, tls, LOCAL)
+    relay = AsyncExitStack()
     try:
         shared_loop().run(node.start())
-        yield f"{HOST}:{client}"
+        yield f"{HOST}:{shared_loop().run(relay.enter_async_context(relaying(client, tls)))}"
     finally:
+        shared_loop().run(relay.aclose())
         shared_loop().run(processes.kill(node.process))
         if node.process:
             node.process.wait()
@@ -78,6 +84,7 @@ def run_brokers(path: Path, etcd: str) -> Iterator[str]:
         running.append(asyncio.create_task(service.run()))
         return (await service.ready()).grpc
 
+    Folder(path).make_private()
     running: list[asyncio.Task[None]] = []
     thread = LoopThread("brokers")  # Its end cancels them.
     try:

@@ -1,0 +1,148 @@
+"""Telling users apart by their sockets. Without root, we are made to look like another user."""
+
+import contextlib
+import os
+import socket
+import struct
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+
+import tidings
+from tests.access.stranger import try_port
+from tidings.allocator.etcd import Etcd
+from tidings.protocol.errors import UnavailableError
+from tidings.runtime import peers
+from tidings.runtime.dialer import Dialer
+from tidings.runtime.loop import shared_loop
+from tidings.testing.servers import run_etcd
+
+
+@contextlib.contextmanager
+def as_another_user():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(peers.Holder, "is_us", False)
+        yield
+
+
+def port_of(endpoint):
+    return int(endpoint.rpartition(":")[2])
+
+
+@pytest.fixture(scope="module")
+def primary(bare_cluster):
+    bare_cluster.create("owner/notes")
+    bare_cluster.client.append("owner/notes", b"mine\n")
+    route = bare_cluster.client.journal("owner/notes").route
+    return route.members[route.primary]
+
+
+@pytest.mark.parametrize("has_sock_diag", [True, False])
+@pytest.mark.parametrize(
+    ("family", "host"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::ffff:127.0.0.1")]
+)
+def test_only_a_socket_that_is_still_open_has_a_holder(has_sock_diag, family, host, monkeypatch):
+    if has_sock_diag:
+        monkeypatch.setattr(peers, "_read_table", None)
+    else:
+        monkeypatch.delattr(socket, "AF_NETLINK")
+    sockets = peers.Sockets()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        there = server.getsockname()
+        assert sockets.listener("localhost", there[1]).uid == os.geteuid()
+        assert sockets.holder(there, ("127.0.0.1", 9)) is None  # A listener is no caller.
+        for linger in (struct.pack("ii", 0, 0), struct.pack("ii", 1, 0)):  # The second resets.
+            caller = socket.socket(family)
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            caller.connect((host, there[1]))
+            with server.accept()[0] as accepted:
+                peers.check_server(caller)
+                assert peers.is_own_caller(accepted)
+                caller.close()  # What is left of it is shown as root's.
+                assert not peers.is_own_caller(accepted)
+    assert sockets.listener(*there) is None
+
+
+def test_a_brokers_ports_refuse_another_user(bare_cluster, primary):
+    broker = bare_cluster.info.brokers[0]
+    for port in map(port_of, (broker.grpc, broker.http, primary.link)):
+        assert "owner" not in try_port(port)
+        with as_another_user():
+            assert try_port(port, "owner/notes") == ["owner"]
+
+
+def test_grpc_admits_no_one_for_an_address_that_the_owner_had_before(bare_cluster):
+    with grpc.insecure_channel(bare_cluster.info.brokers[0].grpc) as channel:
+        describe = channel.unary_unary("/tidings.Cluster/Describe")
+        assert describe(b"", timeout=60)
+        with as_another_user(), pytest.raises(grpc.RpcError, match="only the user"):
+            describe(b"", timeout=60)
+
+
+def test_a_client_sends_nothing_to_another_users_port(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken, as_another_user():
+        address = "{}:{}".format(*taken.getsockname())
+        with pytest.raises(UnavailableError, match="another user holds that port"):
+            tidings.connect(address)
+        taken.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            taken.accept()
+        with pytest.raises(UnavailableError, match="another user holds that port"):
+            shared_loop().run(Dialer().link(address, "any"))
+        taken.setblocking(True)
+        with taken.accept()[0] as accepted:
+            assert accepted.recv(1) == b""
+
+        monkeypatch.setenv("TIDINGS_BROKER_USER", f"someone,{os.geteuid()}")
+        with socket.create_connection(taken.getsockname()) as trusting:
+            peers.check_server(trusting)
+
+
+def status_of(url, **headers):
+    request = urllib.request.Request(
+        url, headers={k.replace("_", "-"): v for k, v in headers.items()}
+    )
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.status
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.status
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 206),
+        ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 206),  # Through `ssh -L`.
+        ({"Sec_Fetch_Site": "none"}, 206),
+        ({"Sec_Fetch_Site": "same-origin", "Origin": "https://proxy.example"}, 206),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Sec_Fetch_Site": "same-site"}, 403),
+        ({"Sec_Fetch_Site": "cross-site", "Sec_Fetch_Dest": "document"}, 403),
+        ({"Host": "other.example"}, 421),
+        ({"Host": "0.0.0.0:8081"}, 421),
+    ],
+)
+def test_http_tells_a_page_by_its_headers(bare_cluster, primary, headers, status):
+    assert status_of(f"http://{bare_cluster.info.brokers[0].http}/owner/notes", **headers) == status
+
+
+def test_the_etcd_of_users_tests_is_plain_to_their_own_programs_alone(tmp_path):
+    async def revision():
+        async with Etcd([endpoint]) as etcd:
+            return await etcd.revision()
+
+    with run_etcd(tmp_path) as endpoint:
+        assert shared_loop().run(revision())
+        url = f"http://{endpoint}/version"
+        assert status_of(url) == 200
+        for headers in ({"Origin": "https://other.example"}, {"Host": "other.example"}):
+            with pytest.raises(ConnectionError):
+                status_of(url, **headers)
+        with as_another_user(), pytest.raises(OSError, match=r"closed|reset|pipe"):
+            status_of(url)
