@@ -14,9 +14,11 @@ from ..protocol.proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from ..protocol.proto.journal_pb2_grpc import add_JournalServicer_to_server
 from ..runtime.settings import Settings
 from .catalog import Catalog
+from .commits import Coordinator
 from .extension import Door, Extend
 from .gate import Gate
 from .grpc_append import AppendCalls
+from .grpc_commits import CommitCalls
 from .grpc_limits import AnonymousLimit
 from .grpc_observing import ObservingCalls
 from .grpc_owner import OwnerOnly
@@ -52,6 +54,7 @@ async def start_grpc(
     gate: Gate,
     intake: Intake,
     observer: Observer,
+    coordinator: Coordinator,
     extend: Extend | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """The running server and its port. The caller stops it."""
@@ -89,6 +92,7 @@ async def start_grpc(
         Describe=specs.describe,
         Vitals=observing.vitals,
         Logs=observing.logs,
+        Commit=CommitCalls(coordinator, catalog, gate).commit,
         Append=AppendCalls(client, catalog, gate, headers, intake).append,
         Read=reads.read,
         ListFragments=reads.list_fragments,

@@ -13,6 +13,7 @@ from ..runtime.settings import Settings
 from ..storage.spool import SUFFIX
 from ..storage.spool_disk import boot_id
 from .catalog import Catalog
+from .commits import Coordinator
 from .console.routes import Console
 from .extension import Extend
 from .gate import Gate
@@ -32,6 +33,7 @@ __all__ = ["BrokerService", "Spawner"]
 
 READY_WAIT_S: Final = 120.0
 JANITOR_WAIT_S: Final = 3.0
+COMMITS_WAIT_S: Final = 3.0
 GRPC_GRACE_S: Final = 0.5
 
 
@@ -42,6 +44,7 @@ class BrokerService:
         self._spawner = spawner
         self._member: BrokerMember | None = None
         self._janitor: Janitor
+        self._coordinator: Coordinator
         self._stopping = asyncio.Event()
         self._ended = asyncio.Event()
 
@@ -62,8 +65,9 @@ class BrokerService:
             observer = Observer(settings, catalog)
             stack.push_async_callback(observer.close)
             metrics = Metrics(catalog, observer)
+            self._coordinator = Coordinator(settings, catalog, client)
             server, grpc_port = await start_grpc(
-                settings, catalog, client, gate, intake, observer, self._extend
+                settings, catalog, client, gate, intake, observer, self._coordinator, self._extend
             )
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
             gateway = Gateway(client, catalog, gate, intake, metrics)
@@ -88,8 +92,9 @@ class BrokerService:
                 following = tasks.create_task(catalog.run(), name="catalog")
                 serving = tasks.create_task(self._member.run(self._slots_with_spools()))
                 tending = tasks.create_task(self._janitor.run(), name="janitor")
+                committing = tasks.create_task(self._coordinator.run(), name="commits")
                 await self._stopping.wait()
-                for task in (serving, following, tending):
+                for task in (serving, following, tending, committing):
                     task.cancel()
 
     async def ready(self) -> BrokerInfo:
@@ -108,6 +113,7 @@ class BrokerService:
         """With `drain`, hand all journals to other brokers first. Raises if bytes are left here."""
         try:
             if self._member and not self._ended.is_set():
+                await self._coordinator.finish(COMMITS_WAIT_S)
                 await self._janitor.finish(JANITOR_WAIT_S)
                 await self._member.stop(drain, timeout_s)
         finally:

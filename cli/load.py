@@ -1,54 +1,41 @@
 """`journals load`: each file is one transaction, which is committed once however often it is run.
 
-A file's messages are written as pending. A receipt with their acknowledgements then goes into the
-store, which is the commit, and the acknowledgements into the journals. A later run that finds the
-receipt only writes those again.
+A file's messages are written as pending, and the cluster commits them under a name that is made of
+the file's and its bytes. It keeps a receipt, and turns away any second commit of that name.
 """
 
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Final, NamedTuple
 
 import msgspec
 
 from ..client.blocking import Client
+from ..client.commits import Commits
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoded, Encoder
 from ..protocol.columns import parse_columns
-from ..protocol.errors import (
-    DamagedError,
-    InvalidError,
-    NotAllowedError,
-    NotFoundError,
-    TidingsError,
-)
+from ..protocol.commits import Commit
+from ..protocol.errors import InvalidError, NotAllowedError, TidingsError, UnavailableError
 from ..protocol.framing import RecordError, framing_for
 from ..protocol.labels import Selector
 from ..protocol.loose_values import ABSENT, AvroValues, ProtobufValues
 from ..protocol.names import quote
 from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
-from ..storage.stores import open_store
+from ..storage.receipts import LOAD
 from .journals_common import opened_input
 from .load_input import Dialect, read_messages
 from .output import discard_output
 from .progress import progress
 
-RECEIPTS: Final = "_tidings/loads/"
-RECEIPT_VERSION: Final = 1
+MEANWHILE: Final = "loaded meanwhile by another run"
 BATCH_BYTES: Final = 2 << 20
 STEP_MESSAGES: Final = 16  # Between looks at how much has been read.
-
-
-class Receipt(msgspec.Struct):
-    version: int
-    file: str = ""
-    messages: int = 0
-    intents: dict[str, bytes] = {}
 
 
 class _Target(NamedTuple):
@@ -67,8 +54,7 @@ class Loader:
         self._selector = str(Selector.parse(selector))
         self._specs = [journal.spec for journal in client.select(selector)]
         self._target = _shared_target(self._specs)
-        store = client.run(client.core.directory.describe()).store
-        self._store = open_store(store or _own_store(self._specs[0]))
+        self._commits = Commits(client.core, self._specs)
         self._encoder = Encoder()
 
     def load(self, paths: Sequence[str]) -> None:
@@ -92,52 +78,49 @@ class Loader:
     def _load(self, name: str, file: BufferedReader) -> str:
         name = name.encode(errors="replace").decode()
         identity = (name, hashlib.file_digest(file, "sha256").hexdigest(), self._selector)
-        key = RECEIPTS + hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
-        run, publisher = self._client.run, Publisher(self._client.core)
-        receipt = self._receipt(key)
-        # The selector may have come to mean other journals altogether.
-        if receipt and (not receipt.intents or any(s.name in receipt.intents for s in self._specs)):
-            run(publisher.acknowledge(run(publisher.owed(receipt.intents))))
+        writer, last = self._last(hashlib.sha256(msgspec.json.encode(identity)).hexdigest())
+        run, commits, publisher = self._client.run, self._commits, Publisher(self._client.core)
+        if last:
             if not self._again:
-                return f"already loaded, with {receipt.messages:,} messages"
+                run(commits.check_kept(last, "give --again"))
+            run(commits.repeat(last))
+            if not self._again:
+                return f"already loaded, with {last.messages:,} messages"
         count = 0
         with _following(file, f"loading {name}") as follow:
             for size, writes in self._batches(file):
                 run(publisher.send_encoded(writes, pending=True))
                 count += size
                 follow()
-        run(publisher.flush())
-        if self._receipt(key) != receipt:
+        ends = run(publisher.flush())
+        if run(commits.last(writer)) != last:  # So that readers need not keep it open.
             run(publisher.roll_back())
-            return "loaded meanwhile by another run"
-        receipt = Receipt(RECEIPT_VERSION, name, count, publisher.ack_intents())
-        self._store.put(key, msgspec.json.encode(receipt))
+            return MEANWHILE
+        batch = last.batch + 1 if last else 0
+        commit = Commit(writer, batch, publisher.ack_intents(), ends, self._selector, count)
         try:
-            run(publisher.acknowledge(receipt.intents))
-        except TidingsError as error:
+            return MEANWHILE if run(commits.commit(commit)) else f"loaded {count:,} messages"
+        except UnavailableError as error:
             if self._again:
-                raise type(error)(f"{error}. It is committed: finish it without --again") from error
+                raise type(error)(f"{error}, but without --again, as it may be loaded") from error
             raise
-        return f"loaded {count:,} messages"
 
-    def _receipt(self, key: str) -> Receipt | None:
-        try:
-            with self._store.get(key) as file:
-                receipt = msgspec.json.decode(file.read(), type=Receipt)
-        except NotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            raise DamagedError(f"its receipt {key} is malformed ({error}): restore it") from None
-        if receipt.version != RECEIPT_VERSION:
-            raise DamagedError(f"its receipt has format version {receipt.version}: upgrade Tidings")
-        return receipt
+    def _last(self, identity: str) -> tuple[str, Commit | None]:
+        """A load into other journals, perhaps another cluster's, keeps its own receipt."""
+        run, writer = self._client.run, LOAD + identity
+        for number in itertools.count(1):
+            last = run(self._commits.last(writer))
+            if last is None or run(self._commits.went_here(last)):
+                break
+            writer = f"{LOAD}{identity}/{number}"
+        return writer, last
 
     def _batches(self, file: BinaryIO) -> Iterator[tuple[int, list[Encoded]]]:
         numbered = read_messages(file, self._target.columns, self._dialect, self._target.optional)
         while True:
             batch: list[tuple[int, dict[str, Any]]] = []
             limit = file.tell() + BATCH_BYTES
-            while file.tell() < limit and (step := list(islice(numbered, STEP_MESSAGES))):
+            while file.tell() < limit and (step := list(itertools.islice(numbered, STEP_MESSAGES))):
                 batch += step
             if not batch:
                 return
@@ -202,16 +185,6 @@ def _value(value: Any) -> Any:
 
 def _decoded(_: str, value: Any) -> object:
     return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
-
-
-def _own_store(spec: JournalSpec) -> str:
-    """Gazette has no store for the whole cluster, and its file:// stores are its brokers' own."""
-    if not spec.fragment.stores or spec.fragment.stores[0].startswith("file:"):
-        raise InvalidError(
-            f"there is no store for receipts, as the cluster names none and journal {spec.name} "
-            "has none that this command can reach: list a bucket first in its fragment.stores"
-        )
-    return spec.fragment.stores[0]
 
 
 def _shared_target(specs: Sequence[JournalSpec]) -> _Target:

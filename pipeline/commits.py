@@ -1,73 +1,89 @@
-"""What a Spark job or stream has committed, kept in a journal so that a repeat adds nothing.
+"""Commits a Spark write, and tells a repeat of it from other rows under the same id."""
 
-A batch commits when its acknowledgements are recorded here. If Spark then runs it again, the
-recorded ones are written again, which is harmless, and the repeat's own never are.
-"""
-
-from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Final
 
 import msgspec
 
 from ..client.backwards import last_offset_of
+from ..client.commits import Commits
 from ..client.core import AsyncClient
-from ..client.publisher import Publisher
-from ..consumer.versioned import decode_versioned, encode_versioned
-from ..protocol.errors import ConflictError, NotFoundError, OffsetMismatchError
-from ..protocol.frames import Terms
-from ..protocol.specs import JournalSpec, safest_fsync
+from ..consumer.versioned import decode_versioned
+from ..protocol.commits import Commit
+from ..protocol.errors import ConflictError
+from ..protocol.labels import Selector, Term
 
-PREFIX: Final = "spark-commits/"
+JOB: Final = "job/"
+QUERY: Final = "query/"
+COMMIT_JOURNALS: Final = "spark-commits/"  # Of the first format, which is only read.
 _RECORD_START: Final = b'{"version":'
 
 
-class Commit(msgspec.Struct, frozen=True):
+class _Record(msgspec.Struct):
     batch: int
     selector: str
     intents: dict[str, bytes]
 
 
 async def commit_once(
-    client: AsyncClient,
-    writer: str,
-    new: Commit,
-    targets: Sequence[JournalSpec],
+    client: AsyncClient, commits: Commits, new: Commit, deterministic: bool
 ) -> None:
-    name = PREFIX + writer
-    try:
-        head = await client.head(name)
-    except NotFoundError:
-        replication = max(spec.replication for spec in targets)
-        await client.apply(JournalSpec(name, replication, fsync=safest_fsync(targets)))
-        head = await client.head(name)
-    commit, batch = await _last_commit(client, name, head), new.batch
-    if commit and commit.batch == batch and commit.selector != new.selector:
+    earlier = await _last_in_journal(client, new.writer) if new.writer else None
+    if earlier is None or earlier.batch < new.batch:
+        earlier = await commits.commit(new)
+    if earlier:
+        _check_repeat(earlier, new, deterministic, await commits.went_here(earlier))
+        await commits.check_kept(earlier, _remedy(new))
+        await commits.repeat(earlier)
+
+
+def _check_repeat(earlier: Commit, new: Commit, deterministic: bool, went_here: bool) -> None:
+    if earlier.batch > new.batch:
         raise ConflictError(
-            f"{writer} has written this to {commit.selector!r} already. To write it to "
-            f"{new.selector!r} too, give another jobId or checkpoint."
-        )
-    if commit and commit.batch > batch:
-        raise ConflictError(
-            f"batch {batch} cannot commit, since batch {commit.batch} of the same query has. "
+            f"batch {new.batch} cannot commit, since batch {earlier.batch} of the same query has. "
             "Either it runs twice, or its checkpoint was put back: use the latest, or a new one."
         )
-    if commit is None or commit.batch < batch:
-        commit = new
-        try:
-            await client.append(name, encode_versioned(commit) + b"\n", Terms(offset=head))
-        except OffsetMismatchError:
-            raise ConflictError(
-                f"another run of {writer} committed first, and this one wrote nothing that can be "
-                "read. Run only one at a time."
-            ) from None
-    publisher = Publisher(client)
-    await publisher.acknowledge(await publisher.owed(commit.intents))
+    what = new.writer if new.writer.startswith(JOB) else f"batch {new.batch} of {new.writer}"
+    if Selector.parse(earlier.selector) != Selector.parse(new.selector):
+        raise ConflictError(
+            f"{what} was written to {earlier.selector!r} already. To write it to "
+            f"{new.selector!r} too, {_remedy(new)}."
+        )
+    if not went_here:
+        raise ConflictError(
+            f"{what} was written to other journals already, such as {min(earlier.intents)}, "
+            f"perhaps by another cluster. To write it to these too, {_remedy(new)}."
+        )
+    # A checkpoint says what input a batch has, so with it the rows need not be the same.
+    known = bool(earlier.plan and new.plan)
+    is_repeat = earlier.plan == new.plan if known else not deterministic
+    if not is_repeat and earlier.digest not in ("", new.digest):
+        varying = (
+            ""
+            if known
+            else (
+                " If it is the same work, whose rows vary from run to run, set the option "
+                "deterministic to false."
+            )
+        )
+        raise ConflictError(
+            f"{what} was written already, with other rows ({earlier.messages:,} then, "
+            f"{new.messages:,} now), so none was added. To add these, {_remedy(new)}.{varying}"
+        )
 
 
-async def _last_commit(client: AsyncClient, name: str, head: int) -> Commit | None:
+def _remedy(commit: Commit) -> str:
+    return "give another jobId" if commit.writer.startswith(JOB) else "use a new checkpoint"
+
+
+async def _last_in_journal(client: AsyncClient, writer: str) -> Commit | None:
+    name = COMMIT_JOURNALS + writer
+    if not await client.list(Selector((Term("name", name),))):
+        return None
+    head = await client.head(name)
     if (begin := await last_offset_of(client, name, _RECORD_START, head)) < 0:
         return None
     async with aclosing(client.read(name, begin, end=head)) as chunks:
-        record = b"".join([chunk.content async for chunk in chunks])
-    return decode_versioned(record, Commit, f"the last record of journal {name}")
+        content = b"".join([chunk.content async for chunk in chunks])
+    record = decode_versioned(content, _Record, f"the last record of journal {name}")
+    return Commit(writer, record.batch, record.intents, selector=record.selector)

@@ -61,7 +61,8 @@ class Journals(DataSource):
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamSink:
         self._snapshot = None
-        return StreamSink(self._parse(WriteOptions), schema.names, overwrite)
+        checkpoint = self.options.get("checkpointlocation", "")
+        return StreamSink(self._parse(WriteOptions), schema.names, overwrite, checkpoint)
 
     def _parse(self, kind: type[T]) -> T:
         options = parse_options(self.options, kind)

@@ -37,6 +37,7 @@ class WriteOptions(Options, frozen=True):
     key: str | None = None
     mapping: KeyMapping = "modulo"
     job_id: str = ""
+    deterministic: bool = True
 
 
 T = TypeVar("T", bound=Options)

@@ -1,48 +1,59 @@
 """`write.format("tidings")` and `writeStream`: exactly once, as one transaction for each task.
 
 Each attempt at a task is a new producer whose messages stay pending. Spark names one attempt of
-each task to the driver, which acknowledges just those.
+each task to the driver, which has the cluster commit just those.
 """
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Final
 
+import msgspec
 from pyspark import TaskContext
 from pyspark.sql.datasource import (
     DataSourceArrowWriter,
     DataSourceStreamArrowWriter,
     WriterCommitMessage,
 )
+from xxhash import xxh3_64_intdigest
 
+from ..client.commits import Commits
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoder
+from ..protocol.commits import Commit
 from ..protocol.errors import InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.mappings import check_mapping
 from ..protocol.names import check_word
 from ..protocol.records import RecordError
 from ..protocol.specs import CSV, PROTOBUF
-from .commits import Commit, commit_once
+from .commits import JOB, QUERY, commit_once
 from .options import WriteOptions
 from .sources import client_for
 
 JOB_ID_BYTES_MAX: Final = 200
+TASKS_MAX: Final = 200_000  # For one journal: below the open transactions that readers keep.
 
 
 @dataclass
 class Written(WriterCommitMessage):
     intents: dict[str, bytes]
+    ends: dict[str, int]
+    rows: int
+    digest: int  # A sum, so that neither the order of rows nor their division into tasks counts.
     query: str | None  # A stream's id, which lasts as long as its checkpoint.
 
 
 class _Sink:
+    _repeats = True  # Whether Spark or the user may run a committed write again.
+
     def __init__(self, options: WriteOptions, columns: Sequence[str], overwrite: bool) -> None:
         if overwrite:
             raise InvalidError('a journal can only be added to: use the mode "append" or "update".')
         check_mapping(options.mapping, options.key)
-        if options.job_id:
-            check_word(options.job_id, "option jobId", 1, JOB_ID_BYTES_MAX)
         if options.key is not None and options.key not in columns:
             raise InvalidError(f"the key {options.key!r} is none of the columns {list(columns)}.")
         if twice := [name for name in columns if columns.count(name) > 1]:
@@ -57,6 +68,7 @@ class _Sink:
     def write(self, iterator: Iterator[Any]) -> WriterCommitMessage:
         options, client = self._options, client_for(self._options.address)
         publisher, encoder = Publisher(client.core), Encoder()
+        count, digest, encode = 0, 0, msgspec.msgpack.Encoder(enc_hook=repr).encode
         for batch in iterator:
             rows = batch.to_pylist(maps_as_pydicts="strict")
             try:
@@ -65,32 +77,66 @@ class _Sink:
                 row = repr(rows[error.index])[:200]
                 raise InvalidError(f"the row {row} was refused: {error}.") from None
             client.run(publisher.send_encoded(writes, pending=True))
-        client.run(publisher.flush())
+            count += len(rows)
+            if self._repeats:
+                digest += sum(map(xxh3_64_intdigest, map(encode, rows)))
+        ends = client.run(publisher.flush())
         task = TaskContext.get()
         query = task.getLocalProperty("sql.streaming.queryId") if task else None
-        return Written(publisher.ack_intents(), query)
+        return Written(publisher.ack_intents(), ends, count, digest, query)
 
-    def _commit(self, messages: Sequence[Any], writer: str | None, batch: int) -> None:
+    def _commit(self, tasks: Sequence[Any], writer: str, batch: int = 0, plan: str = "") -> None:
+        parts: dict[str, list[bytes]] = defaultdict(list)
+        ends: dict[str, int] = {}
+        for task in tasks:
+            for journal, intent in task.intents.items():
+                parts[journal].append(intent)
+                ends[journal] = max(ends.get(journal, 0), task.ends[journal])
+        if any(len(each) > TASKS_MAX for each in parts.values()):
+            raise InvalidError(f"over {TASKS_MAX:,} tasks wrote to one journal: use `coalesce`.")
         # One append to each journal, so that its readers see all of the batch or none.
-        intents: dict[str, bytes] = {}
-        for message in messages:
-            for journal, intent in message.intents.items():
-                intents[journal] = intents.get(journal, b"") + intent
-        client = client_for(self._options.address)
-        if writer:
-            commit = Commit(batch, self._options.selector, intents)
-            client.run(commit_once(client.core, writer, commit, self._specs))
-        else:
-            client.run(Publisher(client.core).acknowledge(intents))
+        intents = {journal: b"".join(each) for journal, each in parts.items()}
+        rows, digest = sum(task.rows for task in tasks), f"{sum(task.digest for task in tasks):x}"
+        options, client = self._options, client_for(self._options.address)
+        commit = Commit(writer, batch, intents, ends, options.selector, rows, digest, plan)
+        commits = Commits(client.core, self._specs)
+        client.run(commit_once(client.core, commits, commit, options.deterministic))
 
 
 class BatchSink(_Sink, DataSourceArrowWriter):
+    def __init__(self, options: WriteOptions, columns: Sequence[str], overwrite: bool) -> None:
+        if options.job_id:
+            check_word(options.job_id, "option jobId", 1, JOB_ID_BYTES_MAX)
+        super().__init__(options, columns, overwrite)
+        self._repeats = bool(options.job_id)
+
     def commit(self, messages: list[WriterCommitMessage | None]) -> None:
-        self._commit(messages, self._options.job_id and f"job/{self._options.job_id}", 0)
+        self._commit(messages, self._options.job_id and JOB + self._options.job_id)
 
 
 class StreamSink(_Sink, DataSourceStreamArrowWriter):
+    def __init__(
+        self, options: WriteOptions, columns: Sequence[str], overwrite: bool, checkpoint: str
+    ) -> None:
+        if options.job_id:
+            raise InvalidError(
+                "a stream is known by its checkpoint, and a new one writes its rows again whatever "
+                "the jobId: leave that option out, and keep the checkpoint."
+            )
+        super().__init__(options, columns, overwrite)
+        self._checkpoint = checkpoint
+
     def commit(self, messages: list[Any], batchId: int) -> None:
         if messages:
             assert messages[0].query, "Spark tells each task of a stream its query's id"
-            self._commit(messages, f"query/{messages[0].query}", batchId)
+            self._commit(messages, QUERY + messages[0].query, batchId, self._plan(batchId))
+
+    def _plan(self, batch: int) -> str:
+        """Spark writes a batch's offsets and time once, before its first run."""
+        if not self._checkpoint:
+            return ""
+        try:
+            planned = Path(self._checkpoint.removeprefix("file:"), "offsets", str(batch))
+            return hashlib.sha256(planned.read_bytes()).hexdigest()
+        except OSError:  # The checkpoint is not on this machine.
+            return ""

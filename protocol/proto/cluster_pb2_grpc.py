@@ -49,6 +49,11 @@ class ClusterStub:
                 request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.SerializeToString,
                 response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.FromString,
                 _registered_method=True)
+        self.Commit = channel.unary_unary(
+                '/tidings.Cluster/Commit',
+                request_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitRequest.SerializeToString,
+                response_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -72,6 +77,12 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Commit(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -89,6 +100,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Logs,
                     request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.FromString,
                     response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.SerializeToString,
+            ),
+            'Commit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Commit,
+                    request_deserializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitRequest.FromString,
+                    response_serializer=tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -172,6 +188,33 @@ class Cluster:
             '/tidings.Cluster/Logs',
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsRequest.SerializeToString,
             tidings_dot_protocol_dot_proto_dot_cluster__pb2.LogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Commit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidings.Cluster/Commit',
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitRequest.SerializeToString,
+            tidings_dot_protocol_dot_proto_dot_cluster__pb2.CommitResponse.FromString,
             options,
             channel_credentials,
             insecure,

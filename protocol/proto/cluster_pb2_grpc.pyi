@@ -34,6 +34,7 @@ class ClusterStub:
     Describe: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]
     Vitals: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]
     Logs: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.LogsRequest, _cluster_pb2.LogsResponse]
+    Commit: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.CommitRequest, _cluster_pb2.CommitResponse]
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
@@ -41,6 +42,7 @@ class ClusterAsyncStub(ClusterStub):
     Describe: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DescribeRequest, _cluster_pb2.DescribeResponse]  # type: ignore[assignment]
     Vitals: _aio.UnaryUnaryMultiCallable[_cluster_pb2.VitalsRequest, _cluster_pb2.VitalsResponse]  # type: ignore[assignment]
     Logs: _aio.UnaryUnaryMultiCallable[_cluster_pb2.LogsRequest, _cluster_pb2.LogsResponse]  # type: ignore[assignment]
+    Commit: _aio.UnaryUnaryMultiCallable[_cluster_pb2.CommitRequest, _cluster_pb2.CommitResponse]  # type: ignore[assignment]
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -63,5 +65,12 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.LogsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.LogsResponse, _abc.Awaitable[_cluster_pb2.LogsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Commit(
+        self,
+        request: _cluster_pb2.CommitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.CommitResponse, _abc.Awaitable[_cluster_pb2.CommitResponse]]: ...
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

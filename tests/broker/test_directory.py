@@ -11,6 +11,7 @@ from tests.etcd_server import EtcdServer
 from tests.ports import free_addresses, free_port
 from tidings.allocator.etcd import Delete, Etcd, Put
 from tidings.broker.catalog import Catalog
+from tidings.broker.commits import Coordinator
 from tidings.broker.gate import Gate
 from tidings.broker.grpc_server import start_grpc
 from tidings.broker.intake import Intake
@@ -83,6 +84,7 @@ def open_door(stack, own_etcd):
             Gate(settings, catalog),
             Intake(client, settings),
             Observer(settings, catalog),
+            Coordinator(settings, catalog, client),
         )
         server, port = await start_grpc(settings, catalog, client, *parts)
         stack.push_async_callback(server.stop, None)

@@ -1,24 +1,30 @@
 """`journals load` and `attach-uuids`."""
 
+import asyncio
 import datetime
 import decimal
+import hashlib
 import io
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
 from typer.testing import CliRunner
 
+from tests.brokers import run_brokers
 from tests.protocol.formats import ORDER_V2, Order, avro_record
 from tidings.cli import load, progress
 from tidings.cli.load_input import Dialect, read_messages
 from tidings.cli.main import app
+from tidings.client.commits import Commits
 from tidings.client.grpc_directory import GrpcDirectory
 from tidings.client.publisher import Publisher
 from tidings.cluster.handle import Cluster
 from tidings.protocol.errors import InvalidError, UnavailableError
-from tidings.storage.file_store import FileStore
+from tidings.storage.receipts import RECEIPTS
+from tidings.storage.stores import open_store
 
 CLEAN = 'id,name\n1,Zoë\n2,"two\nlines, ""quoted"""\n'
 ROWS = [{"id": "1", "name": "Zoë"}, {"id": "2", "name": 'two\nlines, "quoted"'}]
@@ -114,9 +120,8 @@ def test_either_format_loads_into_either_kind_of_journal_once(target):
     ("owner", "step", "after"),
     [
         (Publisher, "send_encoded", True),
-        (FileStore, "put", False),
-        (FileStore, "put", True),
-        (Publisher, "acknowledge", True),
+        (Commits, "commit", False),
+        (Commits, "commit", True),
     ],
 )
 def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
@@ -129,31 +134,78 @@ def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
     monkeypatch.setattr(load, "BATCH_BYTES", 10_000)
     selector, real = target.new(partitions=3), getattr(owner, step)
 
-    async def fail_soon(*args, **options):
-        await real(*args, **options)
+    async def fail(*args, **options):
+        if after:
+            await real(*args, **options)
         raise UnavailableError("the connection broke")
 
-    def fail(store, key, content, **options):
-        if after or not key.startswith(load.RECEIPTS):
-            real(store, key, content, **options)
-        if key.startswith(load.RECEIPTS):
-            raise UnavailableError("the connection broke")
-
     with monkeypatch.context() as patch:
-        patch.setattr(owner, step, fail if owner is FileStore else fail_soon)
+        patch.setattr(owner, step, fail)
         assert "run this again" in str(target.run("load", "long.csv", "-l", selector).exception)
-    assert len(list(target.read(selector))) == 1000 * (step == "acknowledge")
+    assert len(list(target.read(selector))) == 1000 * (step == "commit" and after)
     assert target.run("load", "long.csv", "-l", selector).exit_code == 0
     assert by_id(target.read(selector)) == by_id(rows)
 
 
-def test_a_receipt_for_other_journals_does_not_count(target):
-    label = f"batch={uuid.uuid4().hex}"
-    for _ in range(2):
-        selector = target.new(labels=dict([label.split("=")]))
-        assert "one.csv: loaded 2" in target.run("load", "one.csv", "-l", label).stdout
-        name = target.client.select(selector)[0].name
-        target.run("apply", input=f"{{name: {name}, revision: -1, delete: true}}")
+def test_loads_that_reach_their_commit_together_commit_once(target, monkeypatch, capsys):
+    selector, together, real = target.new(partitions=2), asyncio.Barrier(3), Commits.commit
+
+    async def commit(*args):
+        await together.wait()
+        return await real(*args)
+
+    def run(address):
+        with Cluster(address) as own:
+            load.Loader(own.client, selector, None, Dialect(), False).load(["one.csv"])
+
+    monkeypatch.setattr(Commits, "commit", commit)
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(run, target.address.split(",")))  # Each through another broker.
+    assert by_id(target.read(selector)) == ROWS
+    said = capsys.readouterr().out
+    assert (said.count("loaded 2 messages"), said.count("by another run")) == (1, 2)
+
+
+def test_a_receipt_of_the_first_format_is_honoured_and_finished(target):
+    selector, publisher = target.new(partitions=2), Publisher(target.client.core)
+    specs = [journal.spec for journal in target.client.select(selector)]
+    target.client.run(publisher.send(specs, ROWS, pending=True))
+    target.client.run(publisher.flush())
+    identity = ("one.csv", hashlib.sha256(CLEAN.encode()).hexdigest(), selector)
+    receipt = {"version": 1, "file": "one.csv", "messages": 2, "intents": publisher.ack_intents()}
+    key = "_tidings/loads/" + hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
+    open_store(target.store).put(key, msgspec.json.encode(receipt))
+    for again, said, times in [
+        ((), "already", 1),
+        (["--again"], "loaded 2", 2),
+        ((), "already", 2),
+    ]:
+        assert f": {said}" in target.run("load", "one.csv", "-l", selector, *again).stdout
+        assert by_id(target.read(selector)) == by_id(ROWS * times)
+
+
+def test_a_receipt_for_other_journals_neither_counts_nor_is_replaced(target, tmp_path):
+    label, first, second = (uuid.uuid4().hex for _ in range(3))
+    (folder := tmp_path / "other").mkdir()
+    with (
+        run_brokers(folder, ("broker-a", "broker-b"), store=target.store) as brokers,
+        Cluster(brokers.address) as other,
+    ):
+        places = [
+            (target, first, None),
+            (target, second, None),
+            (other, first, folder.as_uri() + "/"),
+        ]
+        for said in ("loaded 2", "already loaded"):
+            for cluster, name, store in places:
+                selector = cluster.create(name, labels={"batch": label}, stores=store)
+                command = ["journals", "load", "one.csv", "-l", f"batch={label}"]
+                assert (
+                    f": {said}"
+                    in CliRunner().invoke(app, [*command, "--address", cluster.address]).stdout
+                )
+                assert by_id(cluster.read(selector)) == ROWS
+                cluster.create(name, labels={"batch": None})
 
 
 def test_one_bad_file_keeps_all_out(target, tmp_path):
@@ -223,7 +275,9 @@ def test_without_a_cluster_store_receipts_need_the_journals_bucket(target, s3_st
     monkeypatch.setattr(GrpcDirectory, "describe", storeless)
     assert "no store for receipts" in str(target.run("load", "one.csv", "-l", in_files).exception)
     assert "loaded 2" in target.run("load", "one.csv", "-l", in_bucket).stdout
-    assert len(list(load.open_store(s3_store).list(load.RECEIPTS))) == 1
+    assert len(list(open_store(s3_store).list(RECEIPTS))) == 1
+    assert "already loaded" in target.run("load", "one.csv", "-l", in_bucket).stdout
+    assert by_id(target.read(in_bucket)) == ROWS
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,8 @@ def test_a_stream_whose_last_batch_is_run_again_writes_each_row_once(
 
     def run():
         frame = spark.readStream.format("tidings").options(selector=source, maxBytesPerTrigger=1)
-        writer = frame.load().writeStream.format("tidings").trigger(availableNow=True)
+        varying = frame.load().selectExpr("n", "reflect('java.lang.Math', 'random') as noise")
+        writer = varying.writeStream.format("tidings").trigger(availableNow=True)
         writer.start(selector=target, checkpointLocation=str(tmp_path)).awaitTermination()
 
     run()

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyspark.sql.pandas.types import from_arrow_schema
 
 from tests.histories import (
     ACK,
@@ -25,15 +24,13 @@ from tests.histories import (
     reference,
 )
 from tests.pipeline.journals import dated, journal, open_source, run_tasks
-from tidings.client.publisher import Publisher
 from tidings.pipeline import sources
-from tidings.pipeline.data_source import Journals
 from tidings.pipeline.plan import read_task
 from tidings.pipeline.sources import Part, Source
 from tidings.pipeline.steps import Cursor, Walk
 from tidings.pipeline.stream import decode_offset, encode_offset
 from tidings.pipeline.summaries import Request, make_summary
-from tidings.protocol.errors import ConflictError, DamagedError, GapError, InvalidError
+from tidings.protocol.errors import DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Cut
 from tidings.protocol.records import RECORD_BYTES_MAX
 from tidings.protocol.specs import JournalSpec
@@ -194,66 +191,3 @@ def test_a_checkpoint_of_another_format_or_journal_is_refused(cluster, name):
     query.offsets.append({"version": 3})
     with pytest.raises(DamagedError, match="format 3"):
         query.step()
-
-
-def sink(cluster, selector, stream=False, **options):
-    source = Journals({"address": cluster.address, "selector": selector, **options})
-    make = source.streamWriter if stream else source.writer
-    return make(from_arrow_schema(pa.schema({"n": pa.int64()})), False)
-
-
-def attempt(writer, *values, query=None):
-    written = writer.write(iter([pa.record_batch({"n": values})]))
-    written.query = query
-    return written
-
-
-def committed(cluster, selector):
-    return sorted(each["n"] for each in cluster.read(selector))
-
-
-@pytest.mark.parametrize("fields", [{}, {"schema": "n", "labels": {"content-type": "text/csv"}}])
-def test_only_the_attempts_that_spark_commits_are_seen(cluster, name, fields):
-    selector = cluster.create(name, partitions=2, **fields)
-    writer = sink(cluster, selector, key="n")
-    chosen = [attempt(writer, 1, 2), attempt(writer, 1, 2), attempt(writer, 3)][1:]
-    assert committed(cluster, selector) == []
-    writer.commit(chosen)
-    assert list(map(int, committed(cluster, selector))) == [1, 2, 3]
-    cluster.publish(selector, [{"n": 3}], key="n")
-    homes = [committed(cluster, f"name={name}/part-00{n}") for n in (0, 1)]
-    assert sorted(list(map(int, home)).count(3) for home in homes) == [0, 2]
-
-
-def test_a_batch_that_is_run_again_adds_nothing_and_completes_the_first(cluster, name):
-    selector = cluster.create(name, partitions=2)
-    writer = sink(cluster, selector, stream=True)
-    writer.commit([attempt(writer, 1, query="one")], 0)
-    with mock.patch.object(Publisher, "acknowledge", side_effect=EOFError), pytest.raises(EOFError):
-        writer.commit([attempt(writer, 2, 3, query="one")], 1)
-    assert committed(cluster, selector) == [1]
-    for _ in range(2):
-        writer.commit([attempt(writer, 3, query="one"), attempt(writer, 2, query="one")], 1)
-    writer.commit([attempt(writer, 4, query="another")], 1)
-    with pytest.raises(ConflictError, match="batch 0 cannot commit, since batch 1"):
-        writer.commit([attempt(writer, 1, query="one")], 0)
-    assert committed(cluster, selector) == [1, 2, 3, 4]
-
-
-def test_a_job_with_an_id_writes_once(cluster, name):
-    selector = cluster.create(name)
-    for job, n in [("2030-01-01", 1), ("2030-01-01", 1), ("2030-01-02", 2)]:
-        writer = sink(cluster, selector, jobId=job)
-        writer.commit([attempt(writer, n)])
-    other = sink(cluster, cluster.create(f"{name}-other"), jobId="2030-01-01")
-    with pytest.raises(ConflictError, match="give another jobId"):
-        other.commit([attempt(other, 1)])
-    assert committed(cluster, selector) == [1, 2]
-
-
-def test_a_sink_refuses_what_it_cannot_write(cluster, name):
-    selector = cluster.create(name, schema="other", labels={"content-type": "text/csv"})
-    with pytest.raises(InvalidError, match="the key 'user' is none of the columns"):
-        sink(cluster, selector, key="user")
-    with pytest.raises(InvalidError, match=r"the row \{'n': 1\} was refused.*no column"):
-        attempt(sink(cluster, selector), 1)

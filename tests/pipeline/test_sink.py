@@ -1,0 +1,124 @@
+"""The sinks, called as Spark calls them."""
+
+from unittest import mock
+
+import msgspec
+import pyarrow as pa
+import pytest
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from tidings.pipeline.data_source import Journals
+from tidings.pipeline.sources import client_for
+from tidings.protocol.errors import ConflictError, InvalidError
+from tidings.storage.stores import open_store
+
+
+def sink(cluster, selector, stream=False, **options):
+    source = Journals({"address": cluster.address, "selector": selector, **options})
+    make = source.streamWriter if stream else source.writer
+    return make(from_arrow_schema(pa.schema({"n": pa.int64()})), False)
+
+
+def attempt(writer, *values, query=None):
+    written = writer.write(iter([pa.record_batch({"n": values})]))
+    written.query = query
+    return written
+
+
+def committed(cluster, selector):
+    return sorted(each["n"] for each in cluster.read(selector))
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": "n", "labels": {"content-type": "text/csv"}}])
+def test_only_the_attempts_that_spark_commits_are_seen(cluster, name, fields):
+    selector = cluster.create(name, partitions=2, **fields)
+    writer = sink(cluster, selector, key="n")
+    chosen = [attempt(writer, 1, 2), attempt(writer, 1, 2), attempt(writer, 3)][1:]
+    assert committed(cluster, selector) == []
+    writer.commit(chosen)
+    assert list(map(int, committed(cluster, selector))) == [1, 2, 3]
+    cluster.publish(selector, [{"n": 3}], key="n")
+    homes = [committed(cluster, f"name={name}/part-00{n}") for n in (0, 1)]
+    assert sorted(list(map(int, home)).count(3) for home in homes) == [0, 2]
+
+
+def test_a_batch_that_is_run_again_adds_nothing(cluster, name):
+    selector = cluster.create(name, partitions=2)
+    writer = sink(cluster, selector, stream=True)
+    writer.commit([attempt(writer, 1, query="one")], 0)
+    writer.commit([attempt(writer, 2, 3, query="one")], 1)
+    for _ in range(2):
+        writer.commit([attempt(writer, 3, query="one"), attempt(writer, 2, query="one")], 1)
+    writer.commit([attempt(writer, 4, query="another")], 1)
+    with pytest.raises(ConflictError, match="batch 0 cannot commit, since batch 1"):
+        writer.commit([attempt(writer, 1, query="one")], 0)
+    with pytest.raises(ConflictError, match=r"batch 1 of query/one .* other rows"):
+        writer.commit([attempt(writer, 2, 5, query="one")], 1)
+    assert committed(cluster, selector) == [1, 2, 3, 4]
+    assert cluster.client.list("name=spark-commits/query/one") == []
+    assert len(list(open_store(cluster.store).list("_tidings/receipts/query=one/"))) == 1
+
+
+def test_a_checkpoint_tells_a_repeat_with_other_rows_from_other_input(cluster, name, tmp_path):
+    selector, planned = cluster.create(name), tmp_path / "offsets" / "0"
+    planned.parent.mkdir()
+    planned.write_text("the first input")
+    writer = sink(cluster, selector, stream=True, checkpointlocation=str(tmp_path))
+    for n in (1, 2):
+        writer.commit([attempt(writer, n, query="planned")], 0)
+    planned.write_text("other input, under the same id")
+    with pytest.raises(ConflictError, match="use a new checkpoint"):
+        writer.commit([attempt(writer, 3, query="planned")], 0)
+    assert committed(cluster, selector) == [1]
+    with pytest.raises(InvalidError, match="a stream is known by its checkpoint"):
+        sink(cluster, selector, stream=True, jobId="mine")
+
+
+def test_a_job_with_an_id_writes_once_and_refuses_other_rows(cluster, name):
+    selector = cluster.create(name)
+    for job, n in [("2030-01-01", 1), ("2030-01-01", 1), ("2030-01-02", 2), ("../..", 3)]:
+        writer = sink(cluster, selector, jobId=job)
+        writer.commit([attempt(writer, n)])
+    other = sink(cluster, cluster.create(f"{name}-other"), jobId="2030-01-01")
+    with pytest.raises(ConflictError, match="give another jobId"):
+        other.commit([attempt(other, 1)])
+    writer = sink(cluster, selector, jobId="2030-01-01")
+    for rows in [(4,), (1, 1), (1, 1, 1)]:
+        with pytest.raises(ConflictError, match=r"other rows.*give another jobId"):
+            writer.commit([attempt(writer, *rows)])
+    writer = sink(cluster, selector, jobId="2030-01-01", deterministic="false")
+    writer.commit([attempt(writer, 4)])
+    assert committed(cluster, selector) == [1, 2, 3]
+
+
+def test_a_write_with_no_id_needs_its_driver_only_to_hand_the_commit_over(cluster, name):
+    selector, journals = cluster.create(name, partitions=2), cluster.client.list()
+    writer = sink(cluster, selector)
+    written = [attempt(writer, 1, 2), attempt(writer, 3, 4)]
+    with mock.patch.object(client_for(cluster.address).core, "start_append", side_effect=EOFError):
+        writer.commit(written)
+    assert committed(cluster, selector) == [1, 2, 3, 4]
+    assert len(cluster.client.list()) == len(journals)
+
+
+def test_a_commit_journal_of_the_first_format_is_honoured_and_finished(cluster, name):
+    selector = cluster.create(name, partitions=2)
+    writer = sink(cluster, selector, stream=True)
+    record = {"batch": 4, "selector": selector, "intents": attempt(writer, 1, 2).intents}
+    cluster.create("spark-commits/query/old")
+    line = msgspec.json.encode({"version": 1, "value": record}) + b"\n"
+    cluster.client.append("spark-commits/query/old", line)
+    with pytest.raises(ConflictError, match="since batch 4"):
+        writer.commit([attempt(writer, 0, query="old")], 3)
+    for batch, rows in [(4, (1, 2)), (5, (3,)), (5, (3,))]:
+        writer.commit([attempt(writer, *rows, query="old")], batch)
+    assert committed(cluster, selector) == [1, 2, 3]
+    assert cluster.client.head("spark-commits/query/old") == len(line)
+
+
+def test_a_sink_refuses_what_it_cannot_write(cluster, name):
+    selector = cluster.create(name, schema="other", labels={"content-type": "text/csv"})
+    with pytest.raises(InvalidError, match="the key 'user' is none of the columns"):
+        sink(cluster, selector, key="user")
+    with pytest.raises(InvalidError, match=r"the row \{'n': 1\} was refused.*no column"):
+        attempt(sink(cluster, selector), 1)
