@@ -12,6 +12,8 @@ import grpc
 from etcd3 import etcdrpc
 
 from ..protocol.errors import InvalidError, UnavailableError
+from ..runtime.forks import abandon, renew_in_children
+from ..runtime.grpc_channel import open_channel
 from ..runtime.settings import Settings
 from ..runtime.tls import Tls
 from .keyspace import Check, Delete, KeyValue, Outcome, Put, Unwritten, Write
@@ -50,10 +52,7 @@ class Identity(NamedTuple):
 class _Endpoint:
     def __init__(self, address: str, tls: Tls | None) -> None:
         self.address = address
-        if tls:
-            self.channel = grpc.aio.secure_channel(address, tls.grpc_client(), _CHANNEL_OPTIONS)
-        else:
-            self.channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self.channel = open_channel(address, tls, _CHANNEL_OPTIONS)
         self.kv = etcdrpc.KVStub(self.channel)
         self.lease = etcdrpc.LeaseStub(self.channel)
         self.watch = etcdrpc.WatchStub(self.channel)
@@ -91,6 +90,11 @@ class Etcd:
         self._opened: dict[str, _Endpoint] = {}
         self._current = 0
         self._closed = False
+        renew_in_children(self)
+
+    def _after_fork(self) -> None:
+        abandon(self._opened)
+        self._opened = {}
 
     @classmethod
     def of(cls, settings: Settings) -> Self:

@@ -1,14 +1,18 @@
 """The client for code that has no event loop. Any thread may use it."""
 
 import builtins
+import contextlib
+import os
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from typing import Any, BinaryIO, Self, TypeVar
 
+from ..protocol.errors import TidingsError
 from ..protocol.frames import Appended, Terms
 from ..protocol.labels import Selector
 from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
 from ..runtime.credentials import Credentials
+from ..runtime.forks import abandon
 from ..runtime.loop import shared_loop
 from .core import TIMEOUT_S, AsyncClient, Chunk, Extent
 
@@ -27,7 +31,6 @@ class Client:
         credentials: Credentials | None = None,
     ) -> None:
         self.core = AsyncClient.connect(address, zone, timeout_s=timeout_s, credentials=credentials)
-        self._loop = shared_loop()
 
     def __enter__(self) -> Self:
         return self
@@ -36,21 +39,31 @@ class Client:
         self.close()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._loop.run(work)
+        return shared_loop().run(work)
 
     def iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
+        owner = os.getpid()
+
         async def step() -> tuple[T] | None:
             async for item in source:
                 return (item,)
             return None
 
-        try:
-            while item := self.run(step()):
-                yield item[0]
-        except GeneratorExit:
-            # The collector may end a generator on any thread, the loop's too, so do not wait.
-            self._loop.spawn(source.aclose())
-            raise
+        def items() -> Iterator[T]:
+            try:
+                while os.getpid() == owner:
+                    if not (item := self.run(step())):
+                        return
+                    yield item[0]
+                raise TidingsError("this read began before the process forked: begin it again")
+            finally:
+                if os.getpid() == owner:
+                    # The collector may end a generator on any thread, the loop's too: do not wait.
+                    shared_loop().spawn(_close(source))
+                else:
+                    abandon(source)
+
+        return items()
 
     def close(self) -> None:
         self.run(self.core.close())
@@ -95,3 +108,8 @@ class Client:
 
     def reset_head(self, journal: str) -> int:
         return self.run(self.core.reset_head(journal))
+
+
+async def _close(source: AsyncGenerator[T, None]) -> None:
+    with contextlib.suppress(RuntimeError):  # Its step is being cancelled, which ends it anyway.
+        await source.aclose()

@@ -34,6 +34,7 @@ from ..protocol.labels import Selector, as_selector, make_labels
 from ..protocol.routes import Change, Journal
 from ..protocol.specs import JournalSpec
 from ..runtime.credentials import Caller, Credentials
+from ..runtime.forks import abandon, renew_in_children
 from ..runtime.link import expect
 from .asking import HISTORY_WAIT_S
 from .directory import Directory
@@ -72,11 +73,25 @@ class AsyncClient:
         caller: Caller | None = None,
     ) -> None:
         self.directory = directory
-        self._router = Router(directory, zone, timeout_s, random or SystemRandom(), caller)
+        self._new_router = partial(Router, directory, zone, timeout_s, caller=caller)
+        self._router = self._new_router(random or SystemRandom())
         self._connection: Connection | None = None
         self._writers: dict[str, Writer] = {}
         self._partitions: tuple[Selector | str, float, builtins.list[JournalSpec]] = "", -inf, []
         self._closed = False
+        renew_in_children(self)
+
+    def _after_fork(self) -> None:
+        """New links, and new writers, whose ids tell our retries from the parent's appends."""
+        abandon(self._router, self._writers)
+        self._router, self._writers = self._new_router(SystemRandom()), {}
+        if self._connection:
+            self._use(self._connection)
+
+    def _use(self, connection: "Connection") -> None:
+        from .gazette import Gazette
+
+        self._connection, self._router.gazette = connection, Gazette(connection, self._router)
 
     @staticmethod
     def connect(
@@ -94,13 +109,12 @@ class AsyncClient:
             from .bucket_client import BucketClient
 
             return BucketClient(address)
-        from .gazette import Gazette
         from .grpc_directory import GrpcDirectory
 
         directory = GrpcDirectory(address, credentials)
         connection = directory.connection
         client = AsyncClient(directory, zone=zone, timeout_s=timeout_s, caller=connection.caller)
-        client._connection, client._router.gazette = connection, Gazette(connection, client._router)
+        client._use(connection)
         return client
 
     async def __aenter__(self) -> Self:

@@ -16,6 +16,7 @@ from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Bytes, Flag, Producer
+from ..runtime.forks import abandon, renew_in_children
 from ..runtime.loop import LoopThread
 from .backwards import last_offset_of
 from .core import AsyncClient
@@ -84,6 +85,15 @@ class Publisher:
 
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
+        self._begin()
+        renew_in_children(self)
+
+    def _after_fork(self) -> None:
+        """Were two processes one producer, readers would drop messages of each as duplicates."""
+        abandon(self._sent)
+        self._begin()
+
+    def _begin(self) -> None:
         # A message outside a transaction rolls back its producer's open one, so each has its own.
         self._outside, self._inside = Producer.new(), Producer.new()
         self._encoder = Encoder()

@@ -1,10 +1,11 @@
 """A submitted application, as its callers see it."""
 
 import asyncio
+import functools
 import warnings
 from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 
 from ..actors.router import POLL_S, Router
 from ..consumer.offsets import TIMEOUT_S, Offsets, Published
@@ -14,6 +15,8 @@ from ..consumer.status import ShardStatus, read_app, read_placement, shard_statu
 from ..protocol.errors import NotFoundError, ShardFailedError
 from ..protocol.mappings import partition_of
 from ..protocol.names import quote
+from ..runtime import helper_link
+from ..runtime.forks import needs_helper
 from ..runtime.loop import shared_loop
 from . import apps_changes
 from .apps_start import Start
@@ -22,8 +25,21 @@ if TYPE_CHECKING:
     from .apps import Apps
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 ROLLBACK_TIMEOUT_S: Final = 1800.0  # It rebuilds each shard's state, and logs that again.
+
+
+def _uses_ray(method: Method) -> Method:
+    """A forked child cannot, so its helper makes the call."""
+
+    @functools.wraps(method)
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        if needs_helper():
+            return await helper_link.call(call, *args, **kwargs)
+        return await method(*args, **kwargs)
+
+    return cast(Method, call)
 
 
 class AsyncApp:
@@ -48,6 +64,7 @@ class AsyncApp:
     async def status(self) -> list[ShardStatus]:
         return await self._run(self._status)
 
+    @_uses_ray
     async def wait(
         self, read_through: Offsets | None = None, *, timeout_s: float = TIMEOUT_S
     ) -> dict[str, int]:
@@ -67,6 +84,7 @@ class AsyncApp:
 
         return await self._run_attached(wait, timeout_s)
 
+    @_uses_ray
     async def progress(self, *, timeout_s: float = TIMEOUT_S) -> dict[str, int]:
         """The committed offset in each source journal. Of one that shards share, the lowest."""
 
@@ -78,6 +96,7 @@ class AsyncApp:
 
         return await self._run_attached(progress, timeout_s)
 
+    @_uses_ray
     async def query(
         self,
         key: object,
@@ -97,6 +116,7 @@ class AsyncApp:
 
         return await self._run_attached(query, timeout_s)
 
+    @_uses_ray
     async def query_all(
         self,
         method: str,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..consumer.offsets import TIMEOUT_S, Offsets
 from ..consumer.rollback_report import RollbackReport
 from ..consumer.status import ShardStatus
+from ..runtime.forks import needs_helper
 from ..runtime.loop import shared_loop
 from .apps_app import ROLLBACK_TIMEOUT_S, AsyncApp, warn_of_reset
 from .apps_changes import reset
@@ -44,22 +45,22 @@ class App:
 
         Returns the offsets of all that they have published, for the next stage's `read_through`.
         """
-        self._apps.attach()  # Ray wants its first call on the main thread.
+        self._attach()
         return shared_loop().run(self.aio.wait(read_through, timeout_s=timeout_s))
 
     def progress(self, *, timeout_s: float = TIMEOUT_S) -> dict[str, int]:
         """The committed offset in each source journal."""
-        self._apps.attach()
+        self._attach()
         return shared_loop().run(self.aio.progress(timeout_s=timeout_s))
 
     def query(self, key: object, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a query on the shard for `key`. Also takes `read_through` and `timeout_s`."""
-        self._apps.attach()
+        self._attach()
         return shared_loop().run(self.aio.query(key, method, *args, **kwargs))
 
     def query_all(self, method: str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Call a query on every shard. Also takes `read_through` and `timeout_s`."""
-        self._apps.attach()
+        self._attach()
         return shared_loop().run(self.aio.query_all(method, *args, **kwargs))
 
     def pause(self, *, timeout_s: float = TIMEOUT_S) -> None:
@@ -87,3 +88,7 @@ class App:
     def remove(self, *, timeout_s: float = TIMEOUT_S) -> None:
         """Stop it and delete its state, except in a remote store. If interrupted, call again."""
         shared_loop().run(self.aio.remove(timeout_s=timeout_s))
+
+    def _attach(self) -> None:
+        if not needs_helper():
+            self._apps.attach()  # Ray wants its first call on the main thread.

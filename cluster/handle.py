@@ -26,6 +26,7 @@ from ..protocol.labels import Selector
 from ..protocol.routes import ClusterInfo
 from ..runtime import control
 from ..runtime.credentials import Credentials
+from ..runtime.forks import abandon, needs_helper, renew_in_children
 from ..runtime.loop import shared_loop
 from . import creating, everyday, ray_attach
 from .etcd_access import open_etcd
@@ -48,7 +49,7 @@ _reconnected: Final[dict[tuple[str, Credentials | None], "Cluster"]] = {}
 
 
 class Cluster:
-    """Made by `tidings.local()` or `tidings.connect()`. Threads may share it.
+    """Made by `tidings.local()` or `tidings.connect()`. Threads and forks may share it.
 
     Passed to a Ray task or actor, it connects again there, with the same credentials.
 
@@ -73,11 +74,18 @@ class Cluster:
         self._way, self._way_known_until = ray_attach.Way(""), 0.0
         self._opened_etcd: Etcd | None = None
         self._closed = False
+        renew_in_children(self)
         try:
             self.store = self.info.store
         except BaseException:
             self.client.close()
             raise
+
+    def _after_fork(self) -> None:
+        """A cluster that `local()` started is the parent's to stop."""
+        self._lock, self._stop = threading.RLock(), None
+        if self._made_apps:
+            abandon(dict(vars(self._made_apps.router)))  # It has Ray's handles.
 
     def __repr__(self) -> str:
         return f"<tidings.Cluster at {self.address}>"
@@ -146,15 +154,8 @@ class Cluster:
     def read(self, selector: Selector | str, type: Any = Any) -> Iterator[Any]:
         """The committed messages of each matching journal in turn, up to its head."""
         batches = everyday.read_batches(self.client.core, self.client.select(selector), type)
-
-        def messages() -> Iterator[Any]:
-            try:
-                while (batch := self.client.run(_next(batches))) is not None:
-                    yield from batch
-            finally:
-                shared_loop().spawn(_close(batches))  # The collector may run this on any thread.
-
-        return messages()
+        taken = self.client.iterate(batches)
+        return (message for batch in taken for message in batch)
 
     def flush(self, selector: Selector | str) -> dict[str, int]:
         """Return each matching journal's end offset, once its store holds all up to there."""
@@ -203,6 +204,12 @@ class Cluster:
 
         Calls that need Ray do this themselves. Handles from before a change of address are dead.
         """
+        if needs_helper():
+            raise NotAllowedError(
+                "Ray's handles cannot be had in a process that was forked after its parent used "
+                "Tidings, gRPC or Ray. Use an application's `query`, which works here, or start "
+                'the process with multiprocessing.get_context("spawn").'
+            )
         if time.monotonic() >= self._way_known_until:
             info, roster = self.info, self.client.run(read_roster(self._etcd()))
             secret = (self._credentials or Credentials.from_environment()).secret_file

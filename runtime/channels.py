@@ -6,6 +6,8 @@ from typing import Final
 import grpc
 
 from .credentials import Caller
+from .forks import abandon, renew_in_children
+from .grpc_channel import open_channel
 from .peers import Holder, Sockets
 
 _NOWHERE: Final = "unix:/dev/null"  # Calls to it fail as those to a closed port do.
@@ -21,6 +23,11 @@ class Channels:
         self._caller = caller
         self._sockets = Sockets()
         self._made: dict[str, tuple[Holder | None, grpc.aio.Channel]] = {}
+        renew_in_children(self)
+
+    def _after_fork(self) -> None:
+        abandon(self._made)
+        self._sockets, self._made = Sockets(), {}
 
     def to(self, endpoint: str, options: Sequence[tuple[str, int]]) -> grpc.aio.Channel:
         host, _, port = endpoint.rpartition(":")
@@ -30,7 +37,7 @@ class Channels:
             if not checked or (holder and holder.may_serve_us):
                 self._made[endpoint] = holder, self._caller.channel(endpoint, options)
             else:
-                self._made[endpoint] = holder, grpc.aio.insecure_channel(_NOWHERE, options)
+                self._made[endpoint] = holder, open_channel(_NOWHERE, None, options)
         return self._made[endpoint][1]
 
     def is_foreign(self, endpoint: str) -> bool:

@@ -91,8 +91,6 @@ class Caller:
         return self._tls.client_context() if self.secure else None
 
     def channel(self, endpoint: str, options: Sequence[tuple[str, int]]) -> "grpc.aio.Channel":
-        import grpc
+        from .grpc_channel import open_channel
 
-        if self.secure:
-            return grpc.aio.secure_channel(f"dns:///{endpoint}", self._tls.grpc_client(), options)
-        return grpc.aio.insecure_channel(f"dns:///{endpoint}", options)
+        return open_channel(f"dns:///{endpoint}", self._tls if self.secure else None, options)

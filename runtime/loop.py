@@ -2,11 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, Final, TypeVar
 
 import uvloop
+
+from .forks import abandon
 
 T = TypeVar("T")
 
@@ -58,3 +61,12 @@ def shared_loop() -> LoopThread:
         if _shared is None:
             _shared = LoopThread("tidings")
         return _shared
+
+
+def _in_child() -> None:
+    global _shared, _shared_lock
+    abandon(_shared)
+    _shared, _shared_lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,6 +1,7 @@
 """How often this process has called each store, and how that went."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ OTHERS: Final = "other"
 _lock: Final = threading.Lock()
 _names: Final[set[str]] = set()
 _counts: Final[dict[tuple[str, str, str], tuple[int, float]]] = {}
+# Or a child could inherit it held, by a thread that the child lacks.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextlib.contextmanager

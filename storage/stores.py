@@ -1,6 +1,7 @@
 """Opens a store by its URL."""
 
 import functools
+import os
 import re
 import secrets
 from collections.abc import Callable
@@ -94,6 +95,9 @@ def check_store_url(url: str) -> None:
 def open_store(url: str) -> Store:
     """The process's one store for `url`, so that connections are shared."""
     return _make_store(url)
+
+
+os.register_at_fork(after_in_child=open_store.cache_clear)
 
 
 def copy_object(store_url: str, source_key: str, key: str, encoding: str = "") -> None:

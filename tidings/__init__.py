@@ -7,8 +7,10 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
+from .runtime import forks as _forks  # noqa: F401  It must see every fork.
+
 # With it, gRPC restarts its threads between fork and exec, where they can crash a child such as
-# Spark's JVM. A client is of no use in a forked child in any case.
+# Spark's JVM. It does not cover gRPC's asyncio client in any case.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 if TYPE_CHECKING:
