@@ -93,7 +93,7 @@ class Ownership:
 
     async def require_upload(self) -> None:
         """Once another owns the journal, the ledger lets go, and spools are kept as orphans."""
-        refusal = await self._judge(Need.TEND)
+        refusal = await self._judge(Need.TEND, uploading=True)
         if refusal and not (refusal.asked or refusal.unadopted):
             raise NotOwnerError(refusal.reason)
 
@@ -145,14 +145,14 @@ class Ownership:
     def _ledger(self) -> Ledger:
         return self._catalog.ledger(self._journal)[0]
 
-    async def _judge(self, need: Need) -> Refusal | None:
+    async def _judge(self, need: Need, *, uploading: bool = False) -> Refusal | None:
         revision = self._catalog.ledger(self._journal)[1]
         refusal = await self._ask(partial(self.case().judge, need))
         if refusal is None or refusal.unadopted or need is Need.PRUNE:
             return refusal
         for _ in range(SWAPS_MAX):
             ledger, now = self._catalog.ledger(self._journal)
-            if now == revision and await self._cede(ledger, revision, refusal):
+            if now == revision and await self._cede(ledger, revision, refusal, uploading):
                 return refusal
             # We may have taken the journal over since we looked.
             revision = self._catalog.ledger(self._journal)[1]
@@ -161,10 +161,11 @@ class Ownership:
                 return refusal
         raise self._changing()
 
-    async def _cede(self, ledger: Ledger, revision: int, refusal: Refusal) -> bool:
+    async def _cede(self, ledger: Ledger, revision: int, refusal: Refusal, uploading: bool) -> bool:
         if not (ledger.number or ledger.head or ledger.ceded or refusal.asked):
             return True  # We have only ever read it.
-        after, dropped = ledger, () if refusal.asked else ledger.closed
+        # A spec may name another's store while spools are still bound for one of ours.
+        after, dropped = ledger, ledger.closed if uploading and not refusal.asked else ()
         if dropped:
             inventory = await self._inventory()
             gaps = [g for c in dropped for g in ledgers.holes(inventory, (), c.begin, c.end)]

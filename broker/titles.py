@@ -9,7 +9,7 @@ from ..protocol.errors import InvalidError, NotFoundError, NotOwnerError
 from ..protocol.fragments import Inventory, Marker, object_name
 from ..storage.bucket import list_markers, take_inventory
 from ..storage.claims import Claims, Deed, Title
-from ..storage.owners import Claimant, claims_of, has_ended
+from ..storage.owners import Claimant, alias_of, claims_of, has_ended
 from ..storage.spec_copies import SPECS, read_copy
 from .ledger import Ledger
 
@@ -135,6 +135,11 @@ class Case:
                 f"journal {self.journal} has files in {_shown(store)} that this cluster has no "
                 f"record of writing, so they may be another's. {self._remedy}"
             )
+        if alias := alias_of(store, claims.name):
+            return Refusal(
+                f"the files of journal {self.journal} in {_shown(store)} are those of {alias}. "
+                "To change them, give it that name and store."
+            )
         if need is Need.RESET:
             return None
         return Refusal(
@@ -146,6 +151,11 @@ class Case:
 
     def _foreign(self, claims: Claims, title: Title) -> Refusal:
         where = claims.deed(title).where
+        if has_ended(claims.store, title.owner):
+            return Refusal(
+                f"journal {self.journal} has files of cluster {title.owner}, which has ended. A "
+                f"new journal goes on from them unless its retention is shorter. {self._remedy}"
+            )
         return Refusal(
             f"journal {self.journal} belongs to cluster {title.owner}"
             f"{f' ({where[:300]})' if where.isprintable() and where else ''}, which owns "

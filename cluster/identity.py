@@ -36,8 +36,16 @@ def identify(folder: Folder, layout: Layout) -> None:
         path=str(folder.path),
         inode=folder.path.stat().st_ino,
     )
-    if not layout.id or (not layout.own_store and _is_copy(layout, start)):
-        layout.id = new_cluster_id()
+    if layout.id and not layout.own_store and _is_copy(layout, start):
+        log.warning(
+            "%s is a copy of cluster %s, or older than its last start, so it starts as another "
+            "cluster. It can read that one's journals, and change them after `tidings journals "
+            "take-over`.",
+            folder.path,
+            layout.id,
+        )
+        layout.id = ""
+    layout.id = layout.id or new_cluster_id()
     layout.start = start
     folder.save(layout)  # First, or a crash would leave the folder behind its own start.
     if not layout.own_store:

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
 
 from ..protocol.errors import NotFoundError, NotOwnerError
+from ..protocol.fragments import marker_directory
 from ..protocol.specs import JournalSpec
-from .bucket import take_inventory
+from .bucket import list_markers, take_inventory
 from .claims import Claims, Deed, Title
 from .counts import counted
 from .stores import open_store
@@ -36,8 +37,21 @@ def claims_of(store: str, journal: str) -> list[Claims]:
     """Markers lie under the journal's own name, and files where `find` and `replace` lead."""
     arguments = parse_url(store).arguments
     find, replace = arguments.get("find"), arguments.get("replace", "")
-    stored = f"{journal}/".replace(find, replace, 1).strip("/") if find else journal
+    key = f"{journal}/{0:016x}"
+    stored = key.replace(find, replace, 1).rpartition("/")[0] if find else journal
     return [Claims(store, name) for name in dict.fromkeys([journal, stored]) if name]
+
+
+def alias_of(store: str, journal: str) -> str:
+    """Says whose files those in the journal's folder are, if Tidings has another name for them."""
+    levels = journal.split("/")
+    for at in range(1, len(levels)):
+        outer, inner = "/".join(levels[:at]), "/".join(levels[at:])
+        if any(open_store(store).list(f"{outer}/{marker_directory(inner)}")):
+            return f"journal {inner}, whose store is the folder {outer}/ in it"
+        if "=" in levels[at] and list_markers([store], outer):
+            return f"journal {outer}, to which {levels[at]} is a partition"
+    return ""
 
 
 def owner_of(store: str, journal: str) -> str:

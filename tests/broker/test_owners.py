@@ -142,6 +142,33 @@ async def test_another_cluster_reads_a_journal_and_changes_nothing(site, first, 
     assert (await first.append(name, b" more")).begin == 6
 
 
+async def test_naming_anothers_store_by_mistake_costs_a_journal_nothing(
+    site, second, name, tmp_path
+):
+    own = tmp_path.as_uri() + "/"
+    await second.apply(spec(name, stores=[own]))
+    await second.append(name, b"only in spools")
+    await second.apply(spec(name, stores=[own, site.store]))
+    await until(lambda: list(tmp_path.glob(f"{name}/0*")))
+    await refuses_every_change(second, name)
+    await second.apply(spec(name, stores=[own]))
+
+    async def appends():
+        with contextlib.suppress(NotOwnerError):
+            return await second.append(name, b", and more")
+
+    await until(appends)
+    assert await read_all(second, name) == b"only in spools, and more"
+
+
+async def test_files_are_not_adopted_by_way_of_a_folder_above_their_store(site, second, name):
+    outer = f"{site.folder.name}/{name}"
+    await second.apply(spec(outer, stores=[site.folder.parent.as_uri() + "/"]))
+    assert await read_all(second, outer) == b"stored"
+    with pytest.raises(NotOwnerError, match=f"are those of journal {name}"):
+        await second.reset_head(outer)
+
+
 async def test_a_running_owner_hands_over_all_it_acknowledged_and_stops(site, first, second, name):
     await first.append(name, b" spooled")
     await second.apply(spec(name))
