@@ -8,6 +8,7 @@ from typing import Final
 
 from msgspec.structs import astuple
 
+from ..allocator.backed_up import backed_up
 from ..allocator.etcd import Check, Delete, Put, read_endpoints
 from ..allocator.keyspace import Unwritten
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step, validate_changes
@@ -87,6 +88,8 @@ class LocalDirectory:
                     done, revision = done + len(batch), max(revision, committed)
                 else:
                     await self._catalog.mirror.wait_revision(revision)
+                    if revision:
+                        await backed_up(self._catalog.etcd, revision)
                     return revision or self._catalog.mirror.revision
             except TidingsError as error:
                 if done:

@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from ..allocator.backed_up import backed_up
 from ..allocator.etcd import Check, Delete, Etcd, Put
 from ..allocator.placement import Placement
 from ..client.core import AsyncClient
@@ -60,8 +61,10 @@ async def change_app(
         if after and (is_new or (before and before.sources != after.sources)):
             logs = await reserve_logs(client, after)
         unchanged = Check(key, mod_revision=stored.mod_revision if stored else 0)
-        if (await etcd.txn([unchanged], ops)).succeeded:
+        if (outcome := await etcd.txn([unchanged], ops)).succeeded:
             await match_shards(etcd, client, key)
+            if before or after:
+                await backed_up(etcd, outcome.revision)
             return after
         if is_new and logs:
             await client.delete(*logs)

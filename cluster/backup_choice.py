@@ -54,13 +54,13 @@ def choose_backup(store: str, asked: str) -> str:
     )
 
 
-def mention_backups(store: str) -> list[str]:
+def mention_backups(store: str, command: str) -> list[str]:
     """What to tell one who begins a new cluster on this store."""
     with contextlib.suppress(TidingsError):
         if backup := next((each for each in each_backup(store) if each.keys), None):
             return [
                 f"this cluster is new and empty, but its store holds the backup of another "
-                f"({describe(backup)}). To bring that one back, use `tidings up --dir NEW "
+                f"({describe(backup)}). To bring that one back, use `{command} --dir NEW "
                 "--store URL --restore`."
             ]
     return []

@@ -58,6 +58,7 @@ class BackupWriter:
     def __init__(self, etcd: Etcd, blank: Backup) -> None:
         """`blank` says whose backup it is, and in which store."""
         self._etcd, self._blank = etcd, blank
+        self.owner = blank.owner  # A node learns the cluster's id only from etcd.
         self._name = secrets.token_hex(8)
         self._whole: Backup | None = None  # As the store has it, if we know.
         self._changes: dict[str, bytes | None] = {}
@@ -152,6 +153,7 @@ class BackupWriter:
         progress = decode_progress(mark)
         backup = replace(
             self._blank,
+            owner=self.owner,
             time=int(time.time()),
             final=final,
             keys=keys,

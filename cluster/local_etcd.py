@@ -41,9 +41,6 @@ def backup_writer(etcd: Etcd, folder: Folder, layout: Layout) -> BackupWriter:
         store=layout.store,
         host=socket.gethostname(),
         folder=str(folder.path),
-        time=0,
-        final=False,
-        keys={},
     )
     return BackupWriter(etcd, blank)
 
@@ -140,7 +137,7 @@ class LocalEtcd:
             await self._set_aside()
         await self.server.start()
         if layout.fill_from == FROM_NOTHING:
-            mentions = await asyncio.to_thread(mention_backups, store)
+            mentions = await asyncio.to_thread(mention_backups, store, "tidings up")
             restored = Restored({}, Progress(), mentions)
         elif backup := await self._own_backup(needed=True):
             restored = await asyncio.to_thread(restoring.resume, backup, store, self._who)

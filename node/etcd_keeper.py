@@ -11,7 +11,7 @@ from typing import Final
 from ..allocator.etcd import read_endpoints
 from ..cluster import processes
 from ..cluster.etcd_node import EtcdNode
-from ..protocol.errors import TidingsError, UnavailableError
+from ..protocol.errors import ConflictError, TidingsError, UnavailableError
 from ..runtime.secret import write_private
 from .absences import GONE_AFTER_S, Absences
 from .charter import read_charter
@@ -121,6 +121,11 @@ class EtcdKeeper:
                 raise UnavailableError("the store has lost the cluster's charter")
             if charter.founding == context.standing.founding:
                 return self._note([*read_endpoints(context.folder.roster), *charter.etcd])
+            if (ours := self._presence.roster.founding) and ours.cluster_id != charter.cluster_id:
+                raise ConflictError(
+                    "another cluster has been restored from our backup. To join it, run `tidings "
+                    "node stop` and `tidings node start` here."
+                )
             log.warning("etcd has been founded anew: leaving the old one")
             await self.set_aside()
             self._note(charter.etcd)

@@ -30,7 +30,7 @@ from ..runtime.secret import write_private
 from ..storage.stores import check_store_url, probe_store
 from .charter import Charter
 from .plan import HeadPlan, NodeFolder, Saved
-from .preflight import Request, check_change, check_ports, check_running, survey
+from .preflight import Request, check_change, check_ports, check_running, choose_restore, survey
 
 START_WAIT_S: Final = 240.0
 TEMP_PATH_BYTES_MAX: Final = 14  # The sockets of Ray's dashboard lie deep within it.
@@ -46,6 +46,7 @@ class Commission(msgspec.Struct, frozen=True):
     head: bool
     found: bool  # Begin on an empty etcd.
     again: bool = False
+    succeed: str = ""  # The backup from which to found, if not as the store's own cluster.
 
     def command(self) -> list[str]:
         told = msgspec.json.encode(self).decode()
@@ -58,6 +59,8 @@ class Report(msgspec.Struct, frozen=True):
     failing_s: float
     leads: bool
     stopping: bool
+    restoring: bool = False
+    notes: tuple[str, ...] = ()  # What the user should know of how the cluster was founded.
 
 
 def start(folder: NodeFolder, request: Request) -> Report:
@@ -94,7 +97,7 @@ def start(folder: NodeFolder, request: Request) -> Report:
             if run := folder.run():
                 _end_orphans(folder, run)
         raise
-    return report
+    return report if supervisor else msgspec.structs.replace(report, notes=())
 
 
 def stop(folder: NodeFolder) -> bool:
@@ -132,13 +135,16 @@ def _spawn(folder: NodeFolder, request: Request, lock: int) -> "subprocess.Popen
     if run is None:
         check_ports(request)
     probe_store(plan.store)
-    charter = shared_loop().run(survey(folder, request))
+    succeed = shared_loop().run(choose_restore(request)) if request.restore else ""
+    charter = None if succeed else shared_loop().run(survey(folder, request))
     etcd = "" if plan.etcd else str(program("etcd"))
     _save(folder, request)
     folder.broker_folder(plan).mkdir(0o700, parents=True, exist_ok=True)
     if charter:
         _enter(folder, charter)
-    commission = Commission(str(folder.path), lock, etcd, bool(request.head), charter is None)
+    commission = Commission(
+        str(folder.path), lock, etcd, bool(request.head), charter is None, succeed=succeed
+    )
     return spawn(folder, run or new_run(folder, TEMP_PATH_BYTES_MAX), commission.command(), lock)
 
 
@@ -167,6 +173,8 @@ def _wait_settled(
                     report = None
                 lead = False
         now = time.monotonic()
+        if report and report.restoring:  # That grows with the journals, and each step is bounded.
+            deadline, report = now + START_WAIT_S, None
         if report and (report.settled or report.failing_s > TROUBLE_WAIT_S or now > deadline):
             return report
         if now > deadline:

@@ -1,14 +1,19 @@
 """Finds, before a node starts, what would keep it from joining. It changes nothing."""
 
+import asyncio
+import contextlib
 import tempfile
 from typing import Final, NamedTuple
 
 from ..allocator.etcd import Etcd, read_endpoints
+from ..cluster.backup_choice import choose_backup
+from ..cluster.layout import not_new
 from ..cluster.ports import is_free
 from ..cluster.roster import Roster, Versions, read_roster
 from ..protocol.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
 from ..runtime.secret import Secret
-from .charter import CHARTER_KEY, Charter, read_backup, read_charter
+from ..storage.backups import NODES, Backup, read_backup
+from .charter import CHARTER_KEY, Charter, read_charter
 from .plan import HeadPlan, NodeFolder, Plan
 
 ETCD_WAIT_S: Final = 10.0
@@ -20,6 +25,7 @@ class Request(NamedTuple):
     head: HeadPlan | None = None
     restore_etcd: bool = False
     mixed_versions: bool = False
+    restore: bool | str = False  # Or the name of the backup to restore.
 
 
 def check_change(folder: NodeFolder, request: Request) -> None:
@@ -29,6 +35,8 @@ def check_change(folder: NodeFolder, request: Request) -> None:
     saved, standing = folder.saved(), folder.standing()
     if not (saved and standing.founding):
         return
+    if request.restore:
+        raise not_new(folder)
     for name in ("store", "name", "host", "spool_dir", "etcd_port", "etcd_peer_port"):
         if (before := getattr(saved.plan, name)) != getattr(request.plan, name):
             raise ConflictError(
@@ -61,6 +69,30 @@ def check_ports(request: Request) -> None:
             )
 
 
+async def choose_restore(request: Request) -> str:
+    """The backup from which a head is to found a cluster in place of one whose hosts are lost."""
+    plan, charter = request.plan, await read_charter(request.plan.store)
+    roster = await _ask_etcd(request, plan.etcd) if plan.etcd else None
+    if roster and roster.founding and not _is_same_store(roster.founding.store, plan.store):
+        raise ConflictError(f"that etcd holds the cluster of {roster.founding.store}")
+    if (
+        charter
+        and not plan.etcd
+        and charter.own_etcd
+        and charter.secret == request.secret.fingerprint
+    ):
+        with contextlib.suppress(UnavailableError):
+            roster = await _ask_etcd(request, charter.etcd)
+    founding = roster.founding if roster and roster.nodes else None
+    if founding and _is_same_store(founding.store, plan.store):
+        raise ConflictError(
+            "this store's cluster is running. Leave out --restore to join it. To move it to other "
+            "hosts, run `tidings shutdown` first."
+        )
+    asked = request.restore if isinstance(request.restore, str) else ""
+    return await asyncio.to_thread(choose_backup, plan.store, asked)
+
+
 async def survey(folder: NodeFolder, request: Request) -> Charter | None:
     """The charter of the cluster to join, or None if this node is to found one."""
     plan, was_member = request.plan, folder.standing().founding
@@ -81,6 +113,12 @@ async def survey(folder: NodeFolder, request: Request) -> Charter | None:
         roster = await _ask_etcd(request, endpoints)
         if roster.founding and roster.founding.id == charter.founding:
             if not belongs:
+                if not _is_same_store(roster.founding.store, plan.store):
+                    raise ConflictError(
+                        f"{plan.store} is a copy of {roster.founding.store}, whose cluster is "
+                        "running. To join it, give that URL. To begin another from the copy, "
+                        "start a head with --restore."
+                    )
                 _check_others(request, roster)
             return charter
         if roster.founding and roster.founding.store != plan.store:
@@ -88,22 +126,40 @@ async def survey(folder: NodeFolder, request: Request) -> Charter | None:
         cause = f"etcd at {', '.join(endpoints)} does not hold this cluster."
     except UnavailableError as error:
         if belongs and not request.restore_etcd:
+            if request.head and not plan.etcd and await _restores_itself(folder, plan, charter):
+                return None
             return charter  # Its members may be waiting for each other, or for this head.
         if plan.etcd:
             raise
         cause = str(error)
-    backup = await read_backup(plan.store)
+    backup = await _backup(plan)
     if request.head and (request.restore_etcd or (backup and backup.final)):
         return None
     raise UnavailableError(
         f"{cause} Start the nodes that run etcd, or the head if the cluster was shut down. If "
-        "etcd's data is lost for good, start the head with --restore-etcd."
+        "etcd's data is lost for good, start the head with --restore-etcd or, if the nodes' spools "
+        "are lost too, with --restore."
     )
+
+
+async def _restores_itself(folder: NodeFolder, plan: Plan, charter: Charter) -> bool:
+    """Whether this node has no member of etcd, and no other's can know more than the backup."""
+    if folder.has_etcd_data() or not (backup := await _backup(plan)):
+        return False
+    return backup.final or charter.etcd == (plan.etcd_url,)
+
+
+async def _backup(plan: Plan) -> Backup | None:
+    return await asyncio.to_thread(read_backup, plan.store, NODES)
+
+
+def _is_same_store(one: str, other: str) -> bool:
+    return one.partition("?")[0].rstrip("/") == other.partition("?")[0].rstrip("/")
 
 
 async def _check_unfounded(request: Request, was_member: bool) -> None:
     """A charter that was only deleted must not let a second cluster begin on the first's files."""
-    plan, backup = request.plan, await read_backup(request.plan.store)
+    plan, backup = request.plan, await _backup(request.plan)
     found = await _ask_etcd(request, plan.etcd) if plan.etcd else None
     if found and found.founding and found.founding.store != plan.store:
         raise ConflictError(f"that etcd holds the cluster of {found.founding.store}")
@@ -148,5 +204,6 @@ def _check_others(request: Request, roster: Roster) -> None:
 def _other_secret() -> ConflictError:
     return ConflictError(
         "the cluster was founded with another secret. Give its own with --secret-file, or put it "
-        "in ~/.ray/auth_token where `ray up` runs. Each node has a copy, as credentials/secret."
+        "in ~/.ray/auth_token where `ray up` runs. Each node has a copy, as credentials/secret. "
+        "If the secret is lost with every node, start a head with --restore."
     )

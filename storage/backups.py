@@ -29,9 +29,9 @@ class Backup(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     cluster: str = NODES  # Its name: a local cluster's id.
     owner: str = msgspec.field(default="", name="founding")  # The cluster's id, of either kind.
-    time: int  # Unix seconds.
-    final: bool  # The brokers had stored everything, and none has run since.
-    keys: dict[str, bytes]
+    time: int = 0  # Unix seconds.
+    final: bool = False  # The brokers had stored everything, and none has run since.
+    keys: dict[str, bytes] = {}
     store: str = ""  # The URL by which the cluster knew this store.
     host: str = ""  # Where a local cluster ran,
     folder: str = ""  # and in which folder.

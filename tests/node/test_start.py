@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import os
 import socket
 from pathlib import Path
 
@@ -12,17 +11,18 @@ from typer.testing import CliRunner
 
 from tests.etcd_server import EtcdServer
 from tests.ports import free_addresses, free_port
-from tidings.allocator.etcd import Etcd, Put
-from tidings.broker.catalog import LEDGERS
+from tidings.allocator.backed_up import Progress
+from tidings.allocator.etcd import Etcd
 from tidings.cli.main import app
 from tidings.cluster import roster
+from tidings.cluster.backup_keys import fill
 from tidings.cluster.discovery import find_address
 from tidings.node import charter, launch, preflight
 from tidings.node.plan import NodeFolder, Standing
 from tidings.protocol import errors
 from tidings.runtime.credentials import Caller, Credentials
 from tidings.runtime.secret import Secret
-from tidings.runtime.settings import ETCD_ROOT
+from tidings.storage.backups import Backup, write_backup
 
 SECRET = Secret(b"s" * 64)
 
@@ -72,14 +72,11 @@ def write_cluster(store, etcd, *, own_etcd=False, secret=SECRET, final=None, **k
         found = {"founding": "first", "secret": secret.fingerprint, "own_etcd": own_etcd}
         await charter.write_charter(store, charter.Charter(etcd=(etcd,), **found))
         if final is not None:
-            backup = charter.Backup(founding="first", time=0, final=final, keys={})
-            await charter.write_backup(store, backup)
+            write_backup(store, Backup(owner="first", final=final, keys={"key": b""}))
         if not own_etcd:
             async with Etcd([etcd]) as client:
                 values = {roster.ROSTER + k: msgspec.json.encode(v) for k, v in keys.items()}
-                await charter.restore(
-                    client, charter.Backup(founding="", time=0, final=True, keys=values)
-                )
+                await fill(client, values, Progress())
 
     asyncio.run(write())
 
@@ -168,6 +165,8 @@ def test_a_node_that_was_in_the_cluster_starts_before_etcd_has_a_quorum(start, s
     with pytest.raises(errors.NotFoundError, match=r"has no _tidings/cluster/charter\.json"):
         start("--head")
     write_cluster(store, f"https://{free_addresses(1)[0]}", own_etcd=True, final=True)
+    (wal := NodeFolder(tmp_path / "node").etcd / "member/wal").mkdir(parents=True)
+    (wal / "0.wal").touch()
     assert not start("--head")[0].found
     with pytest.raises(errors.ConflictError, match=r"--spool-dir unset, which cannot change"):
         start("--head", f"--spool-dir={tmp_path}")
@@ -212,22 +211,6 @@ def test_mixed_versions_and_a_name_in_use_are_refused(start, store, etcd):
     with pytest.raises(errors.ConflictError, match="is named first"):
         start(f"--etcd={etcd}", "--name=first")
     assert not start(f"--etcd={etcd}", "--mixed-versions", "--head", "--restore-etcd")[0].found
-
-
-async def test_only_a_final_backup_holds_the_journals_ends(etcd, store):
-    keys = {f"{ETCD_ROOT}specs/{number}": os.urandom(8000) for number in range(300)}
-    async with Etcd([etcd]) as client:
-        await charter.restore(client, charter.Backup(founding="", time=0, final=True, keys=keys))
-        others = [Put(LEDGERS + "j", b"end"), Put(roster.HEAD_KEY, b"")]
-        await client.txn([], [*others, Put(ETCD_ROOT + "leased", b"", await client.grant(60))])
-        await charter.write_backup(store, await charter.take_backup(client, "first"))
-        assert (await charter.read_backup(store)).keys == keys
-        final = await charter.take_backup(client, "first", final=True)
-        assert final.keys == keys | {LEDGERS + "j": b"end"}
-    path = Path(store.removeprefix("file://"), charter.BACKUP_KEY)
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(errors.DamagedError, match="earlier version"):
-        await charter.read_backup(store)
 
 
 SETTINGS = """\
