@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +25,8 @@ from .records import (
 __all__ = ["Assignment", "Demand", "Item", "Member", "Placement", "State"]
 
 log = logging.getLogger(__name__)
+
+ABSENT_MAX: Final = 32
 
 T = TypeVar("T")
 Observer = Callable[[AbstractSet[str], bool], None]
@@ -59,6 +61,7 @@ class Placement(Generic[T]):
         self._shunned: dict[str, frozenset[str]] = {}
         self._unreadable: set[str] = set()
         self._resting: set[str] = set()
+        self.absent: dict[str, Member] = {}  # The latest to go without draining, which may return.
         self.used: set[str] = set()  # The owner's to keep.
         self._observers: list[Observer] = []
         self._apply(Event(entry.key, None, entry) for entry in mirror)
@@ -140,7 +143,7 @@ class Placement(Generic[T]):
                     self._set_item(sys.intern(name), event.after)
                 elif kind == "members":
                     members_changed = True
-                    self._members.pop(name, None)
+                    self._note_absence(name, self._members.pop(name, None), event.after)
                     if event.after:
                         self._members[name] = decode_member(name, event.after)
                 elif kind in ("assign", "shun") and "#" in name:
@@ -154,6 +157,13 @@ class Placement(Generic[T]):
         if touched or members_changed:
             for observer in tuple(self._observers):
                 observer(touched, members_changed)
+
+    def _note_absence(self, name: str, before: Member | None, after: KeyValue | None) -> None:
+        self.absent.pop(name, None)
+        if before and not (after or before.exiting):
+            self.absent[name] = before
+        if len(self.absent) > ABSENT_MAX:
+            del self.absent[next(iter(self.absent))]
 
     def _set_item(self, id: str, entry: KeyValue | None) -> None:
         self._items.pop(id, None)

@@ -1,4 +1,4 @@
-"""Refuses an apply whose journals the brokers have no room for. No I/O."""
+"""Refuses an apply of journals that the brokers cannot place. No I/O."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ def is_near_limit(catalog: Catalog, changes: int) -> bool:
 
 def check_room(catalog: Catalog, steps: Sequence[Step], logs: Sequence[JournalSpec] = ()) -> None:
     """`logs` are those that will follow. What asks for no more room is allowed even if full."""
+    _check_brokers(catalog, steps)
     room, placement = _room(catalog), catalog.placement
     logs = [log for log in logs if log.name not in placement.items]
     if room.holds_any(len(placement.items) + len(steps) + len(logs)):
@@ -50,6 +51,28 @@ def check_room(catalog: Catalog, steps: Sequence[Step], logs: Sequence[JournalSp
             f"{wanted - short:,}: the {suited.bit_count()} broker(s) that are up and could take "
             f"them hold at most {room.limit(suited):,} in all. Add brokers, delete journals, "
             "suspend idle ones with `tidings journals suspend`, or lower `replication`."
+        )
+
+
+def _check_brokers(catalog: Catalog, steps: Sequence[Step]) -> None:
+    """A broker that is only down still counts, so that a fail-over refuses nothing."""
+    placement = catalog.placement
+    brokers = Room([*placement.members.values(), *placement.absent.values()])
+    for step in steps if placement.members else ():
+        spec, before = step.after, step.before
+        if (
+            not spec
+            or step.force
+            or (suited := brokers.kind(demand_of(spec))).replicas == spec.replication
+        ):
+            continue
+        if before and before.placement == spec.placement and before.replication >= spec.replication:
+            continue
+        where = f" in `{spec.placement}`" if spec.placement else ""
+        raise NotAllowedError(
+            f"journal {spec.name} needs {spec.replication} broker(s){where}, and there are "
+            f"{suited.replicas}. Add brokers, lower `replication`"
+            f"{' or widen `placement`' if where else ''} or, if brokers are yet to join, force it."
         )
 
 

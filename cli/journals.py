@@ -26,7 +26,10 @@ Selector = Annotated[
 MaxTxnSize = Annotated[int, typer.Option(min=0, help="Changes in each request; 0 is all in one.")]
 Force = Annotated[
     bool,
-    typer.Option("--force", help="Add or remove a partition even under an application's state."),
+    typer.Option(
+        "--force",
+        help="Even if brokers are yet to join, or partitions change under an application.",
+    ),
 ]
 
 

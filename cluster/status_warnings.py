@@ -34,7 +34,8 @@ def journal_warnings(journals: Iterable[Journal], brokers: Sequence[BrokerInfo])
     if short:
         warnings.append(
             f"journals are short of replicas, and take no appends meanwhile: {some(short)}. "
-            f"Brokers up: {len(brokers)}. Add one, or lower `replication` or widen `placement`."
+            f"Brokers up: {len(brokers)}. Add one, lower `replication` or widen `placement`. "
+            "If the brokers are full, delete or suspend journals."
         )
     if narrow:
         warnings.append(

@@ -34,6 +34,9 @@ async def test_what_does_not_fit_is_refused_whole_until_suspension_makes_room(tm
                 await client.apply(*specs("new", 3))
             with pytest.raises(NotAllowedError, match=r"1 broker\(s\).*at most 4"):
                 await client.apply(*specs("new", 5, replication=1, placement="zone=zone-a"))
+            for fields in ({"replication": 4}, {"placement": "zone=misspelt"}):
+                with pytest.raises(NotAllowedError, match=r"needs \d broker.*Add brokers"):
+                    await client.apply(*specs("new", 1, **fields))
             assert len(await client.list()) == 4
 
             async def through(address, stem):
@@ -83,8 +86,9 @@ async def test_a_cluster_that_is_over_its_limit_keeps_its_older_journals_working
             await client.append("zz/old", b"3")
             await until(lambda: served(4))
             assert await read_all(client, "zz/old") == b"123"
+            # It lacks room, not the third broker, which may be back.
             with pytest.raises(NotAllowedError, match="room for 0"):
-                await client.apply(JournalSpec("one/more"))
+                await client.apply(JournalSpec("one/more", 3))
             await client.apply(JournalSpec("aa/9", 1))
             await client.delete("aa/8")
 

@@ -161,7 +161,7 @@ async def test_wrong_calls_name_their_cause(brokers, client):
         await client.append("no/such", "text")
     with pytest.raises(NotFoundError, match="name=clicks"):
         await client.select("clicks")
-    name = await create(client, 5)
+    await client.apply(JournalSpec(name := "test/wanting", 5), force=True)
     async with AsyncClient.connect(brokers.address, timeout_s=1) as hasty:
         with pytest.raises(InsufficientBrokersError):
             await hasty.append(name, b"x")

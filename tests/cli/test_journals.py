@@ -156,7 +156,8 @@ def test_list_shows_routes(journals, create, brokers):
 
 def test_apply_warns(journals, top, tmp_path):
     def warnings(fields):
-        return journals("apply", input=f"{{name: {top}a, revision: -1, {fields}}}").stderr
+        spec = f"{{name: {top}a, revision: -1, {fields}}}"
+        return journals("apply", "--force", input=spec).stderr
 
     assert warnings("fragment: {compression_codec: GZIP}") == ""
     assert "other engines cannot read LZ4" in warnings("fragment: {compression_codec: LZ4}")

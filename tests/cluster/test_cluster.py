@@ -131,7 +131,7 @@ def test_status_lists_true_processes(cluster, tidings_cli):
 
 
 def test_status_shows_zones_and_warns(cluster, tidings_cli):
-    cluster.create("wanting/all", replication=4)
+    cluster.create("wanting/all", replication=4, force=True)
     try:
         wait_for(lambda: "wanting/all (3 of 4)" in " ".join(cluster.status().warnings))
         done = tidings_cli("status", "--check")

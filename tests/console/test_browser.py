@@ -265,7 +265,7 @@ def test_the_broker_itself_withholds_what_a_token_may_not_see(page, guarded):
 def test_thousands_of_journals_are_paged_and_filtered_by_keyboard(page, guarded):
     # No broker fits their placement, so they cost no replicas, and are all short of them.
     specs = [make_spec(f"many/{n:04}", placement="zone=nowhere") for n in range(2000)]
-    guarded.cluster.client.apply(*specs)
+    guarded.cluster.client.apply(*specs, force=True)
     page.goto(guarded.urls["broker-a"])
     sign_in(page, guarded.keys, Right.LIST, "prefix=many/")
     expect(page.locator(".banner")).to_contain_text("2,000 journals short of replicas")
