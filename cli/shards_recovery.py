@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .common import Address
-from .output import tell
+from .output import tell, warn
 from .shards_common import Selector, ShardId, operating
 
 
@@ -35,12 +35,21 @@ def recover(
     folder: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
     address: Address = None,
 ) -> None:
-    """Rebuild a shard's RocksDB or SQLite in a folder. The shard goes on undisturbed."""
-    from ..consumer import playback
-    from ..consumer.hints import Hints
+    """Rebuild a shard's RocksDB or SQLite in a folder, from a cluster or from a store alone."""
+    from ..client.bucket_client import BucketClient
+    from ..cluster.entry import connect
+    from ..consumer import offline
 
-    with operating(address) as operator:
-        client, spec = operator.cluster.client, operator.find(id).spec
-        hints = Hints(operator.etcd, spec.hints)
-        number = client.run(playback.recover(client.core, spec.log, hints, folder))
+    with connect(address) as cluster:
+        client = cluster.client.core
+        if isinstance(client, BucketClient):
+            work = offline.from_store(client, cluster.address, id, folder)
+        else:
+            work = offline.from_cluster(cluster._etcd(), client, id, folder)
+        number, break_at = cluster.client.run(work)
     tell(f"{folder} holds {id} as of its commit {number:,}")
+    if break_at is not None:
+        warn(
+            f"the recovery log has a gap or damage at offset {break_at}, so commits after "
+            f"{number:,} may be missing"
+        )

@@ -13,6 +13,7 @@ from ..protocol.errors import InvalidError, NotPrimaryError
 from .hints import Hints, Span
 from .player import LogGapError, Player, read_log
 from .records import Base
+from .store_copy import StoreCopy
 
 log = logging.getLogger(__name__)
 
@@ -91,20 +92,24 @@ async def last_base(client: AsyncClient, log: str) -> Span | None:
 
 async def recover(client: AsyncClient, log: str, hints: Hints, target: Path) -> int:
     """Rebuild the store in `target`, disturbing no primary. Returns the last commit's number."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InvalidError(f"{target} is in use: give a folder that is new or empty")
-    target.mkdir(parents=True, exist_ok=True)
+    require_unused(target)
     with (
         tempfile.TemporaryDirectory(prefix=".recovering-", dir=target) as work,
         closing(Playback(client, log, hints, Path(work))) as playback,
     ):
         await playback.catch_up()
-        copy = playback.player.copy
-        if not (copy.base and copy.base.files):
-            raise InvalidError(
-                f"{log} holds no state: the shard has never run, or its store is remote"
-            )
-        copy.move_to(files := Path(work, "store"))
-        for file in files.iterdir():
-            file.rename(target / file.name)
+        save_copy(playback.player.copy, log, target)
         return playback.player.number
+
+
+def require_unused(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InvalidError(f"{target} is in use: give a folder that is new or empty")
+    target.mkdir(parents=True, exist_ok=True)
+
+
+def save_copy(copy: StoreCopy, log: str, target: Path) -> None:
+    if not (copy.base and copy.base.files):
+        raise InvalidError(f"{log} holds no state: the shard has never run, or its store is remote")
+    for file in copy.live.iterdir():
+        file.rename(target / file.name)
