@@ -26,6 +26,7 @@ from ..protocol.labels import label_value, make_labels
 from ..protocol.names import PATH_BYTES_MAX, quote
 from ..protocol.routes import CHANGES_MAX, Change
 from ..protocol.specs import RECOVERY_LOG, Codec, FragmentSpec, JournalSpec
+from .log_settings import following
 from .specs import LOG_LABEL, AppSpec, ShardSpec, decode_app, decode_shard, validate_app
 from .versioned import encode_versioned
 
@@ -63,16 +64,20 @@ def pair(sources: Sequence[str], joins: Mapping[str, Sequence[str]]) -> dict[str
     return pairs
 
 
-def shard_spec(app: AppSpec, source: str, joined: tuple[str, ...] = ()) -> ShardSpec:
-    sources = (source, *joined)
-    log = f"recovery/{app.id}/{source}"
+def log_name(app_id: str, source: str) -> str:
+    log = f"recovery/{app_id}/{source}"
     # A store reads a level with `=` as a journal's date folder, so such names must not nest.
     if len(log.encode()) > PATH_BYTES_MAX or "=" in log:
-        log = f"recovery/{app.id}/{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+        return f"recovery/{app_id}/{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+    return log
+
+
+def shard_spec(app: AppSpec, source: str, joined: tuple[str, ...] = ()) -> ShardSpec:
+    sources = (source, *joined)
     return ShardSpec(
         f"{app.name}/{source}",
         sources,
-        log,
+        log_name(app.id, source),
         app.hints_prefix + source,
         app.hot_standbys,
         app.code,
@@ -142,14 +147,12 @@ async def edit_shard(
 
 def log_spec(app: AppSpec, source: JournalSpec) -> JournalSpec:
     """State is as durable as its input, and kept in the same places."""
-    return JournalSpec(
-        name=shard_spec(app, source.name).log,
-        replication=source.replication,
+    log = JournalSpec(
+        name=log_name(app.id, source.name),
         labels=make_labels({"content-type": RECOVERY_LOG, LOG_LABEL: app.id}),
         fragment=FragmentSpec(length=LOG_FRAGMENT_BYTES, compression_codec=Codec.LZ4),
-        fsync=source.fsync,
-        placement=source.placement,
     )
+    return following(log, [source], new=True)
 
 
 async def match_shards(etcd: Etcd, client: AsyncClient, app_key: str) -> None:
@@ -182,6 +185,10 @@ async def _match(etcd: Etcd, client: AsyncClient, stored: KeyValue) -> bool:
 
     if logs := [log_spec(app, source) for id, (_, source) in wanted.items() if id not in present]:
         await _create_logs(client, app, logs)
+    try:
+        await _update_logs(client, app, [spec for spec, _ in wanted.values()])
+    except ConflictError:
+        return False
     parts = (Txn((Check(op.key, revisions.get(op.key, 0)),), (op,)) for op in changes)
     for txn in pack(parts, guard=(Check(stored.key, stored.mod_revision),)):
         if not (await etcd.txn(txn.checks, txn.ops)).succeeded:
@@ -218,6 +225,24 @@ async def reserve_logs(client: AsyncClient, app: AppSpec) -> list[str]:
             f"{app.name} needs a recovery log for each of its {len(logs):,} shards, and {error}"
         ) from None
     return [log.name for log in logs]
+
+
+async def _update_logs(client: AsyncClient, app: AppSpec, shards: Sequence[ShardSpec]) -> None:
+    # Logs are read first, so that settings which are out of date by now lose the swap.
+    logs = {journal.name: journal for journal in await client.list(f"{LOG_LABEL}={app.id}")}
+    selectors = (app.sources, *app.join)
+    inputs = {s.name: s for selector in selectors for s in await find_sources(client, selector)}
+    changes = []
+    for shard in shards:
+        if (log := logs.get(shard.log)) and shard.sources[0] in inputs:
+            after = following(log.spec, [inputs[name] for name in shard.sources if name in inputs])
+            if after != log.spec:
+                changes.append(Change(log.mod_revision, upsert=after))
+    try:
+        for at in range(0, len(changes), CHANGES_MAX):
+            await client.directory.apply(changes[at : at + CHANGES_MAX])
+    except (InvalidError, NotAllowedError) as error:  # That must not keep a new shard from running.
+        logger.warning("the logs of %s cannot follow their sources: %s", app.name, error)
 
 
 async def _create_logs(client: AsyncClient, app: AppSpec, logs: list[JournalSpec]) -> None:

@@ -178,6 +178,35 @@ def test_recover_rebuilds_the_store_and_leaves_the_primary_alone(running, shards
     assert running.app.query("any key", "pid") == pid
 
 
+def test_rollback_mends_a_damaged_log_and_errors_name_it(running, shards, tidings_cli):
+    cluster, command = running.cluster, f"tidings apps rollback {running.name}"
+    (log,) = cluster.client.list(f"name:prefix=recovery/{running.name}-")
+    running.publish("before")
+    assert running.count("before") == 1
+    pid = running.primary().pid
+    assert "nothing was changed" in tidings_cli("apps", "rollback", running.name).stdout
+    assert running.primary().pid == pid
+
+    cluster.client.append(log.name, b"someone's text, appended by mistake\n")
+    shards("unassign", "-l", f"app={running.name}")
+    assert running.await_primary(lambda p: p.state == "failed").error.endswith(f"`{command}`")
+    wait_for(lambda: any(command in warning for warning in cluster.status().warnings))
+    told = json.loads(tidings_cli("apps", "rollback", running.name, "--dry-run", "--json").stdout)
+    assert (told["changed"], told["shards"][0]["state"]) == (True, "rolled_back")
+    assert running.primary().error
+    said = tidings_cli("apps", "rollback", running.name).stdout
+    assert f"May repeat: what it had published to {running.output} from offset" in said
+    assert running.count("before") == 1
+    assert not running.app.rollback().changed
+
+
+def test_a_running_shards_log_follows_its_source(running):
+    running.cluster.create(running.journal, fsync=True)
+    selector = f"name:prefix=recovery/{running.name}-"
+    wait_for(lambda: running.cluster.client.list(selector)[0].spec.fsync is True)
+    assert running.count("nothing") == 0
+
+
 def test_prune_deletes_what_precedes_the_last_two_bases(bare_cluster, brokers, tmp_path):
     """No shard runs on these brokers, since it would prune its log by itself."""
     name, client = f"t{secrets.token_hex(4)}", bare_cluster.client

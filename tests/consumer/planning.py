@@ -42,7 +42,7 @@ class Plan:
 
     async def list(self, selector):
         return [
-            SimpleNamespace(name=name, spec=spec)
+            SimpleNamespace(name=name, spec=spec, mod_revision=1)
             for name, spec in sorted(self.journals.items())
             if as_selector(selector).matches(tuple(sorted({*spec.labels, ("name", name)})))
         ]

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from tests.consumer.planning import Plan
 from tidings.cluster.apps_checks import check_keys_stay
-from tidings.consumer.sources import edit_shard
+from tidings.consumer.sources import edit_shard, log_spec
 from tidings.consumer.specs import Edits, Options, Skip
 from tidings.protocol.errors import ConflictError, InvalidError, NotFoundError
+from tidings.protocol.specs import JournalSpec
 
 
 @pytest.fixture
@@ -77,6 +78,49 @@ async def test_a_join_pairs_by_place_and_a_later_journal_waits_for_its_partner(p
 
     await plan.create("in/b", "users/5")  # By place, in/c would now go with users/4.
     assert await sources_of(plan) == [*first, ("in/d", "users/4", "rates")]
+
+
+async def test_a_log_follows_each_change_of_its_sources_and_otherwise_keeps_its_tuning(plan):
+    await plan.create("in/a", "rates")
+    await plan.store(join=("name=rates",))
+    log = (await plan.shards())["in/a"].log
+
+    async def change(name, **fields):
+        plan.journals[name] = replace(plan.journals[name], **fields)
+        await plan.create()
+        return (
+            plan.journals[log].replication,
+            plan.journals[log].fsync,
+            plan.journals[log].placement,
+        )
+
+    assert await change("in/a", fsync=False) == (2, None, "")
+    assert await change("rates", fsync=False) == (2, False, "")
+    assert await change("rates", fsync=True, replication=3) == (3, True, "")
+    assert await change("rates", placement="region=eu") == (3, True, "region=eu")
+    assert await change("in/a", placement="zone=a", replication=1) == (1, True, "zone=a")
+    assert await change(log, replication=4) == (4, True, "zone=a")
+    assert await change("rates", fsync=None) == (4, None, "zone=a")
+    assert await change("in/a", replication=2) == (2, None, "zone=a")
+
+
+@pytest.mark.parametrize(
+    ("source", "tuned", "followed"),
+    [
+        ({"fsync": True, "replication": 3}, {}, {"fsync": True, "replication": 3}),
+        ({"placement": "zone=a"}, {}, {"placement": "zone=a"}),
+        ({}, {"fsync": True, "replication": 3}, {"fsync": True, "replication": 3}),
+    ],
+)
+async def test_a_log_of_the_first_release_follows_and_gets_no_less_safe(
+    plan, source, tuned, followed
+):
+    log = log_spec(plan.app, JournalSpec("in/a"))
+    labels = tuple(pair for pair in log.labels if pair[0] != "tidings.followed")
+    plan.journals |= {log.name: replace(log, labels=labels, **tuned)}
+    plan.journals |= {"in/a": JournalSpec("in/a", **source)}
+    await plan.store()
+    assert replace(plan.journals[log.name], labels=()) == replace(log, labels=(), **followed)
 
 
 async def test_a_start_applies_only_to_the_journals_that_there_were(plan):
