@@ -1,10 +1,13 @@
 """Reading a journal from any offset: history from the store, and the tail from a replica."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing, suppress
+from pathlib import Path
 from typing import Final
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
@@ -73,8 +76,12 @@ async def read_journal(
             if isinstance(reply, Again):  # The replica is plainly in use, so its route is good.
                 continue
         if isinstance(reply, Stored):
+            if hasattr(router, "gazette") and _is_out_of_reach(reply):
+                source = router.gazette.read(name, offset, min(stop, reply.fragments[0].end), False)
+            else:
+                source = download(reply, offset, stop)
             try:
-                async with aclosing(download(reply, offset, stop)) as chunks:
+                async with aclosing(source) as chunks:
                     async for chunk in chunks:
                         offset = chunk.offset + len(chunk.content)
                         yield chunk
@@ -107,6 +114,18 @@ async def read_journal(
             await backoff.after(
                 UnavailableError(f"no replica of {name} has offset {offset}{cause}")
             )
+
+
+def _is_out_of_reach(stored: Stored) -> bool:
+    """Whether its first file is another user's or on another machine, so a broker must send it."""
+    if not (stored.urls and stored.urls[0].startswith("file:")):
+        return False
+    try:
+        os.close(os.open(unquote(urlsplit(stored.urls[0]).path), os.O_RDONLY))
+    except OSError as error:
+        root = Path(unquote(urlsplit(stored.fragments[0].store).path))
+        return isinstance(error, PermissionError) or not os.path.lexists(root)
+    return False
 
 
 async def _is_linked(journal: Journal, _revision: int, _tries: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import threading
 import urllib.error
 import urllib.request
 
@@ -13,6 +14,7 @@ import pytest
 import tidings
 from tests.access.stranger import try_port
 from tidings.allocator.etcd import Etcd
+from tidings.client import reader
 from tidings.protocol.errors import UnavailableError
 from tidings.runtime import peers
 from tidings.runtime.dialer import Dialer
@@ -146,3 +148,28 @@ def test_the_etcd_of_users_tests_is_plain_to_their_own_programs_alone(tmp_path):
                 status_of(url, **headers)
         with as_another_user(), pytest.raises(OSError, match=r"closed|reset|pipe"):
             status_of(url)
+
+
+def test_a_reader_that_cannot_open_the_stores_files_gets_them_from_a_broker(
+    bare_cluster, monkeypatch
+):
+    def refuse(path, *arguments, **options):
+        if "owner/history" in str(path) and threading.current_thread().name != "brokers":
+            refused.append(path)
+            raise PermissionError
+        return real(path, *arguments, **options)
+
+    def download_in_broker(*arguments):
+        assert threading.current_thread().name == "brokers"
+        return download(*arguments)
+
+    real, download, refused, sent = os.open, reader.download, [], [{"n": n} for n in range(6)]
+    selector = bare_cluster.create("owner/history")
+    for part in (sent[:2], sent[2:4]):
+        bare_cluster.publish(selector, part)
+        bare_cluster.flush(selector)
+    bare_cluster.publish(selector, sent[4:])
+    monkeypatch.setattr(os, "open", refuse)
+    monkeypatch.setattr(reader, "download", download_in_broker)
+    assert list(bare_cluster.read(selector)) == sent
+    assert refused
