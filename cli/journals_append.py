@@ -25,6 +25,7 @@ from .journals_input import (
     map_records,
     split_lines,
 )
+from .journals_stamped import Stamped
 from .output import tell, warn
 from .progress import progress
 
@@ -85,7 +86,8 @@ def append(
                 kept = stack.enter_context(_kept(records))
             _append_whole(client, journals[0].name, kept)
         else:
-            _append_records(client, file, batches, names, mapping, unit)
+            stamped = Stamped([journal.spec for journal in journals])
+            _append_records(client, file, batches, names, mapping, unit, stamped)
 
 
 def _declared_type(journals: Sequence[Journal]) -> str:
@@ -146,6 +148,7 @@ def _append_records(
     names: Sequence[str],
     mapping: Mapping,
     unit: str,
+    stamped: Stamped,
 ) -> None:
     count = done = sent = 0
     try:
@@ -156,7 +159,7 @@ def _append_records(
                     map_records(batch, names, mapping)
             file.seek(start)
         for batch in batches("appending", warn):
-            contents = map_records(batch, names, mapping)
+            contents = map_records(batch, names, mapping, stamped.place(batch.records))
             sent = batch.through
             client.run(_append_each(client, contents))
             count, done = count + len(batch.records), sent
@@ -166,6 +169,8 @@ def _append_records(
             before = f"{outcome}; " if done else ""
             outcome = f"{before}any of {unit}s {done + 1} to {sent} may have been appended"
         raise TidingsError(f"{error} ({outcome})") from error
+    if mapping == "random" or len(names) == 1:  # Or keys may have parted what seems out of order.
+        stamped.report(warn)
     tell(f"records appended: {count}")
 
 

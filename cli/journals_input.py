@@ -19,7 +19,7 @@ from ..protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from ..protocol.framing import RecordError, framing_for
 from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
-from ..protocol.records import RECORD_BYTES_MAX
+from ..protocol.records import RECORD_BYTES_MAX, Offsets
 from ..protocol.specs import CSV, JSON_LINES, JournalSpec
 from ..protocol.yaml_tree import wide_encoding
 
@@ -227,8 +227,10 @@ def _too_long(what: str) -> InvalidError:
     )
 
 
-def map_records(batch: Batch, names: Sequence[str], mapping: Mapping) -> dict[str, bytes]:
-    """What to append to each journal. `names` are in order."""
+def map_records(
+    batch: Batch, names: Sequence[str], mapping: Mapping, places: Offsets | None = None
+) -> dict[str, bytes]:
+    """What to append to each journal. `names` are in order, and `places` stand in for chance."""
     if mapping == "direct":
         known = {name.encode(): name for name in names}
         if (stray := next((key for key in batch.keys if key not in known), None)) is not None:
@@ -239,6 +241,8 @@ def map_records(batch: Batch, names: Sequence[str], mapping: Mapping) -> dict[st
         targets = [known[key] for key in batch.keys]
     elif len(names) == 1:
         return {names[0]: b"".join(batch.records)}
+    elif mapping == "random" and places is not None:
+        targets = [names[index] for index in places.tolist()]
     elif mapping == "random":
         targets = random.choices(names, k=len(batch.records))
     else:

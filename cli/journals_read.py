@@ -1,6 +1,7 @@
 """`journals read`."""
 
 import asyncio
+import dataclasses
 import json
 import signal
 import sys
@@ -14,14 +15,17 @@ import msgspec
 
 from ..client.committed import Batch, Position, decode_batch, read_committed
 from ..client.core import AsyncClient
+from ..client.starts import position_at
+from ..protocol.copies import as_copies
 from ..protocol.errors import GapError, InvalidError, NotFoundError
 from ..protocol.fragments import OFFSET_MAX
+from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
 from ..protocol.routes import Journal
 from ..protocol.specs import PROTOBUF
 from .output import warn
 
-OFFSETS_BYTES_MAX: Final = 64 << 20
+OFFSETS_BYTES_MAX: Final = 64 << 20  # Of a pipe or a device.
 LAST_WRITE_WAIT_S: Final = 2.0
 
 
@@ -37,7 +41,8 @@ class Output:
     """The bytes written, and for each journal the position that they reach."""
 
     def __init__(self, path: str, positions: dict[str, Position], files: ExitStack) -> None:
-        self.positions = positions
+        # A batch stands for its position, which takes time to work out.
+        self._reached: dict[str, Position | Batch] = dict(positions)
         self.turn = asyncio.Lock()  # Held by a journal until it is at the end of an append.
         self._path, self._files = path, files
         self._file: BinaryIO | None = None
@@ -61,7 +66,14 @@ class Output:
                 if output._writing.acquire(timeout=LAST_WRITE_WAIT_S):
                     output._writing.release()
                 if offsets_out and started:
-                    _save_offsets(offsets_out, dict(output.positions))
+                    _save_offsets(offsets_out, {j: output.position(j) for j in [*output._reached]})
+
+    def position(self, journal: str, default: int = 0) -> Position:
+        reached = self._reached.get(journal, Position(default))
+        return reached.position if isinstance(reached, Batch) else reached
+
+    def move(self, journal: str, position: Position) -> None:
+        self._reached[journal] = position
 
     def start(self) -> None:
         """Only now is a file emptied: a wrong selector or address leaves it as it was."""
@@ -70,21 +82,21 @@ class Output:
         else:
             self._file = self._files.enter_context(Path(self._path).open("wb"))  # noqa: SIM115
 
-    async def write(self, journal: str, content: bytes, position: Position) -> None:
-        await asyncio.to_thread(self._write, journal, content, position)
+    async def write(self, journal: str, content: bytes, reached: Position | Batch) -> None:
+        await asyncio.to_thread(self._write, journal, content, reached)
 
-    def _write(self, journal: str, content: bytes, position: Position) -> None:
+    def _write(self, journal: str, content: bytes, reached: Position | Batch) -> None:
         with self._writing:
             if file := self._file:
                 file.write(content)
                 file.flush()
-                self.positions[journal] = position
+                self._reached[journal] = reached
 
 
 def _load_offsets(path: Path) -> dict[str, Position]:
     try:
         with path.open("rb") as file:
-            content = file.read(OFFSETS_BYTES_MAX)
+            content = file.read(-1 if path.is_file() else OFFSETS_BYTES_MAX)
         # The standard library finds the encoding, as Windows tools may have changed it.
         saved = msgspec.convert(json.loads(content), dict[str, int | Position])
     except OSError as error:
@@ -154,11 +166,14 @@ class _Reader:
 
     @property
     def _position(self) -> Position:
-        return self._output.positions[self._name]
+        return self._output.position(self._name)
 
     async def run(self) -> None:
         try:
-            self._output.positions[self._name] = await self._start()
+            position = await self._start()
+            if self._reading.committed and not position.producers:
+                position = await position_at(self._client, self._spec, position.read_through)
+            self._output.move(self._name, position)
             while not await self._copy_to_gap():
                 pass
         except NotFoundError:
@@ -167,7 +182,7 @@ class _Reader:
             warn(f"journal {self._name} was deleted")
 
     async def _start(self) -> Position:
-        position = self._output.positions.get(self._name, Position(-1 if self._reading.tail else 0))
+        position = self._output.position(self._name, -1 if self._reading.tail else 0)
         if position.read_through == -1:
             return Position(await self._client.head(self._name))
         if position.read_through and position.read_through > await self._client.head(self._name):
@@ -191,7 +206,7 @@ class _Reader:
             if gap.resume <= at.read_through:  # The start of a transaction is gone.
                 raise
             warn(f"{gap} Reading on from offset {gap.resume}.")
-            self._output.positions[self._name] = Position(gap.resume, at.producers)
+            self._output.move(self._name, Position(gap.resume, at.producers))
             return False
         return True
 
@@ -200,8 +215,10 @@ class _Reader:
         batches = read_committed(self._client, self._spec, self._position, block=block)
         async with aclosing(batches):
             async for batch in batches:
-                content = self._as_json(batch) if self._reading.as_json else batch.content
-                await self._output.write(self._name, content, batch.position)
+                content = as_copies(framing_for(self._spec), batch.content) if batch.count else b""
+                if self._reading.as_json:
+                    content = self._as_json(dataclasses.replace(batch, content=content))
+                await self._output.write(self._name, content, batch.emptied())
 
     def _as_json(self, batch: Batch) -> bytes:
         messages = decode_batch(

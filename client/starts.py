@@ -8,7 +8,7 @@ import numpy as np
 
 from ..protocol.errors import DamagedError, GapError
 from ..protocol.records import OverlongError
-from ..protocol.sequencer_rules import NOTHING_PENDING, advance, find_runs, first_state, window_of
+from ..protocol.sequencer_rules import NOTHING_PENDING, find_runs, window_of
 from ..protocol.sequencer_states import Position, ProducerStates
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import clock_at
@@ -73,9 +73,7 @@ async def _states_between(
                 async for records in read:
                     for run, index, _ in find_runs(records):
                         if run.first:
-                            states.enter(window_of(offset := records.offsets.item(index)))
-                            state = states.get(run.producer) or first_state(run)
-                            states.put(advance(state, run, offset))
+                            states.follow(run, records.offsets.item(index))
                     states.take_changes()
             return begin, states
         except GapError as gap:

@@ -82,6 +82,15 @@ class Adapted:
             for (begin, end), uuid in zip(edges, uuids, strict=True)
         )
 
+    def restamp(self, content: bytes, uuids: Bytes) -> bytes:
+        """The records with these UUIDs, one for each. One that has none stays as it is."""
+        found = self._find(content)
+        stamped = unpack(np.frombuffer(b"".join(found.uuids), np.uint8)).clocks != 0
+        records = [content[begin:end] for begin, end in pairwise([*found.bounds, len(content)])]
+        for at in np.flatnonzero(stamped):
+            records[at] = self._own.frame(found.payloads[at], UUID(bytes=uuids[at].tobytes()))
+        return b"".join(records)
+
     def acknowledgement(self, uuid: Bytes) -> bytes:
         return self._own.frame(b"", UUID(bytes=uuid.tobytes()))
 

@@ -65,6 +65,11 @@ class Batch:
     def offset_of(self, index: int) -> int:
         return int(self.offsets[index])
 
+    def emptied(self) -> "Batch":
+        """To keep for its position, which takes time to work out, without holding its records."""
+        bounds = np.zeros(1, np.int64)
+        return Batch(self.journal, b"", bounds, bounds[:0], self.read_through, self._position)
+
     def divide(self, most: int | None) -> Iterator["Batch"]:
         """The parts share the whole's position, so they belong in one transaction."""
         if most is None or self.count <= most:

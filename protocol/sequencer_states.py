@@ -10,7 +10,7 @@ from typing import Final
 
 import msgspec
 
-from .sequencer_rules import NOTHING_PENDING, ProducerState
+from .sequencer_rules import NOTHING_PENDING, ProducerState, Run, advance, first_state, window_of
 
 # A producer is forgotten once this many others have last written in later windows.
 PRODUCERS_KEPT: Final = 100_000
@@ -107,6 +107,13 @@ class ProducerStates:
         for producer in forgotten:
             self.forget(producer)
         return forgotten
+
+    def follow(self, run: Run, offset: int) -> ProducerState:
+        """Take in a run whose messages are not wanted, and give its producer's state before it."""
+        self.enter(window_of(offset))
+        before = self.get(run.producer) or first_state(run)
+        self.put(advance(before, run, offset))
+        return before
 
     def roll_back(self, producers: Iterable[bytes]) -> None:
         """Past a hole, which may have held the rollback of what these had pending."""

@@ -79,13 +79,16 @@ class Producer:
         return pack(self.id, clocks, flag)
 
 
-def pack(producer: bytes, clocks: Clocks, flags: int) -> Bytes:
+def pack(
+    producer: bytes | NDArray[np.uint64], clocks: Clocks, flags: int | NDArray[np.uint16]
+) -> Bytes:
     """UUIDs as rows of 16 bytes."""
+    ids = np.uint64(int.from_bytes(producer)) if isinstance(producer, bytes) else producer
     uuids = np.empty(len(clocks), _FIELDS)
     uuids["low"] = clocks >> 4
     uuids["middle"] = clocks >> 36
     uuids["high"] = clocks >> 52 | 0x1000
-    uuids["rest"] = (clocks & 15) << 58 | ((0x8000 | flags) << 48 | int.from_bytes(producer))
+    uuids["rest"] = (clocks & 15) << 58 | (np.uint64(0x8000 | flags) << 48 | ids)
     return uuids.view(np.uint8).reshape(-1, 16)
 
 
