@@ -14,6 +14,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
+from datetime import datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
@@ -31,6 +32,7 @@ from ..runtime.loop import shared_loop
 from . import creating, everyday, ray_attach
 from .etcd_access import open_etcd
 from .folder import Folder
+from .reading import open_read
 from .roster import read_roster
 from .status import Status, gather_processes, gather_status
 from .status_local import ProcessRow, read_run
@@ -151,9 +153,20 @@ class Cluster:
             shared_loop(), selector, messages, key=key, mapping=mapping
         )
 
-    def read(self, selector: Selector | str, type: Any = Any) -> Iterator[Any]:
-        """The committed messages of each matching journal in turn, up to its head."""
-        batches = everyday.read_batches(self.client.core, self.client.select(selector), type)
+    def read(
+        self,
+        selector: Selector | str,
+        type: Any = Any,
+        *,
+        start: str | datetime | None = None,
+        follow: bool = False,
+    ) -> Iterator[Any]:
+        """The committed messages of each matching journal in turn, up to its head.
+
+        It begins with what retention has kept, unless `start` is given, as to `submit`.
+        With `follow` it never ends, and reads all journals that match, now or later, side by side.
+        """
+        batches = self.client.run(open_read(self.client.core, selector, type, start, follow))
         taken = self.client.iterate(batches)
         return (message for batch in taken for message in batch)
 
@@ -291,8 +304,15 @@ class AsyncCluster:
         publisher = self._cluster._publisher
         return await _hop(publisher.publish(selector, messages, key=key, mapping=mapping))
 
-    async def read(self, selector: Selector | str, type: Any = Any) -> AsyncGenerator[Any, None]:
-        batches = everyday.read_batches(self._core, await _hop(self._core.select(selector)), type)
+    async def read(
+        self,
+        selector: Selector | str,
+        type: Any = Any,
+        *,
+        start: str | datetime | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        batches = await _hop(open_read(self._core, selector, type, start, follow))
         try:
             while (batch := await _hop(_next(batches))) is not None:
                 for message in batch:
