@@ -17,6 +17,7 @@ BATCHES = [
         "tests/cluster/test_faults.py",
     ),
     ("tests/test_docs.py",),
+    ("tests/released/test_recordings.py",),
     ("tests/node/test_nodes.py",),
     # These share one build of the package, and its installation.
     ("tests/test_packaging.py", "tests/cli/test_demo.py", "tests/testing/test_fixtures.py"),
