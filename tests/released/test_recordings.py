@@ -77,10 +77,12 @@ def check_journals(cluster):
             found = list(cluster.read(f"name=notes/{framing}/{codec}", *kind))
             assert found == notes(framing, 2), (framing, codec)
     assert list(cluster.read("name=sales")) == BEFORE
+    assert list(cluster.read("name=pruned")) == sales(1)
     specs = {journal.name: journal.spec for journal in cluster.client.list()}
     tuned = specs["tuned"]
     assert (tuned.replication, tuned.fsync, tuned.labels) == (3, True, (("k1", "v"),))
     assert tuned.fragment.retention == 3650 * 86_400
+    assert specs["sales"].fsync is None
     with pytest.raises(tidings.errors.RegisterMismatchError):
         cluster.client.append("fenced", b"theirs\n", tidings.Terms(check="author=second"))
     assert cluster.client.append("fenced", b"more\n", tidings.Terms(check="author=first")).end == 10
