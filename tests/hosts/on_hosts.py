@@ -382,7 +382,7 @@ def test_nodes_join_a_ray_and_an_etcd_that_were_started_by_hand(site):
         assert int(count.stdout) == site.stream.by_part[0]["question"] + 1, count.stderr
 
 
-def test_after_etcd_is_lost_the_backup_brings_back_the_specs_and_no_offset_is_used_twice(site):
+def test_after_etcd_is_lost_the_backup_and_the_spools_bring_everything_back(site):
     hosts = site.hosts[:2]
     for host in hosts:
         host.crash()
@@ -392,10 +392,21 @@ def test_after_etcd_is_lost_the_backup_brings_back_the_specs_and_no_offset_is_us
         done = host.run(f"tidings node start {flags}")
         assert done.returncode == 0, done.stderr
     with tidings.connect() as cluster:
-        with pytest.raises(tidings.errors.HeadLostError):
-            cluster.client.append("lines/part-001", b"{}\n")
-        stored = sum(1 for _ in cluster.read("name=lines/part-001"))
-        assert stored == site.stream.sent[1]
-        site.me.run("tidings", "journals", "reset-head", "-l", "topic=lines")
+        [end] = cluster.publish("name=lines/part-001", [{"text": "", "part": 1}]).values()
+        assert end < 1 << 40
+        assert sum(1 for _ in cluster.read("name=lines/part-001")) == site.stream.sent[1] + 1
+
+
+def test_after_every_disk_is_lost_the_store_brings_back_journals_that_take_appends(site):
+    hosts = site.hosts[:2]
+    for host in hosts:
+        host.crash()
+        for folder in (host.folder, host.home / "spools"):
+            shutil.rmtree(folder)
+    done = hosts[0].run("tidings node start --head --restore")
+    assert (done.returncode, "after a gap" in done.stderr) == (0, True), done.stderr
+    done = hosts[1].run("tidings node start")
+    assert done.returncode == 0, done.stderr
+    with tidings.connect() as cluster:
         [end] = cluster.publish("name=lines/part-001", [{"text": "", "part": 1}]).values()
         assert end > 1 << 40

@@ -94,4 +94,5 @@ def test_the_reference_names_every_setting():
     names = {option.name for command in commands for option in command.params}
     rows = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     listed = {name for name in re.findall(r"`(\w+)`", rows) if name.islower()}
-    assert listed == {*names, *CLIENT_SETTINGS} - {"as_json", "restore_etcd"}
+    once = {"as_json", "restore", "restore_from", "restore_etcd"}
+    assert listed == {*names, *CLIENT_SETTINGS} - once
