@@ -166,7 +166,7 @@ class Case:
         rival = title.rival(self.who.cluster)
         is_ours = title.owner == self.who.cluster and not title.left
         return Refusal(
-            f"journal {self.journal} is being taken over by "
+            f"journal {self.journal} has been claimed by "
             f"{f'cluster {rival}' if rival else 'another cluster'}. {self._remedy}",
             asked=(claims, title) if is_ours else None,
         )

@@ -43,6 +43,7 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     host: str = ""
     path: str = ""
     inode: int = 0
+    stopped: bool = False  # Since then, with all in the store. Only the store's record says so.
 
 
 class Layout(msgspec.Struct, kw_only=True):

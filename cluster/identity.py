@@ -9,7 +9,7 @@ import contextlib
 import logging
 import secrets
 import socket
-from typing import Final
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -19,11 +19,10 @@ from ..protocol.errors import DamagedError, InvalidError, NotFoundError, Tidings
 from ..storage import owners
 from ..storage.owners import cluster_key, new_cluster_id
 from ..storage.stores import open_store
+from ..storage.urls import parse_url
 from .folder import Folder, Layout, Start, decode
 
 log = logging.getLogger(__name__)
-
-START_BYTES_MAX: Final = 1 << 16
 
 
 def identify(folder: Folder, layout: Layout) -> None:
@@ -49,35 +48,48 @@ def identify(folder: Folder, layout: Layout) -> None:
     layout.start = start
     folder.save(layout)  # First, or a crash would leave the folder behind its own start.
     if not layout.own_store:
-        open_store(layout.store).put(cluster_key(layout.id, "start"), msgspec.json.encode(start))
+        _put_start(layout, stopped=False)
 
 
-async def end_cluster(etcd: Etcd, layout: Layout) -> None:
-    """Leave the journals of a stopped cluster, whose folder is to go, to whichever comes next."""
+async def record_stop(etcd: Etcd, layout: Layout, *, for_good: bool) -> None:
+    """After a clean stop, so that a cluster that takes our journals over need leave no gap."""
+    if layout.own_store and not for_good:
+        return
     try:
         await (catalog := Catalog(etcd)).load()
-        journals: dict[str, list[str]] = {}
+        journals: dict[str, list[str]] = {layout.store: []}
         unsettled = set()
         for name, item in catalog.placement.items.items():
             ledger, store = catalog.ledger(name)[0], item.value.fragment.stores[0]
             journals.setdefault(store, []).append(name)
-            if ledger.open or ledger.closed or (ledger.lost and ledger.number):
-                unsettled.add(store)
-        journals[layout.store] = []  # It may have files of journals that were deleted.
+            if ledger.open or ledger.closed or ledger.lost:
+                unsettled.add(_place_of(store))
+        settled = {
+            store: names for store, names in journals.items() if _place_of(store) not in unsettled
+        }
+        if for_good:
+            await asyncio.to_thread(_end_in, settled, layout)
+        elif layout.store in settled:  # The next start could not undo it in any other store.
+            await asyncio.to_thread(_put_start, layout, stopped=True)
     except TidingsError as error:
-        log.warning("the next cluster will have to take our journals over: %s", error)
-        return
-    for store in sorted(journals.keys() - unsettled):
-        try:
-            await asyncio.to_thread(_end_in, store, layout.id, journals[store])
-        except TidingsError as error:
-            log.warning("the next cluster will have to take our journals over: %s", error)
+        log.warning("cannot record the stop in the store: %s", error)
 
 
-def _end_in(store: str, cluster: str, journals: list[str]) -> None:
+def _put_start(layout: Layout, *, stopped: bool) -> None:
+    content = msgspec.json.encode(msgspec.structs.replace(layout.start, stopped=stopped))
+    open_store(layout.store).put(cluster_key(layout.id, "start"), content)
+
+
+def _place_of(store: str) -> tuple[str, str, str]:
+    """URLs that differ only in their arguments share what is under `_tidings/`."""
+    return parse_url(store)[:3]
+
+
+def _end_in(journals: Mapping[str, Sequence[str]], layout: Layout) -> None:
     """A store that we have only read is left as it is."""
-    if not journals or any(owners.owner_of(store, name) == cluster for name in journals):
-        owners.end_cluster(store, cluster)
+    for store, names in journals.items():
+        if store == layout.store or any(owners.owner_of(store, n) == layout.id for n in names):
+            owners.end_cluster(store, layout.id)
 
 
 def _is_copy(layout: Layout, now: Start) -> bool:
@@ -95,7 +107,7 @@ def _is_copy(layout: Layout, now: Start) -> bool:
     key = cluster_key(layout.id, "start")
     try:
         with open_store(layout.store).get(key) as file:
-            latest = decode(file.read(START_BYTES_MAX), Start, f"{key} in {layout.store}")
+            latest = decode(file.read(owners.RECORD_BYTES_MAX), Start, f"{key} in {layout.store}")
     except NotFoundError:
         return False
     return latest.number >= before.number and latest.token != before.token

@@ -29,7 +29,7 @@ from . import brokers, processes
 from .deaths import DeathWatch
 from .fleet import Fleet
 from .folder import NODE_KEY, Folder
-from .identity import end_cluster
+from .identity import record_stop
 from .launch import RESTORING, Commission, clear_run
 from .local_etcd import LocalEtcd, seal
 from .ports import Ports
@@ -220,8 +220,8 @@ class Supervisor:
             problems += await seal(self._local_etcd.backups)
         for problem in problems:
             log.warning("the store may not have everything: %s", problem)
-        if self._commission.temporary and not problems:
-            await end_cluster(self._etcd, self._layout)
+        if not problems:
+            await record_stop(self._etcd, self._layout, for_good=self._commission.temporary)
         await self._etcd.close()
         await processes.kill_tagged(self._run.tag)
         processes.reap()

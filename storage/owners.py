@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
 
+import msgspec
+
 from ..protocol.errors import NotFoundError, NotOwnerError
 from ..protocol.fragments import marker_directory
 from ..protocol.specs import JournalSpec
@@ -18,11 +20,16 @@ from .urls import parse_url
 CLUSTERS: Final = "_tidings/clusters/"
 AT_ONCE_MAX: Final = 16
 LOOK_S: Final = 1.0
+RECORD_BYTES_MAX: Final = 1 << 16
 
 
 class Claimant(NamedTuple):
     cluster: str  # Its id.
     where: str = ""  # Its host and folder, which others' errors show.
+
+
+class _Start(msgspec.Struct):
+    stopped: bool = False
 
 
 def new_cluster_id() -> str:
@@ -124,12 +131,19 @@ def take_over(specs: Iterable[JournalSpec], who: Claimant, wait_s: float = 0) ->
 
 
 def _has_left(claims: Claims, title: Title) -> bool:
-    return title.left or has_ended(claims.store, title.owner)
+    """One that starts again says so before it reads any claim, and our bid is there by then."""
+    if title.left or has_ended(claims.store, title.owner):
+        return True
+    start = _read(claims.store, cluster_key(title.owner, "start"))
+    try:
+        return start is not None and msgspec.json.decode(start, type=_Start).stopped
+    except msgspec.DecodeError:
+        return False
 
 
 def _read(store: str, key: str) -> bytes | None:
     try:
         with counted(store, "get"), open_store(store).get(key) as file:
-            return file.read(256)
+            return file.read(RECORD_BYTES_MAX)
     except NotFoundError:
         return None

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 import tidings
+from tests.brokers import run_brokers
 from tidings.cluster.folder import Folder
 from tidings.cluster.identity import identify
 from tidings.cluster.layout import Request, plan_layout
@@ -53,14 +54,25 @@ def test_a_running_folder_copied_to_another_host_is_another_cluster(start, tmp_p
     assert start("copy", stopped=False) != original
 
 
-def test_a_temporary_cluster_goes_on_from_the_last_unless_it_would_keep_less(tmp_path):
-    store = tmp_path.as_uri() + "/"
+def test_a_temporary_cluster_is_succeeded_unasked_and_a_stopped_one_with_no_gap(tmp_path):
+    store = (tmp_path / "store").as_uri() + "/"
     with tidings.local(store=store, brokers=2) as cluster:
         for name in ("log", "x"):
             cluster.publish(cluster.create(name), [{"run": 1}])
-    with tidings.local(store=store, brokers=2) as cluster:
+    with tidings.local(tmp_path / "kept", store=store, brokers=2) as cluster:
         with pytest.raises(NotOwnerError, match="retention is shorter"):
             cluster.publish(cluster.create("x", retention="1s"), [{"run": 2}])
         cluster.publish(cluster.create("log"), [{"run": 2}])
         assert [message["run"] for message in cluster.read("name=log")] == [1, 2]
         assert [message["run"] for message in cluster.read("name=x")] == [1]
+
+    (tmp_path / "third").mkdir()
+    with (
+        run_brokers(tmp_path / "third", store=store) as third,
+        tidings.connect(third.address) as cluster,
+    ):
+        with pytest.raises(NotOwnerError, match="kept on "):
+            cluster.publish(cluster.create("log"), [{"run": 3}])
+        assert cluster.client.run(cluster.client.core.take_over("log")) is not None
+        cluster.publish("name=log", [{"run": 3}])
+        assert [message["run"] for message in cluster.read("name=log")] == [1, 2, 3]
