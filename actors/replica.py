@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import signal
 from typing import Any, Final
 
 import psutil
@@ -32,6 +33,11 @@ class JournalReplica:
 
         service, self._process = self._thread.run(start())
         self._thread.spawn(service.run()).add_done_callback(exit_process)
+
+        async def release() -> None:
+            service.server.release()
+
+        signal.signal(signal.SIGTERM, lambda *_: self._thread.spawn(release()))
 
     def describe(self) -> Process:
         return self._process

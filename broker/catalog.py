@@ -51,7 +51,7 @@ class Catalog:
         self._seats: dict[str, Peer] = {}
         self._routes: dict[str, Route] = {}
         self._ledgers: dict[str, tuple[Ledger, int]] = {}
-        self._forgotten: dict[str, int] = {}  # The last epoch seen before etcd went back.
+        self._forgotten: dict[str, int] = {}  # The ledger's rank before etcd went back.
         self._touched: set[str] = set()
         self._members_changed = False
         self._observers: list[Callable[[Iterable[str], bool], None]] = []
@@ -101,6 +101,9 @@ class Catalog:
         machines = {self._brokers[peer.broker].machine for peer in members} - {""}
         return len(machines) < 2 or len({peer.zone for peer in members}) < 2
 
+    def seats(self) -> list[str]:
+        return list(self._seats)
+
     def occupant(self, seat: str) -> Peer | None:
         return self._seats.get(seat)
 
@@ -115,8 +118,8 @@ class Catalog:
         return known
 
     def went_back(self, name: str) -> bool:
-        """Whether this process has seen a later epoch than etcd now knows of."""
-        return self._forgotten.get(name, 0) > self.ledger(name)[0].number
+        """Whether this process has seen an epoch open or close that etcd no longer knows of."""
+        return self._forgotten.get(name, 0) > self.ledger(name)[0].rank
 
     async def swap_ledger(self, name: str, revision: int, ledger: Ledger) -> bool:
         """Replace the ledger if it is still at `revision`, and let the mirror catch up."""
@@ -169,8 +172,8 @@ class Catalog:
                     self.ceded[name] = summary.ceded
                 if before and (after is None or after.mod_revision <= before.mod_revision):
                     with contextlib.suppress(DamagedError):
-                        number = decode_ledger(name, before.value).number
-                        self._forgotten[name] = max(number, self._forgotten.get(name, 0))
+                        rank = decode_ledger(name, before.value).rank
+                        self._forgotten[name] = max(rank, self._forgotten.get(name, 0))
         touched, members_changed = sorted(self._touched), self._members_changed
         self._touched, self._members_changed = set(), False
         for observer in self._observers:

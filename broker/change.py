@@ -21,6 +21,7 @@ from . import ledger as ledgers
 from .catalog import seat_of
 from .holdings import Holdings
 from .ledger import Ledger
+from .ledger_copies import FORGOTTEN
 from .ownership import Ownership
 from .primary import APPENDS_REMEMBERED_MAX, Member, make_target
 from .syncer import Syncer
@@ -117,6 +118,8 @@ async def check_past(
         raise OvertakenError(f"the owner of {held.name} has changed")
     if reason := ledgers.contradiction(ledger, report, inventory):
         await _declare_lost(held, ledger, revision, reason)
+    if ledger.number and await held.copies.rank() > ledger.rank:
+        await _declare_lost(held, ledger, revision, FORGOTTEN)
 
 
 async def _declare_lost(held: Holdings, ledger: Ledger, revision: int, reason: str) -> NoReturn:
@@ -217,6 +220,9 @@ async def _open(
     optional: Sequence[Peer] = (),
 ) -> tuple[Spool, list[Member]]:
     context = held.context
+    # Our broker may have been told since that we hold nothing, and takes that for our last word.
+    if context.catalog.ledger(held.name)[1] != revision or (plan.members and context.stopping):
+        raise OvertakenError(f"the replicas of {held.name} are changing")
     peers = [*plan.members[1:], *optional]
     epoch = Epoch(
         id=context.machine.random.getrandbits(63),
@@ -226,6 +232,7 @@ async def _open(
         primary=context.process,
         fsync=plan.fsync or bool(not plan.members and ledger.open and ledger.open.fsync),
     )
+    epoch = ledgers.with_lineage(epoch, ledger, report)
     target = make_target(spec, context.machine.wall_clock()) if window else None
     seed = Seed(held.name, epoch, report.tally.trimmed(APPENDS_REMEMBERED_MAX), target)
     members: list[Member] = []

@@ -7,6 +7,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from ..protocol.epochs import Closed
 from ..protocol.errors import (
     DamagedError,
     NotAllowedError,
@@ -25,7 +26,6 @@ from .admission import change_registers, check_doubt, check_writable, earlier_re
 from .change import swap, swap_for
 from .holdings import Holdings
 from .leader import Leader
-from .ledger import Closed
 from .ownership import Ownership
 from .requests import head
 
@@ -46,6 +46,7 @@ async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> A
             raise UnavailableError(f"the replicas of {held.name} are changing")
         tally = ledger.tally or Tally()
         if landed := tally.find(request.writer, ledgers.GRAFT_SEQ):
+            await _require_copy(held, request)
             return Appended(*landed, tally.registers)
         if request.writer in tally.writers:
             raise earlier_refusal(held.name, terms, tally.registers)
@@ -68,7 +69,17 @@ async def graft(held: Holdings, leader: Leader, link: Link, request: Graft) -> A
         _require_room(held, request)
         after = ledgers.graft(ledger, request.writer, request.staged, registers)
         await swap_for(link, held, revision, after)
+        await _require_copy(held, request)
         return Appended(ledger.head, after.head, registers)
+
+
+async def _require_copy(held: Holdings, request: Graft) -> None:
+    """No spool would tell of this append if etcd were lost."""
+    await held.copies.keep()
+    ledger = held.ledger
+    landed = ledger.tally and ledger.tally.find(request.writer, ledgers.GRAFT_SEQ)
+    if ledger.lost or not (landed and held.copies.current):
+        raise UnavailableError(f"the replicas of {held.name} are changing")
 
 
 def _require_room(held: Holdings, request: Graft) -> None:
@@ -88,6 +99,9 @@ async def place(held: Holdings, closed: Closed) -> None:
     assert staged is not None
     if not (await held.refresh()).covers(closed.begin, closed.end):
         await Ownership.of(context, held.name, [staged.target.store]).require_upload()
+        await held.copies.keep()
+        if closed not in held.ledger.closed or not held.copies.current:
+            return
         try:
             file = await context.upload(
                 staged.target.store, staging.place, held.name, staged, closed.begin

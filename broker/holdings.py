@@ -16,6 +16,7 @@ from ..storage.spool import Spool
 from ..storage.spool_segment import Segment
 from .context import Context
 from .ledger import Ledger
+from .ledger_copies import LedgerCopies
 from .tails import Tails
 from .throttle import Throttle
 
@@ -42,6 +43,7 @@ class Holdings:
         self.listed_at: float | None = None  # When the last complete listing began.
         # Whether the ledger is known to be the journal's real past, and not an old backup's.
         self.trusted = False
+        self.copies = LedgerCopies(context, name, lambda: self.stores() or self._stores)
         self.throttle = Throttle(context, name)
         self.readers = Tails(self.read)
         self.changed = Signal()  # Anything but the mark has.
@@ -83,6 +85,8 @@ class Holdings:
             spool = Spool.seed(context.machine.disk, self.name, epoch, tally, window, target)
         except OSError as error:
             raise context.disk_error(error) from error
+        # An older spool that outlasts a power cut must not then pass for the latest.
+        spool.syncs |= any(older.durable for older in self.spools.values())
         self.spools[epoch.id] = context.spools[epoch.id] = spool
         return spool
 

@@ -21,6 +21,7 @@ from ..storage import owners, staging
 from ..storage.pruning import prune
 from ..storage.spec_copies import write_copy
 from .catalog import Catalog
+from .ledger_copies import FORGOTTEN, Shelf
 from .ownership import Ownership, claimant
 from .titles import Need
 
@@ -108,6 +109,7 @@ class Janitor:
                     self._foreign.pop(name, None)
                     self._owned.add(name)
                     await self._keep_store(threads, spec, ownership)
+                    await self._compare_ledger(threads, spec)
             if self._may_have_changed_hands(name):
                 pause_s = 0
         except TidingsError as error:
@@ -134,6 +136,16 @@ class Janitor:
             await self._catalog.mirror.sync()  # A stale spec must delete nothing.
             if self._led.get(spec.name) == spec:
                 await run(threads, _expire, spec, partial(case.require, Need.PRUNE))
+
+    async def _compare_ledger(self, threads: ThreadPoolExecutor, spec: JournalSpec) -> None:
+        """For a journal that no one uses: copy its ledger, or have its primary rebuild that."""
+        ledger, revision = self._catalog.ledger(spec.name)
+        if ledger.open or ledger.lost or ledger.ceded:
+            return
+        shelf = Shelf(spec.fragment.stores, self._who.cluster, spec.name)
+        work = partial(shelf.write, ledger) if ledger.number else shelf.rank
+        if await asyncio.get_running_loop().run_in_executor(threads, work) > ledger.rank:
+            await self._catalog.swap_ledger(spec.name, revision, replace(ledger, lost=FORGOTTEN))
 
     async def _listen(self, threads: ThreadPoolExecutor) -> None:
         """One object in each store tells when any journal's owner is worth reading again."""

@@ -10,7 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from ..protocol.epochs import Target
+from ..protocol.epochs import Closed, Target
 from ..protocol.errors import DamagedError, TidingsError
 from ..protocol.fragments import ORPHANS, Inventory
 from ..runtime.tasks import Signal
@@ -21,7 +21,6 @@ from ..storage.spool_segment import Segment
 from . import grafts
 from . import ledger as ledgers
 from .holdings import Holdings, damage
-from .ledger import Closed
 from .uploader import Uploader
 
 log = logging.getLogger(__name__)
@@ -47,22 +46,33 @@ class Keeper:
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By epoch id, _SWEEP or _GRAFTS.
         self._pressed = Signal()
         self._rested_at = 0.0
+        self._changing = False
 
     @property
     def busy(self) -> bool:
         return bool(self._tasks)
 
-    def steer(self, leading: bool) -> None:
+    def steer(self, leading: bool, changing: bool) -> None:
+        """`changing` says that this process may be about to propose a seed of its own."""
+        self._changing = changing
         if self._pressed and self._held.throttle.pressed():
             self._pressed.fire()
         for id, spool in self._held.spools.items():
-            if id not in self._tasks and (spool.sealed() or self._is_stray(spool)):
+            if id not in self._tasks and self._needs_work(spool):
                 self._start(id, self._keep(spool))
         if leading and (closed := self._held.ledger.closed):
             if _SWEEP not in self._tasks:
                 self._start(_SWEEP, self._run(self._sweep))
             if _GRAFTS not in self._tasks and any(each.staged for each in closed):
                 self._start(_GRAFTS, self._run(self._place_graft))
+
+    def _needs_work(self, spool: Spool) -> bool:
+        if self._is_stray(spool) or self._is_unwanted_seed(spool):
+            return True
+        # The ledger is copied early, or a later outage of etcd would hold up uploads.
+        in_use = spool.opened and spool.end > spool.epoch.begin
+        wanted = spool.sealed() or (in_use and not self._held.copies.current)
+        return bool(wanted) and not self._is_ahead(spool)
 
     def _start(self, id: int, work: Coroutine[None, None, None]) -> None:
         task = self._context.tasks.spawn(work, f"keep {self._held.name}")
@@ -92,7 +102,11 @@ class Keeper:
         """Do one thing for the spool. False if there is nothing to do now."""
         if spool.epoch.id not in self._held.spools:
             return False
-        if self._is_stray(spool):
+        if self._is_ahead(spool):
+            return await self._resolve(spool)
+        if not self._held.copies.current:
+            await self._held.copies.keep()
+        elif self._is_stray(spool):
             await self._place_stray(spool)
         elif sealed := spool.sealed():
             segment, end = sealed
@@ -107,6 +121,39 @@ class Keeper:
             await self._settle(spool, closed)
         else:
             return False
+        return True
+
+    def _is_ahead(self, spool: Spool) -> bool:
+        """Whether the ledger has not got as far as the spool: it is a seed, or etcd went back."""
+        ledger = self._held.ledger
+        if ledger.open and ledger.open.id == spool.epoch.id:
+            return spool.closed_at is not None
+        return spool.epoch.number > ledger.number
+
+    def _is_unwanted_seed(self, spool: Spool) -> bool:
+        """Whether the process wants to be empty, and holds a seed whose swap has not come."""
+        ledger = self._held.ledger
+        is_seed = not spool.opened and spool.epoch.number > ledger.number and not ledger.lost
+        is_ours = self._changing and spool.epoch.primary == self._context.process
+        return self._context.hurry and is_seed and not is_ours
+
+    async def _resolve(self, spool: Spool) -> bool:
+        held, context = self._held, self._context
+        if self._is_stray(spool):
+            await asyncio.sleep(AUDIT_AFTER_S)
+            await self.audit(spool)
+            return True
+        if not self._is_unwanted_seed(spool):
+            return False
+        await asyncio.sleep(AUDIT_AFTER_S if context.stopping else context.settings.lease_s)
+        await context.catalog.mirror.sync()
+        await held.copies.keep()
+        ledger, revision = context.catalog.ledger(held.name)
+        # Writing the ledger as it is makes the seed's own swap fail, however late it comes.
+        if self._is_unwanted_seed(spool) and await context.catalog.swap_ledger(
+            held.name, revision, ledger
+        ):
+            held.drop(spool)
         return True
 
     def _is_stray(self, spool: Spool) -> bool:
@@ -124,6 +171,8 @@ class Keeper:
         # With more files behind it, this one is probably stored, and a pause would add to them.
         began, look_s = context.loop.time(), 0 if len(spool.segments) > 2 else LOOK_S_MIN
         while spool.sealed() == (segment, end) and not self._is_stray(spool):
+            if self._is_ahead(spool) or not held.copies.current:
+                break
             if target is None or not segment.holds(end):
                 uploader.close()
                 if (await held.refresh()).covers(segment.begin, end):
@@ -236,10 +285,6 @@ class Keeper:
 
     async def _place_stray(self, spool: Spool) -> None:
         held = self._held
-        if spool.epoch.number > held.ledger.number:
-            await asyncio.sleep(AUDIT_AFTER_S)
-            await self.audit(spool)
-            return
         # Bytes from the ledger's head on, and those of closed epochs, are in other spools' care.
         ledger = held.ledger
         ranges = [(s, min(s.end, ledger.head)) for s in spool.segments if s.begin < ledger.head]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ..allocator.membership import pardon, shun
 from ..protocol.errors import (
     DiskError,
+    HeadLostError,
     InsufficientBrokersError,
     NotOwnerError,
     NotPrimaryError,
@@ -24,6 +25,7 @@ from ..runtime.link import SilenceError
 from .change import OvertakenError, Plan, change_epoch, head_lost, swap, write_markers
 from .holdings import Holdings
 from .primary import Primary
+from .rebuild import Rebuilder
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Leader:
         self.readers = held.readers
         self.throttle = held.throttle
         self.review = review
+        self.rebuilder = Rebuilder(held)
         self._held = held
         self._context = held.context
         self._plan: Plan | None = None  # What `_task` is working towards.
@@ -55,7 +58,7 @@ class Leader:
 
     @property
     def busy(self) -> bool:
-        return self._task is not None
+        return self._task is not None or self.rebuilder.busy
 
     def require_lead(self) -> JournalSpec:
         context, name = self._context, self._held.name
@@ -70,6 +73,7 @@ class Leader:
         deadline = loop.time() + POLL_S
         earlier = self.trouble
         while True:
+            await self.rebuilder.settle()
             spec = self.require_lead()
             if held.ledger.ceded:
                 raise NotOwnerError(held.ledger.ceded)
@@ -133,6 +137,10 @@ class Leader:
             if replaced or primary.spool.fenced or (route.primary >= 0 and not self.leads()):
                 self.step_down()
         plan = self._decide()
+        if self._held.ledger.lost and (self._held.spools or self.leads()):
+            self.rebuilder.steer()
+        if isinstance(self.trouble, HeadLostError) and not self._held.ledger.open:
+            self.trouble = None  # The ledger says so itself, or has been rebuilt or reset.
         opening = self._plan is not None and bool(self._plan.members)
         if self._task and plan != self._plan and (plan or (opening and not self.leads())):
             self._task.cancel()
@@ -235,6 +243,9 @@ class Leader:
         while not spool.fenced and self._decide() == plan:
             try:
                 await write_markers(held, held.ledger)
+                if not spool.epoch.anchors and not held.copies.current:
+                    await held.copies.keep()
+                    continue
             except TidingsError as error:
                 self.trouble = error
                 held.changed.fire()

@@ -10,7 +10,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from ..protocol.epochs import Epoch, Grade, Report, Staged
+from ..protocol.epochs import Closed, Epoch, Grade, Report, Staged
 from ..protocol.errors import DamagedError
 from ..protocol.fragments import Inventory, Marker
 from ..protocol.labels import Labels
@@ -22,16 +22,6 @@ RESET_DISTANCE: Final = 1 << 40
 CLOSED_MAX: Final = 256
 APPENDS_REMEMBERED_MAX: Final = 8192  # A ledger must fit in one etcd value.
 GRAFT_SEQ: Final = 1  # Each large append has a writer to itself.
-
-
-class Closed(msgspec.Struct, frozen=True):
-    """Bytes of a closed epoch that may exist only in its members' spools."""
-
-    epoch: int
-    begin: int
-    end: int
-    seats: tuple[str, ...]
-    staged: Staged | None = None  # Its bytes, in the store. A large append has only these.
 
 
 class Ledger(msgspec.Struct, frozen=True):
@@ -51,6 +41,11 @@ class Ledger(msgspec.Struct, frozen=True):
         """Whether only the store can say where the journal ends."""
         handed_over = self.ceded and not (self.open or self.closed)
         return bool(self.lost or handed_over or not self.number)
+
+    @property
+    def rank(self) -> int:
+        """Rises whenever an epoch opens or closes."""
+        return 2 * self.number + (self.open is None)
 
     def closed_at(self, offset: int) -> Closed | None:
         return next((c for c in self.closed if c.begin <= offset < c.end), None)
@@ -124,9 +119,25 @@ def succeed(ledger: Ledger, report: Report, epoch: Epoch) -> Ledger:
     """End the open epoch, if any, and open one whose members all hold the report's window."""
     assert (epoch.number, epoch.begin) == (ledger.number + 1, report.mark)
     markers = ledger.markers if ledger.number else (Marker("start", 0, 0),)
-    cut = _cut(ledger, report)
+    cut, epoch = _cut(ledger, report), replace(epoch, earlier=())
     return replace(
         cut, number=epoch.number, open=epoch, tally=None, markers=markers, suspended=False
+    )
+
+
+def with_lineage(epoch: Epoch, ledger: Ledger, report: Report) -> Epoch:
+    """The next epoch, with what its spools must know of those before it."""
+    anchors: tuple[str, ...] = ()
+    if (last := ledger.open) and last.earlier is not None:
+        # An append that all members hold shows in each spool. And without anchors, any record
+        # shows that the ledger had been copied.
+        is_traceable = (report.mark if last.anchors else report.end) > last.begin + last.window
+        anchors = tuple(s for s in last.seats if is_traceable or s in last.anchors)
+    return replace(
+        epoch,
+        window=report.end - report.mark,
+        anchors=tuple(seat for seat in anchors if seat in epoch.seats),
+        earlier=_cut(ledger, report).closed,
     )
 
 

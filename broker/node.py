@@ -14,7 +14,7 @@ from ..runtime.link import Body, Link
 from ..runtime.settings import Settings
 from ..runtime.tokens import Right
 from ..storage.spool import Spool
-from . import grafts, reads, requests
+from . import grafts, reads, requests, salvage
 from .admission import check_readable
 from .catalog import Catalog
 from .context import Context, Machine
@@ -108,8 +108,8 @@ class Node:
         if ping.stop and not context.stopping:
             context.stopping = True
             self._on_catalog((), True)
-        # A seed that never opened holds nothing of its own.
-        held = [spool for spool in context.spools.values() if spool.opened]
+        # Seeds count too: one may have opened in etcd, with the only copies of its window.
+        held = list(context.spools.values())
         trouble = ""
         if context.hurry and held:
             replica = self.replicas[held[0].journal]
@@ -145,7 +145,7 @@ class Node:
         if route.primary < 0 or route.members[route.primary].process != self.context.process:
             return False
         ledger, _ = catalog.ledger(name)
-        return bool(ledger.open or ledger.closed)
+        return bool(ledger.open or ledger.closed or ledger.lost)
 
     def on_close(self, link: Link) -> None:
         for _, session in self._sessions.pop(link, {}).values():
@@ -256,7 +256,14 @@ class Node:
         self, link: Link, call: int, replica: Replica, request: f.Request
     ) -> reads.Answer:
         held, leader = replica.held, replica.leader
+        if not isinstance(request, f.Trace | f.Salvage):
+            await leader.rebuilder.settle()
         match request:
+            case f.Trace():
+                leader.step_down()
+                return f.Traced(tuple(spool.remains() for spool in held.spools.values())), ()
+            case f.Salvage():
+                return f.Salvaged(await salvage.stage_piece(held, request)), ()
             case f.Read():
                 reply, pieces = await replica.read(request, partial(self._send_more, link, call))
                 self.context.read_bytes += sum(map(len, pieces))

@@ -36,7 +36,7 @@ class Replica:
         held = self.held
         held.reconcile()
         self.leader.steer()
-        self.keeper.steer(self.leader.leads())
+        self.keeper.steer(self.leader.leads(), self.leader.busy)
         if self.followers:
             self.followers = {id: f for id, f in self.followers.items() if id in held.spools}
         held.changed.fire()
@@ -49,7 +49,7 @@ class Replica:
             primary.tick(now)
         held.account()
         self.leader.steer()
-        self.keeper.steer(self.leader.leads())
+        self.keeper.steer(self.leader.leads(), self.leader.busy)
         if now - self.used_at > FILES_OPEN_S:
             for spool in held.spools.values():
                 spool.rest()

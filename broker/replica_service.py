@@ -20,6 +20,7 @@ from ..runtime.tasks import Tasks
 from ..storage.spool import Spool
 from ..storage.spool_disk import LocalDisk
 from ..storage.spool_recovery import recover_spools
+from ..storage.spool_sync import sync_spools
 from .catalog import Catalog
 from .context import LISTINGS_MAX, UPLOADS_MAX, Machine
 from .node import Node
@@ -66,15 +67,32 @@ class ReplicaServer:
         return f"{context.settings.host}:{self._server.sockets[0].getsockname()[1]}"
 
     async def run(self) -> None:
-        """Serve until the broker lets go, or something fails that the node cannot do without."""
+        """Serve until released, or something fails that the node cannot do without."""
         try:
-            owned = self._tasks.spawn(self._wait_released(), "owner")
-            await asyncio.wait([owned, *self._duties], return_when="FIRST_COMPLETED")
+            try:
+                owned = self._tasks.spawn(self._wait_released(), "owner")
+                await asyncio.wait([owned, *self._duties], return_when="FIRST_COMPLETED")
+            finally:
+                self._server.close()
+                for link in [link for link in self._links if link is not self._owner]:
+                    link.close()
+                await self.close()
+            await self._sync_spools()
         finally:
-            self._server.close()
-            for link in list(self._links):
-                link.close()
-            await self.close()
+            if self._owner:  # Last, since the broker ends us as soon as it closes.
+                self._owner.close()
+
+    async def _sync_spools(self) -> None:
+        context = self.node.context
+        spools, machine = list(context.spools.values()), context.machine
+        for spool in spools:
+            spool.fenced = True
+        await context.loop.run_in_executor(machine.syncs, sync_spools, machine.disk, spools)
+
+    def release(self) -> None:
+        """Have `run` end now. It leaves the spools whole, since a reboot may follow."""
+        self._owned.set()
+        self._released.set()
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -105,7 +123,7 @@ class ReplicaServer:
         self._links.pop(link, None)
         self.node.on_close(link)
         if link is self._owner:
-            self._released.set()
+            self.release()
 
 
 class ReplicaService:

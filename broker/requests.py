@@ -5,6 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from ..protocol.epochs import Closed
 from ..protocol.errors import HeadLostError, NotPrimaryError, TidingsError, UnavailableError
 from ..protocol.fragments import Cut, Fragment, Inventory
 from ..protocol.frames import POLL_S, Again, Done, Frame, Offset, Stored
@@ -24,8 +25,10 @@ from .change import (
 )
 from .holdings import Holdings
 from .leader import Leader
-from .ledger import Closed, Ledger
+from .ledger import Ledger
 from .ownership import Ownership, check_not_set_aside
+from .remains import trace
+from .salvage import find_pieces, salvage
 from .titles import Need
 
 IDLE_S: Final = 86_400  # Before a journal with no flush interval counts as idle.
@@ -43,6 +46,7 @@ async def head(held: Holdings, leader: Leader) -> int:
             except NotPrimaryError:
                 continue
         await context.catalog.mirror.sync()
+        await leader.rebuilder.settle()
         ledger, revision = context.catalog.ledger(held.name)
         if ledger.follows_store or isinstance(leader.trouble, HeadLostError):
             inventory = await held.refresh()
@@ -138,25 +142,45 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
     if leader.primary and any(segment.damaged for segment in leader.primary.spool.segments):
         leader.step_down()  # Only a closed epoch's bytes can be given up.
         await leader.serving()
+    if not leader.primary:
+        await held.copies.keep()  # This finds out if the store has a later copy.
+        await leader.rebuilder.settle()
     ledger, revision = catalog.ledger(held.name)
-    lost = bool(ledger.lost) or catalog.went_back(held.name)
+    forgotten, stranded = bool(ledger.lost) or catalog.went_back(held.name), False
     report = None if ledger.open else ledgers.resting(ledger)
-    if ledger.open and not lost and not leader.primary:
+    if ledger.open and not forgotten and not leader.primary:
         try:
             report, _ = await fence(held, ledger.open, lambda seat, error: None)
         except (HeadLostError, StrandedError):
-            lost = True
-    kept = [closed for closed in ledger.closed if await _is_recoverable(held, closed)]
-    inventory = await held.refresh()
-    if lost or (report and ledgers.contradiction(ledger, report, inventory)):
-        await swap(held, revision, ledgers.reset(ledger, inventory, kept))
+            stranded = True
+    if report and not forgotten:
+        forgotten = bool(ledgers.contradiction(ledger, report, await held.refresh()))
+    if forgotten or stranded:
+        await swap(held, revision, await _give_up_head(held, ledger, is_current=not forgotten))
         leader.trouble = None
-    elif dropped := [closed for closed in ledger.closed if closed not in kept]:
-        gaps = (gap for c in dropped for gap in ledgers.gaps(inventory, (), c.begin, c.end))
-        markers = (*ledger.markers, *gaps)
-        await swap(held, revision, replace(ledger, closed=tuple(kept), markers=markers))
+    elif (kept := await _recoverable(held, ledger)) != list(ledger.closed):
+        await swap(held, revision, await _give_up_closed(held, ledger, kept))
     await write_markers(held, held.ledger)
+    if staged := [closed.end for closed in held.ledger.closed if closed.staged]:
+        await flush(held, leader, max(staged))  # Briefly, for those who read the store alone.
     return await head(held, leader)
+
+
+async def _give_up_head(held: Holdings, ledger: Ledger, *, is_current: bool) -> Ledger:
+    findings, copy = await trace(held), await held.copies.read()
+    latest = findings.latest(copy if copy and copy.rank > ledger.rank else ledger)
+    pieces = list(find_pieces(findings, latest, is_current and latest is ledger))
+    inventory, kept = await salvage(held, pieces, await _recoverable(held, latest))
+    return ledgers.reset(replace(latest, head=max(latest.head, ledger.head)), inventory, kept)
+
+
+async def _give_up_closed(held: Holdings, ledger: Ledger, kept: list[Closed]) -> Ledger:
+    inventory, dropped = await held.refresh(), [c for c in ledger.closed if c not in kept]
+    if spooled := {c.epoch for c in dropped if c.seats and not inventory.covers(c.begin, c.end)}:
+        pieces = [p for p in find_pieces(await trace(held), ledger, True) if p.epoch in spooled]
+        inventory, kept = await salvage(held, pieces, kept)
+    gaps = (gap for c in dropped for gap in ledgers.gaps(inventory, kept, c.begin, c.end))
+    return replace(ledger, closed=tuple(kept), markers=(*ledger.markers, *gaps))
 
 
 async def take_over(held: Holdings, leader: Leader, force: bool) -> Frame:
@@ -168,6 +192,10 @@ async def take_over(held: Holdings, leader: Leader, force: bool) -> Frame:
     if not await ownership.take_over(force=force):
         return Again()
     return Offset(await reset_head(held, leader))
+
+
+async def _recoverable(held: Holdings, ledger: Ledger) -> list[Closed]:
+    return [closed for closed in ledger.closed if await _is_recoverable(held, closed)]
 
 
 async def _is_recoverable(held: Holdings, closed: Closed) -> bool:

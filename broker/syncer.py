@@ -12,7 +12,7 @@ OnSynced = Callable[[OSError | None], None]
 class Syncer:
     """One sync runs at a time, and covers every write before it. Callbacks come in order."""
 
-    __slots__ = ("_context", "_error", "_named", "_running", "_spool", "_waiting")
+    __slots__ = ("_context", "_error", "_named", "_running", "_size", "_spool", "_waiting")
 
     def __init__(self, context: Context, spool: Spool) -> None:
         self._context = context
@@ -20,11 +20,15 @@ class Syncer:
         self._waiting: list[OnSynced] = []
         self._running = False
         self._named = ""  # The last file whose name is known to be durable.
+        self._size = 0  # How much of it is.
         self._error: OSError | None = None  # For good: a later sync may succeed with the data gone.
 
     def after(self, callback: OnSynced) -> None:
-        if not self._spool.epoch.fsync:
+        if not self._spool.syncs:
             callback(None)
+            return
+        if not self._running and self._last() == (self._named, self._size):
+            callback(self._error)  # As for a round that only asks for the head.
             return
         self._waiting.append(callback)
         if not self._running:
@@ -37,20 +41,25 @@ class Syncer:
         if error := await synced:
             raise error
 
+    def _last(self) -> tuple[str, int]:
+        segments = self._spool.segments
+        return (segments[-1].name, segments[-1].size) if segments else ("", -1)
+
     async def _run(self) -> None:
         machine = self._context.machine
         try:
             while self._waiting:
                 covered, self._waiting = self._waiting, []
                 # Earlier files were synced before they rolled: a roll waits for every commit.
-                name = self._spool.segments[-1].name if self._spool.segments else ""
+                name, size = self._last()
                 try:
                     if not name:
                         raise FileNotFoundError("the epoch is over")
                     await self._context.loop.run_in_executor(
                         machine.syncs, machine.disk.sync, name, name != self._named
                     )
-                    self._named = name
+                    self._named, self._size = name, size
+                    self._spool.syncs = self._spool.epoch.fsync
                 except OSError as error:
                     self._error = error
                 for callback in covered:

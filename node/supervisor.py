@@ -25,6 +25,7 @@ from ..protocol.errors import TidingsError
 from ..runtime import control
 from ..runtime.config import node_settings_path
 from ..runtime.secret import write_private
+from ..storage.spool_sync import SYNC_AFTER_S, sync_abandoned
 from .broker_keeper import BrokerKeeper
 from .context import Context
 from .etcd_keeper import EtcdKeeper
@@ -97,6 +98,7 @@ class Supervisor:
             keeping.cancel()
             if not self._again:
                 log.info("stopping")
+                running.append(tasks.create_task(self._sync_spools(after_s=SYNC_AFTER_S)))
                 try:
                     async with asyncio.timeout(STOP_WAIT_S):
                         await self._broker.stop(drain=True)
@@ -190,6 +192,11 @@ class Supervisor:
         os.set_inheritable(again.lock, True)
         os.execv(sys.executable, again.command())
 
+    async def _sync_spools(self, after_s: float = 0) -> None:
+        await asyncio.sleep(after_s)
+        folder = self._context.folder.broker_folder(self._context.plan)
+        await asyncio.to_thread(sync_abandoned, [folder])
+
     async def _clean_up(self, problems: list[str]) -> None:
         context = self._context
         for problem in problems:
@@ -199,6 +206,7 @@ class Supervisor:
         self._rays.withdraw()
         await processes.kill_tagged(context.run.tag)
         processes.reap()
+        await self._sync_spools()
         with contextlib.suppress(OSError):
             if node_settings_path().read_bytes() == self._pointed:
                 node_settings_path().unlink()

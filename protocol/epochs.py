@@ -8,15 +8,6 @@ from .specs import Codec
 from .tally import Tally
 
 
-class Epoch(msgspec.Struct, frozen=True):
-    id: int  # Random, so that rivals for one number are told apart.
-    number: int
-    begin: int
-    seats: tuple[str, ...]  # The members' disks, the primary's first.
-    primary: str  # The process that opened it. No other ever leads it.
-    fsync: bool
-
-
 class Target(msgspec.Struct, frozen=True):
     """Where a fragment goes. Fixed by its first append, so every member uploads the same file."""
 
@@ -32,6 +23,30 @@ class Staged(msgspec.Struct, frozen=True):
     size: int
     sha1: bytes
     target: Target
+
+
+class Closed(msgspec.Struct, frozen=True):
+    """Bytes of a closed epoch that may exist only in its members' spools."""
+
+    epoch: int
+    begin: int
+    end: int
+    seats: tuple[str, ...]
+    staged: Staged | None = None  # Its bytes, in the store. A large append has only these.
+
+
+class Epoch(msgspec.Struct, frozen=True):
+    id: int  # Random, so that rivals for one number are told apart.
+    number: int
+    begin: int
+    seats: tuple[str, ...]  # The members' disks, the primary's first.
+    primary: str  # The process that opened it. No other ever leads it.
+    fsync: bool
+    # The rest lets a ledger be rebuilt without etcd.
+    window: int = 0  # How many bytes were carried into it.
+    # Its seats that have been in every epoch since one that the ledger's copy leads to.
+    anchors: tuple[str, ...] = ()
+    earlier: tuple[Closed, ...] | None = None  # In a spool: the ledger's as it opened.
 
 
 class Grade(enum.IntEnum):
@@ -54,3 +69,13 @@ class Report(msgspec.Struct, frozen=True):
     tally: Tally = msgspec.field(default_factory=Tally)  # As of `end`.
     sound: bool = False  # No damage is known in any of its files.
     uploading: bool = False  # Some of its sound files have yet to reach the bucket.
+
+
+class Remains(msgspec.Struct, frozen=True):
+    """A fenced spool, described to one who may not know of its epoch."""
+
+    epoch: Epoch
+    opened: bool
+    report: Report
+    files: tuple[tuple[int, int], ...]  # Where each begins, and where its sound bytes end.
+    size: int  # Of the last. An append that only changes registers shows in nothing else.

@@ -5,7 +5,7 @@ from typing import Annotated, Final
 import msgspec
 
 from . import errors
-from .epochs import Epoch, Report, Staged, Target
+from .epochs import Epoch, Remains, Report, Staged, Target
 from .fragments import Cut, Fragment, Marker
 from .labels import Labels, Selector
 from .tally import Tally
@@ -235,6 +235,26 @@ class Fenced(Frame, frozen=True):
     report: Report
 
 
+class Trace(Request, frozen=True):
+    """Fence every spool of the journal, and describe it."""
+
+
+class Traced(Frame, frozen=True):
+    spools: tuple[Remains, ...]
+
+
+class Salvage(Request, frozen=True):
+    """Stage those bytes of a spool in the store."""
+
+    epoch: int
+    begin: Count
+    end: Count
+
+
+class Salvaged(Frame, frozen=True):
+    staged: Staged
+
+
 class Borrow(Frame, frozen=True):
     """Read from a spool of a closed epoch, for a replica that was not its member."""
 
@@ -295,6 +315,7 @@ AnyFrame = (
     | Read | More | Content | Stored | Head | Offset | Survey | Flush | Reset | Prune
     | Suspend | Graft | TakeOver
     | Seed | Discard | Replicate | Roll | Ack | Mark | Nudge | Fence | Fenced | Borrow
+    | Trace | Traced | Salvage | Salvaged
     | Ping | Pong | Gauge | Gauged
 )  # fmt: skip
 

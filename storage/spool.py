@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from ..protocol.epochs import Epoch, Grade, Report, Target
+from ..protocol.epochs import Epoch, Grade, Remains, Report, Target
 from ..protocol.errors import DamagedError
 from ..protocol.tally import Tally
 from .spool_disk import Disk
@@ -12,10 +12,15 @@ from .spool_records import SIGNATURE, Header, Note, Preamble, parse_header, reco
 from .spool_segment import Segment
 
 SUFFIX: Final = ".spool"
+SYNCED: Final = ".synced"
 
 
 def segment_name(epoch: int, begin: int) -> str:
     return f"{epoch:016x}-{begin:016x}{SUFFIX}"
+
+
+def synced_name(epoch: int) -> str:
+    return f"{epoch:016x}{SYNCED}"
 
 
 class Spool:
@@ -36,6 +41,13 @@ class Spool:
         self.disowned = False  # etcd no longer names it: its bytes are stored, or given up.
         self.grade = Grade.LIVE
         self.boot = disk.boot  # Under which it was last written.
+        self.syncs = epoch.fsync  # Whether what has been written must be synced before it counts.
+        self.synced = False  # All of it was, after its last record, and a file beside it says so.
+
+    @property
+    def durable(self) -> bool:
+        """Whether all that it acknowledged outlasts the kernel."""
+        return self.epoch.fsync or self.synced
 
     @classmethod
     def seed(
@@ -110,6 +122,13 @@ class Spool:
         uploading = any(s.holds(end) for s, end in self.all_sealed())
         return Report(grade, self.oldest, self.mark, self.end, self.tally, sound, uploading), window
 
+    def remains(self) -> Remains:
+        report, _ = self.fence()
+        files = tuple((segment.begin, segment.sound_end()) for segment in self.segments)
+        return Remains(
+            self.epoch, self.opened, report, files, self.segments[-1].size if files else 0
+        )
+
     @property
     def oldest(self) -> int:
         return self.segments[0].begin if self.segments else self.mark
@@ -155,3 +174,5 @@ class Spool:
         self.fenced = True
         while self.segments:
             self.segments.pop(0).remove()
+        if self.synced:
+            self.disk.remove(synced_name(self.epoch.id))

@@ -62,8 +62,10 @@ class LocalDisk:
         self._freeing = freeing
         self._room = threading.Semaphore(FREED_ASIDE_MAX)
         folder.mkdir(parents=True, exist_ok=True)
-        for parent in folder.resolve().parents[:3]:
-            if os.access(parent, os.R_OK):
+        # Any of these may be new, the cluster's own folder too, and a power cut would take it.
+        device = folder.stat().st_dev
+        for parent in folder.resolve().parents:
+            if parent.stat().st_dev == device and os.access(parent, os.R_OK | os.W_OK):
                 _sync_path(parent)
         self.boot = boot_id()
 

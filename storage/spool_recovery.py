@@ -10,7 +10,7 @@ import msgspec
 
 from ..protocol.epochs import Grade
 from ..protocol.errors import InvalidError
-from .spool import SUFFIX, Spool
+from .spool import SUFFIX, SYNCED, Spool, synced_name
 from .spool_disk import Disk, File
 from .spool_records import (
     BEGIN_AT,
@@ -36,18 +36,27 @@ SEARCH_BYTES: Final = 4 << 20
 def recover_spools(disk: Disk) -> list[Spool]:
     """Every spool on the disk, fenced and graded."""
     epochs: dict[str, list[Segment]] = {}
-    for name in disk.names():
+    names = disk.names()
+    for name in names:
         if match := NAME.fullmatch(name):
             epochs.setdefault(match[1], []).append(Segment(disk, name, int(match[2], 16)))
-    return [spool for segments in epochs.values() if (spool := _recover(disk, segments))]
+    synced = {name for name in names if name.endswith(SYNCED)}
+    spools = [
+        spool
+        for id, segments in epochs.items()
+        if (spool := _recover(disk, segments, synced_name(int(id, 16)) in synced))
+    ]
+    for name in sorted(synced - {synced_name(spool.epoch.id) for spool in spools}):
+        disk.remove(name)
+    return spools
 
 
-def _recover(disk: Disk, segments: list[Segment]) -> Spool | None:
+def _recover(disk: Disk, segments: list[Segment], synced: bool) -> Spool | None:
     spool = None
     for segment in segments:
         file = disk.open(segment.name)
         try:
-            spool = _load(disk, file, segment, spool)
+            spool = _load(disk, file, segment, spool, synced)
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
@@ -72,7 +81,9 @@ def _recover(disk: Disk, segments: list[Segment]) -> Spool | None:
     return spool
 
 
-def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spool | None:
+def _load(
+    disk: Disk, file: File, segment: Segment, spool: Spool | None, synced: bool
+) -> Spool | None:
     size = file.size()
     signature = file.read(0, len(SIGNATURE))
     records = scan(file, len(SIGNATURE), size)
@@ -90,7 +101,7 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
     except msgspec.DecodeError:  # A sound record, out of its place.
         return _without_preamble(disk, file, segment, spool)
     spool = spool or Spool(disk, preamble.journal, preamble.epoch, preamble.tally)
-    spool.fenced, spool.boot = True, preamble.boot
+    spool.fenced, spool.boot, spool.synced = True, preamble.boot, synced
     spool.opened |= segment.begin > spool.epoch.begin
     spool.tally, spool.end, spool.mark = preamble.tally, segment.begin, header.mark
     spool.segments.append(segment)
@@ -115,7 +126,7 @@ def _load(disk: Disk, file: File, segment: Segment, spool: Spool | None) -> Spoo
     if preamble.boot == disk.boot:
         whole = not broken and _is_cut_short(file, segment.size, size)
     else:
-        whole = spool.epoch.fsync and not _shows_commit(file, segment.size, spool.end)
+        whole = spool.durable and not _shows_commit(file, segment.size, spool.end)
     if not whole or spool.mark > spool.end:
         spool.grade = Grade.UNUSABLE
     else:

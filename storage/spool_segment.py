@@ -90,14 +90,25 @@ class Segment:
         stop = min(end, self._offsets[last] if last < len(self._offsets) else self.end)
         return list(self._pieces(None, self._positions[first], limit, begin, stop))
 
-    def stream(self, end: int) -> Iterator[memoryview]:
+    def sound_end(self) -> int:
+        """Where its bytes stop passing their checksums, if it is known to be damaged."""
+        if not self.damaged or self.end == self.begin:
+            return self.end
+        end = self.begin
+        with contextlib.suppress(DamagedError, OSError):
+            for piece in self.stream(self.end):
+                end += len(piece)
+        return end
+
+    def stream(self, end: int, begin: int = 0) -> Iterator[memoryview]:
         """Checked bytes up to `end`. It opens the file itself, so any thread may run it."""
         try:
             file = self._disk.open(self.name)
         except FileNotFoundError as error:
             raise self._damage(self.begin, str(error)) from error
         try:
-            yield from self._pieces(file, self._positions[0], self.size, self.begin, end)
+            begin = max(begin, self.begin)
+            yield from self._pieces(file, self._positions[0], self.size, begin, end)
         finally:
             file.close()
 

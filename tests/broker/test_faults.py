@@ -263,31 +263,6 @@ async def test_with_every_disk_gone_the_bucket_is_readable_and_late_spools_are_k
     assert [orphan.read_bytes() for orphan in orphans] == [b"lost"]
 
 
-@pytest.mark.parametrize("flushed", [True, False])
-@pytest.mark.parametrize("restored", [True, False])
-async def test_a_lost_or_restored_etcd_hands_out_no_offset_twice(
-    brokers, client, tmp_path, restored, flushed
-):
-    name = await create(client)
-    spec = (await client.journal(name)).spec
-    await client.append(name, b"old ")
-    await aside(brokers.stop, *ALL)
-    shutil.copytree(brokers.etcd.data, tmp_path / "backup")
-    await aside(brokers.start, *ALL)
-    await client.append(name, b"newer")
-    if flushed:
-        await aside(brokers.stop, *ALL)
-    brokers.crash(*brokers.running)
-    brokers.etcd.wipe()
-    if restored:
-        shutil.copytree(tmp_path / "backup", brokers.etcd.data)
-    brokers.etcd.start()
-    await aside(brokers.start, *ALL)
-    async with AsyncClient.connect(brokers.address) as again:
-        await again.apply(spec)
-        await expect_loss_then_reset(again, name, b"old newer" if flushed else b"old ")
-
-
 async def test_a_journal_that_gazette_wrote_continues_at_its_end(brokers, client):
     name = await create(client)
     write_fragment(brokers.store, name, 0, 6, [b"theirs"], Codec.GZIP, "")

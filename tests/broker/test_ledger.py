@@ -2,8 +2,8 @@ import pytest
 
 from tidings.broker import ledger as ledgers
 from tidings.broker.admission import Group
-from tidings.broker.ledger import RESET_DISTANCE, Closed, Ledger
-from tidings.protocol.epochs import Epoch, Grade, Report
+from tidings.broker.ledger import RESET_DISTANCE, Ledger
+from tidings.protocol.epochs import Closed, Epoch, Grade, Report
 from tidings.protocol.errors import DamagedError
 from tidings.protocol.fragments import Fragment, Inventory, Marker
 from tidings.protocol.frames import Append, Appended, Terms

@@ -4,6 +4,7 @@ from unittest import mock
 
 from tidings.broker import admission, leader
 from tidings.broker.leader import Leader
+from tidings.broker.ledger_copies import LedgerCopies
 from tidings.broker.primary import Primary
 from tidings.broker.syncer import Syncer
 from tidings.protocol.tally import Tally
@@ -38,6 +39,11 @@ def skipped_sync():
     return mock.patch.object(Syncer, "after", lambda self, callback: callback(None))
 
 
+def uncopied_ledger():
+    """Files are uploaded and removed though the store has no copy of the ledger."""
+    return mock.patch.object(LedgerCopies, "current", True)
+
+
 def forgotten_writers():
     """A resent append is taken for a new one."""
     return mock.patch.object(Tally, "last_seq", return_value=0)
@@ -63,6 +69,7 @@ BUGS = {
         early_acknowledgement,
         skipped_fence,
         skipped_sync,
+        uncopied_ledger,
         forgotten_writers,
         endless_patience,
         endless_grudge,

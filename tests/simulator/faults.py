@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from tests.allocator.memory import MemoryEtcd
 from tests.simulator import etcd, store
+from tidings.allocator.records import Keys
+from tidings.broker.catalog import JOURNALS
 from tidings.protocol.errors import TidingsError
 from tidings.protocol.fragments import Cut
 
@@ -28,9 +30,15 @@ class Faults:
             *(self.cut_link, self.cut_from_etcd, self.isolate_host, self.reset_connections),
             *(self.stop_etcd, self.lag_watches, self.lose_etcd_answers, self.end_leases),
             *(self.fail_store, self.cut_from_store, self.fill_disk, self.change_spec, self.prune),
-            *(self.cut_power, self.replace_disk, self.rot_disk, self.fail_sector),
+            self.reboot,
         ]
+        if not self.world.amnesia:
+            kinds += [self.cut_power, self.replace_disk, self.rot_disk, self.fail_sector]
+        elif self.world.synced:
+            kinds.append(self.cut_power)
         chosen = self.random.sample(kinds, self.random.randint(2, 8))
+        if self.world.amnesia:
+            chosen += [self.lose_etcd] * 2
         if self.world.disaster:
             disasters = [self.cut_power, self.replace_disk, self.restore_etcd, self.wipe_etcd]
             disasters.append(self.reset_head)
@@ -175,8 +183,8 @@ class Faults:
             await self.world.admin.prune(history.journal, Cut(*history.prunable[-1]))
 
     async def cut_power(self):
-        synced = all(spec.fsync for spec in self.world.specs)
-        hosts = self.world.hosts if synced and self.random.random() < 0.5 else self._victims()
+        everywhere = self.world.synced and self.random.random() < 0.5
+        hosts = self.world.hosts if everywhere else self._victims()
         disks = [disk for host in hosts for disk in host.disks]
         for _ in range(self.random.choice([0, 200])):  # Often, wait for the worst moment.
             if any(file.content and not file.synced for d in disks for file in d.files.values()):
@@ -191,6 +199,17 @@ class Faults:
                     disk.lose_power()
         for host in hosts:
             self.network.cuts.remove((host.name, None))
+
+    async def reboot(self):
+        """An orderly one, of every host at once."""
+
+        async def shut_down(host):
+            await host.terminate()
+            for disk in host.disks:
+                disk.lose_power()
+
+        async with self._down(self.world.hosts):
+            await asyncio.gather(*map(shut_down, self.world.hosts))
 
     async def replace_disk(self):
         hosts = self._victims()
@@ -240,6 +259,18 @@ class Faults:
         await self._last()
         with contextlib.suppress(TidingsError):
             await self.world.admin.apply(*self.world.specs)
+
+    async def lose_etcd(self):
+        """Only the specs come back, as from a backup: under running brokers, or killed ones."""
+        restored = MemoryEtcd()
+        for entry in self.world.etcd.range(Keys(JOURNALS).item(""))[0]:
+            restored.put(entry.key, entry.value)
+        hosts = self.random.choice([[], self.world.hosts])
+        async with self._down(hosts):
+            for host in hosts:
+                for process in host.processes():
+                    process.kill()
+            self.world.etcd.restore(restored)
 
     async def reset_head(self):
         """An operator who does not wait to see whether the replicas come back."""

@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 from random import Random
 
+from msgspec.structs import replace
+
+from tests.proof.history import require
 from tests.simulator import etcd
 from tests.simulator.disk import Disk
 from tests.simulator.loop import CURRENT, Process
@@ -16,6 +19,7 @@ from tidings.broker.replica_service import ReplicaServer
 from tidings.protocol import routes
 from tidings.protocol.errors import StoreBehindError, UnavailableError
 from tidings.storage.spool_recovery import recover_spools
+from tidings.storage.spool_sync import sync_spools
 
 DIRECTORY_WAIT_S = 1.0
 
@@ -23,13 +27,15 @@ DIRECTORY_WAIT_S = 1.0
 class Host:
     """A broker's machine. It is also the broker's spawner, and the supervisor that restarts it."""
 
-    def __init__(self, loop, server, settings):
+    def __init__(self, loop, server, settings, machine):
         self.name = settings.name
         self.settings = settings
+        self.machine = machine
         self.disks = [Disk(loop.random) for _ in range(settings.replicas)]
         self.broker = None
         self.replicas = {}  # By slot.
         self.nodes = {}
+        self.servers = {}
         self.member = self.directory = None
         self.held_down = 0  # While it is above zero, the broker is not started again.
         self.clock_skew_s = loop.random.uniform(-5, 5)
@@ -60,6 +66,8 @@ class Host:
         async def stop():
             with contextlib.suppress(StoreBehindError):
                 await member.stop(drain, timeout_s)
+                left = [s for node in self.nodes.values() for s in node.context.spools.values()]
+                require(not left, f"{self.name} reported a clean stop, and holds a spool")
                 stored.append(True)
 
         if member and broker.alive:
@@ -69,11 +77,24 @@ class Host:
         broker.kill()
         return bool(stored)
 
+    async def terminate(self):
+        """SIGTERM to each replica, and then the supervisor's pass over what is left."""
+        running = [process for process in self.replicas.values() if process.alive]
+        for slot, process in self.replicas.items():
+            if process.alive and slot in self.servers:
+                self._loop.call_soon(self.servers[slot].release, context=process.context)
+        await asyncio.sleep(self._loop.delay(0.01))
+        for process in (*running, *self.processes()):
+            process.kill()
+        for disk in self.disks:
+            sync_spools(disk, recover_spools(disk))
+
     async def _serve(self):
         settings = self.settings
         catalog = Catalog(etcd.Client(self._server))
         await catalog.load()
         info = routes.BrokerInfo(self.name, settings.zone, "", self.name, 0, "", "", ())
+        info = replace(info, machine=self.machine)
         self.member = BrokerMember(settings, catalog, self, info)
         self.directory = LocalDirectory(catalog, settings)
         await asyncio.gather(catalog.run(), self.member.run(()))
@@ -100,7 +121,7 @@ class Host:
         machine = Machine(disk, random, lambda: 1.9e9 + loop.time() + self.clock_skew_s)
         catalog = Catalog(etcd.Client(self._server))
         self.nodes[slot] = node = Node(self.settings, slot, CURRENT.get().name, machine, catalog)
-        server = ReplicaServer(node)
+        self.servers[slot] = server = ReplicaServer(node)
         address = await server.start(recover_spools(disk))
         if not link.done():
             link.set_result(address)

@@ -63,9 +63,14 @@ class World:
         self.store = Store(loop)
         self.lease_s = 1.0
         self.disaster = random.random() < 0.15
+        # Then etcd's data is lost, and no disk's, so nothing acknowledged may be.
+        self.amnesia = "lose_etcd" in only or (not only and random.random() < 0.2)
+        self.disaster &= not self.amnesia
+        self.one_machine = random.random() < 0.3
         zones = [f"zone-{n}" for n in range(random.randint(2, 3))]
         self.hosts = [self._host(n, zones[n % len(zones)]) for n in range(random.randint(3, 4))]
-        fsync = random.random() < 0.4
+        fsync = random.choice([None, None, True, False])
+        self.synced = self.one_machine if fsync is None else fsync
         self.specs = [self._spec(n, fsync) for n in range(random.choice([1, 1, 2]))]
         pause_s = random.choice([0.1, 0.3, 1.5]) * len(self.specs)
         self.workloads = [
@@ -93,7 +98,7 @@ class World:
             lease_s=self.lease_s,
             backlog_bytes=random.choice([20_000, 1 << 30, 1 << 30]),
         )
-        return Host(self.loop, self.etcd, settings)
+        return Host(self.loop, self.etcd, settings, "one" if self.one_machine else name)
 
     def _spec(self, number, fsync):
         random = self.loop.random

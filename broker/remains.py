@@ -1,0 +1,96 @@
+"""What is left of a journal in spools, and what that proves when its ledger cannot be trusted."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..protocol.epochs import Closed, Grade, Remains
+from ..protocol.errors import TidingsError
+from ..protocol.fragments import Inventory
+from ..protocol.frames import Trace, Traced
+from ..protocol.tally import Tally
+from ..runtime.link import expect
+from . import ledger as ledgers
+from .holdings import Holdings
+from .ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Findings:
+    seats: dict[str, tuple[Remains, ...]]  # Those that answered.
+
+    def spools(self) -> Iterator[tuple[str, Remains]]:
+        return ((seat, spool) for seat, spools in self.seats.items() for spool in spools)
+
+    def of(self, epoch: int) -> dict[str, Remains]:
+        return {seat: spool for seat, spool in self.spools() if spool.epoch.id == epoch}
+
+    def latest(self, known: Ledger) -> Ledger:
+        """`known`, or the ledger as it was when a later epoch opened."""
+        opened = (spool.epoch for _, spool in self.spools() if spool.opened)
+        epoch = max(opened, key=lambda epoch: epoch.number, default=None)
+        if epoch is None or epoch.number <= known.number:
+            return known
+        closed, markers = epoch.earlier or (), known.markers
+        return Ledger(
+            number=epoch.number, head=epoch.begin, open=epoch, closed=closed, markers=markers
+        )
+
+    def absent(self, ledger: Ledger) -> list[str]:
+        return [
+            seat for seat in (ledger.open.seats if ledger.open else ()) if seat not in self.seats
+        ]
+
+    def prove(self, ledger: Ledger, inventory: Inventory) -> Ledger | None:
+        """The latest ledger, at rest at the journal's true head. None if that may lie further on.
+
+        A later epoch with appends would have a copy in the store, or a spool beside one of these.
+        """
+        if ledger.lost:
+            return None
+        if epoch := ledger.open:
+            spools = self.of(epoch.id)
+            reports = [spools[seat].report for seat in epoch.seats if seat in spools]
+            if len(reports) < len(epoch.seats) or any(r.grade < Grade.TORN for r in reports):
+                return None
+            # A seed may have opened, and shown any member's window, so the longest must stand.
+            longest = max(
+                spools.values(), key=lambda s: (s.report.end, s.files[-1:], s.size)
+            ).report
+            seeds = [s.report for _, s in self.spools() if s.epoch.number > epoch.number]
+            if any(seed.grade == Grade.UNUSABLE for seed in seeds):
+                return None
+            if any(other.mark > longest.end for other in (*reports, *seeds)):
+                return None
+            ledger = ledgers.close(ledger, replace(longest, mark=longest.end))
+        if inventory.end > ledger.head:
+            return None
+        return replace(
+            ledger,
+            closed=tuple(c for c in ledger.closed if _is_awaited(c, inventory)),
+            tally=ledger.tally or Tally(),
+            markers=tuple(m for m in ledger.markers if m not in inventory.markers),
+        )
+
+
+def _is_awaited(closed: Closed, inventory: Inventory) -> bool:
+    return any(ledgers.gaps(inventory, (), closed.begin, closed.end))
+
+
+async def trace(held: Holdings) -> Findings:
+    """Fence all of the journal's spools, in every process that answers."""
+    context = held.context
+
+    async def ask(seat: str) -> tuple[Remains, ...] | None:
+        try:
+            link = await context.reach(seat)
+            reply, _ = await link.call(Trace(held.name, 0), context.settings.lease_s)
+            return expect(Traced, reply).spools
+        except TidingsError:
+            return None
+
+    seats = context.catalog.seats()
+    answers = zip(seats, await asyncio.gather(*map(ask, seats)), strict=True)
+    return Findings({seat: spools for seat, spools in answers if spools is not None})

@@ -1,0 +1,105 @@
+"""Before a reset gives a range up, putting into it whatever the spools' checksums vouch for.
+
+Each piece is staged in the store, and the reset's own swap commits it as it would a large append.
+"""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import Final, NamedTuple
+
+from ..protocol.epochs import Closed, Grade, Remains, Staged
+from ..protocol.errors import DamagedError, UnavailableError
+from ..protocol.fragments import Inventory
+from ..protocol.frames import Salvage, Salvaged
+from ..runtime.link import expect
+from ..storage import staging
+from . import ledger as ledgers
+from .holdings import Holdings
+from .ledger import Ledger
+from .remains import Findings
+
+STAGE_WAIT_S: Final = 120.0
+LATE_UPLOAD_S: Final = 2.0  # A process that has died may have had a whole file on its way.
+
+
+class Piece(NamedTuple):
+    seat: str
+    epoch: int
+    begin: int
+    end: int
+    is_whole: bool  # It ends where its file does, so any member would upload the same.
+
+
+def find_pieces(findings: Findings, ledger: Ledger, is_current: bool) -> Iterator[Piece]:
+    """The sound start of each file, later epochs first and then longer pieces.
+
+    `is_current` says that no epoch followed the ledger's open one. Otherwise that may have given
+    other bytes to the offsets past its mark.
+    """
+    epochs = {spool.epoch.id: spool.epoch for _, spool in findings.spools()}
+    ends = {closed.epoch: closed.end for closed in ledger.closed}
+    for epoch in sorted(epochs.values(), key=lambda epoch: -epoch.number):
+        spools = findings.of(epoch.id)
+        is_open = ledger.open is not None and ledger.open.id == epoch.id
+        reports = [spool.report for spool in spools.values()]
+        if epoch.id in ends:
+            limit = ends[epoch.id]
+        elif is_open or any(spool.opened for spool in spools.values()):
+            limit = max(r.end if is_open and is_current else r.mark for r in reports)
+        else:
+            continue  # A seed, whose window may never have been committed.
+        # A silent member may yet upload a longer file than a piece, unless no other roll exists.
+        all_heard = all(seat in findings.seats for seat in epoch.seats)
+        pieces = [
+            piece
+            for seat, spool in spools.items()
+            for piece in _pieces_of(seat, spool, limit, is_open or epoch.id in ends, is_open)
+            if piece.is_whole or all_heard
+        ]
+        yield from sorted(pieces, key=lambda piece: (piece.begin, -piece.end))
+
+
+def _pieces_of(
+    seat: str, spool: Remains, limit: int, named: bool, is_open: bool
+) -> Iterator[Piece]:
+    rolls = [begin for begin, _ in spool.files[1:]]
+    knows_all_rolls = spool.report.grade > Grade.UNUSABLE
+    for (begin, sound_to), roll in zip(spool.files, (*rolls, None), strict=False):
+        if (end := min(sound_to, limit)) > begin:
+            is_last = end == limit and named and (knows_all_rolls or not is_open)
+            yield Piece(seat, spool.epoch.id, begin, end, end == roll or is_last)
+
+
+async def salvage(
+    held: Holdings, pieces: Sequence[Piece], kept: Sequence[Closed]
+) -> tuple[Inventory, list[Closed]]:
+    """Stage what the store lacks of those pieces. Returns its listing, and `kept` with them."""
+    inventory = await held.refresh()
+    if any(not p.is_whole and any(ledgers.gaps(inventory, kept, p.begin, p.end)) for p in pieces):
+        await asyncio.sleep(LATE_UPLOAD_S)
+        inventory = await held.refresh()
+    closed = list(kept)
+    for piece in pieces:
+        for gap in list(ledgers.gaps(inventory, closed, piece.begin, piece.end)):
+            link = await held.context.reach(piece.seat)
+            request = Salvage(held.name, 0, piece.epoch, gap.begin, gap.end)
+            staged = expect(Salvaged, (await link.call(request, STAGE_WAIT_S))[0]).staged
+            id = held.context.machine.random.getrandbits(63)
+            closed.append(Closed(id, gap.begin, gap.end, (), staged))
+    return inventory, sorted(closed, key=lambda each: each.begin)
+
+
+async def stage_piece(held: Holdings, request: Salvage) -> Staged:
+    """The part of the replica that holds the spool."""
+    spool, begin, end = held.spools.get(request.epoch), request.begin, request.end
+    for segment in spool.segments if spool else ():
+        if segment.target and segment.begin <= begin < end <= segment.end:
+            target, name = segment.target, f"{request.epoch:x}-{begin:x}-{end:x}"
+            chunks = segment.stream(end, begin)
+            try:
+                return await held.context.upload(
+                    target.store, staging.stage, held.name, target, chunks, name
+                )
+            except (DamagedError, OSError) as error:  # The next try goes by what is sound.
+                raise UnavailableError(str(error)) from error
+    raise UnavailableError(f"the spools of {held.name} are changing")
