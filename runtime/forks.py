@@ -8,6 +8,7 @@ thread that is not there.
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import weakref
 from pathlib import Path
@@ -74,6 +75,9 @@ def _leave_ray_alone(ray: ModuleType) -> None:
 
     atexit.unregister(ray.shutdown)
     abandon(ray.global_worker, ray._global_node, sys.modules["ray._private.state"].state)
+    if getattr(signal.getsignal(signal.SIGTERM), "__module__", "") == ray.__name__:
+        # A pool ends its workers with it, and Ray would print that as a crash.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # C's exit handlers run last first, after Python's. This one keeps the status, and skips Ray's.
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):

@@ -2,21 +2,20 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
 from functools import partial, partialmethod
-from typing import Any, Final
+from typing import Any
 
 import grpc
 
 from . import helper_link
-from .helper_link import Exchange
-
-START_S: Final = 15.0  # Added to a call's own timeout, in case the helper stalls.
+from .helper_link import STALLED_S, Exchange
 
 
 class HelperChannel:
     def __init__(self, *target: object) -> None:
-        self._target = target
+        self._target = (secrets.token_bytes(8), *target)  # It shares no connection with another.
         self._state = grpc.ChannelConnectivity.IDLE
 
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
@@ -32,7 +31,7 @@ class HelperChannel:
             self._state = grpc.ChannelConnectivity.TRANSIENT_FAILURE
 
     async def close(self) -> None:
-        """The helper keeps its channels for the next client."""
+        """The helper drops the channels that were used longest ago."""
 
     def _method(self, one_request: bool, method: str, **forms: Any) -> Callable[..., "_Call"]:
         def call(given: Any = None, **how: Any) -> _Call:
@@ -61,7 +60,7 @@ class _Call:
         self._begin, self._requests = begin, requests
         self._encode, self._decode = request_serializer, response_deserializer
         now = asyncio.get_running_loop().time()
-        self._deadline = None if timeout_s is None else now + timeout_s + START_S
+        self._deadline = None if timeout_s is None else now + timeout_s + STALLED_S
         self._exchange: Exchange | None = None
         self._sending: asyncio.Task[None] | None = None
 
@@ -124,7 +123,7 @@ class _Call:
 
 
 def _lost(error: OSError) -> grpc.aio.AioRpcError:
-    return _error(grpc.StatusCode.UNAVAILABLE, f"this forked child's helper failed: {error!r}")
+    return _error(grpc.StatusCode.UNAVAILABLE, helper_link.failure(error))
 
 
 def _error(code: grpc.StatusCode, details: str) -> grpc.aio.AioRpcError:

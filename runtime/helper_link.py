@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from ..protocol.errors import UnavailableError
@@ -20,7 +21,7 @@ from .forks import abandon
 T = TypeVar("T")
 
 LENGTH_BYTES: Final = 8
-GONE: Final = "the process that makes this forked child's calls has ended"
+STALLED_S: Final = 15.0
 _MAIN: Final = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from tidings.runtime.helper_process import main; main(int(sys.argv[1]))"
@@ -61,14 +62,22 @@ class _Helper:
 
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
+        self.control.settimeout(STALLED_S)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
+                [_python(), "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # After Ctrl-C, its owner may have calls yet to make.
             )
+
+
+def _python() -> str:
+    """A server that embeds Python, such as uWSGI, names itself as the executable."""
+    if Path(sys.executable).name.startswith("python"):
+        return sys.executable
+    return str(Path(sys.prefix, "bin", f"python{sys.version_info[0]}.{sys.version_info[1]}"))
 
 
 _helper: _Helper | None = None
@@ -111,11 +120,15 @@ async def call(function: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, *
             result, error = await exchange.receive()
         finally:
             exchange.close()
-    except ConnectionError:
-        raise UnavailableError(f"{GONE}: try again") from None
+    except OSError as cause:
+        raise UnavailableError(f"{failure(cause)}: try again") from None
     if error:
         raise error
     return result  # type: ignore[no-any-return]
+
+
+def failure(cause: OSError) -> str:
+    return f"this forked child's helper process failed ({cause!r})"
 
 
 def by_value(value: object) -> bytes:

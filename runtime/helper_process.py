@@ -15,9 +15,9 @@ from .helper_link import Exchange, by_value
 from .loop import shared_loop
 from .tls import Tls
 
-CHANNELS_MAX: Final = 128
+CHANNELS_MAX: Final = 64
 
-Target = tuple[str, Tls | None, Options]
+Target = tuple[bytes, str, Tls | None, Options]
 
 
 def main(control: int) -> None:
@@ -36,7 +36,7 @@ async def _serve(end: socket.socket) -> None:
 
 @functools.lru_cache(CHANNELS_MAX)
 def _channel(target: Target) -> grpc.aio.Channel:
-    return open_channel(*target)
+    return open_channel(*target[1:])
 
 
 async def _connect(exchange: Exchange, target: Target) -> None:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 import traceback
 
 import psutil
@@ -141,6 +142,9 @@ def queries_from_a_child_of_a_local_cluster(_):
         assert total(1) == 1
         (shard,) = app.shards()
         in_child(work)  # Its exit closes the cluster, on the way out of this block.
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(os.getpid)
+            pool.apply_async(time.sleep, [60])  # So that it is ended by a signal.
         assert total(3) == 6
 
 
