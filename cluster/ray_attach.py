@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 from ..actors.head import head_answers
 from ..protocol.errors import ConflictError, NotAllowedError, UnavailableError
 from ..protocol.routes import ClusterInfo
+from ..runtime.peers import Sockets
 from ..runtime.secret import Secret
 from ..runtime.settings import RAY_NAMESPACE
 from . import ray_tls
@@ -94,6 +95,8 @@ def attach(way: Way) -> str:
                     f"on the one at {way.head}. Call ray.shutdown() first, or leave out ray.init()."
                 )
         require_head(way.head)
+        if way.local:
+            _require_own_port(way.head)
         ray.shutdown()
         _match_settings(way)
         where: dict[str, Any] = {"_node_ip_address": way.host} if way.host else {}
@@ -136,6 +139,13 @@ def detach(address: str) -> None:
 
             ray.shutdown()
             _attached = ""
+
+
+def _require_own_port(address: str) -> None:
+    """Whoever has taken a dead head's port would be sent the token."""
+    holder = Sockets().listener(HOST, int(address.rpartition(":")[2]))
+    if not (holder and holder.may_serve_us):
+        raise UnavailableError(f"Ray's head has left {address}: try again once it has restarted.")
 
 
 def _local_token(way: Way) -> str:

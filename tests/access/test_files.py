@@ -2,14 +2,18 @@
 
 import os
 import stat
+from functools import partial
 
 import pytest
 
 from tidings.cluster.folder import Folder
 from tidings.cluster.ray_token import give_token
 from tidings.protocol.errors import NotAllowedError
+from tidings.protocol.specs import FragmentSpec, JournalSpec
 from tidings.runtime import certificates
 from tidings.runtime.cache import private_cache
+from tidings.storage.file_access import close_store
+from tidings.storage.spec_copies import write_copy
 from tidings.storage.stores import open_store
 
 
@@ -48,7 +52,8 @@ def test_a_folder_that_another_user_could_have_planted_is_refused(tmp_path, monk
         os.chown(planted, 65534, -1)
     monkeypatch.setenv("TIDINGS_CACHE", str(planted))
     folder = Folder(planted / "below")
-    for use in (folder.make_private, folder.layout, lambda: private_cache("programs")):
+    store, cache = partial(close_store, folder.store_url), partial(private_cache, "programs")
+    for use in (folder.make_private, folder.layout, store, cache):
         with pytest.raises(NotAllowedError, match="belongs to another user"):
             use()
 
@@ -65,6 +70,17 @@ def test_a_file_store_is_private_unless_its_folder_is_a_groups(tmp_path, root, r
     open_store(f"{tmp_path.as_uri()}/").put("a/b/file", b"")
     found = [mode(tmp_path / name) & 0o777 for name in ("a", "a/b", "a/b/file")]
     assert found == [rights, rights, rights & 0o666]
+
+
+def test_a_store_that_was_made_open_is_closed_but_for_what_else_lies_there(tmp_path):
+    tmp_path.chmod(0o755)
+    url = f"{tmp_path.as_uri()}/"
+    for name in ("shop/orders", "photos", "_tidings"):
+        (tmp_path / name).mkdir(parents=True)
+    write_copy(JournalSpec("shop/orders", fragment=FragmentSpec(stores=(url,))))
+    close_store(url)
+    found = [mode(tmp_path / name) for name in ("shop/orders", "_tidings", "photos", ".")]
+    assert found == [0o700, 0o700, 0o777, 0o755]
 
 
 def test_etcds_certificate_is_kept_unless_it_is_damaged(tmp_path):

@@ -1,12 +1,15 @@
 """Telling users apart by their sockets. Without root, we are made to look like another user."""
 
+import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import struct
 import threading
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -14,6 +17,7 @@ import pytest
 import tidings
 from tests.access.stranger import try_port
 from tidings.allocator.etcd import Etcd
+from tidings.broker.grpc_owner import OwnerOnly
 from tidings.client import reader
 from tidings.protocol.errors import UnavailableError
 from tidings.runtime import peers
@@ -81,6 +85,43 @@ def test_grpc_admits_no_one_for_an_address_that_the_owner_had_before(bare_cluste
         assert describe(b"", timeout=60)
         with as_another_user(), pytest.raises(grpc.RpcError, match="only the user"):
             describe(b"", timeout=60)
+
+
+async def test_grpc_drops_a_call_whose_connection_was_reset_and_its_address_taken_by_the_owner():
+    def frame(kind, flags, stream, body):
+        return struct.pack("!IBI", len(body) << 8 | kind, flags, stream) + body
+
+    def holder(*_):
+        caller.close()
+        asked.set()
+        return peers.Holder(os.geteuid(), next(ids))
+
+    async def serve(request, context):
+        served.append(request)
+        return b""
+
+    served, asked, ids = [], asyncio.Event(), itertools.count()
+    guard = OwnerOnly("127.0.0.1", secure=False)
+    guard._sockets = SimpleNamespace(holder=holder)
+    server = grpc.aio.server(interceptors=[guard])
+    handlers = {"Call": grpc.unary_unary_rpc_method_handler(serve)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("any", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    fields = {":method": "POST", ":scheme": "http", ":path": "/any/Call", ":authority": "any"}
+    fields |= {"content-type": "application/grpc", "te": "trailers"}
+    head = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
+    call = frame(4, 0, 0, b"") + frame(1, 4, 1, head) + frame(0, 1, 1, b"\0\0\0\0\5other")
+    for _ in range(200):
+        asked.clear()
+        caller = socket.create_connection(("127.0.0.1", port))
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        caller.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + call)
+        await asked.wait()
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        await channel.unary_unary("/any/Call")(b"owner")
+    await server.stop(60)
+    assert served == [b"owner"]
 
 
 def test_a_client_sends_nothing_to_another_users_port(monkeypatch):

@@ -21,6 +21,7 @@ class Launcher:
     def __init__(self, folder, key, store):
         self.home, self.checkout = folder / "me", folder / "me/checkout"
         self.secret = self.home / ".ray/auth_token"
+        os.environ.pop("RAY_AUTH_TOKEN_PATH", None)  # `ray up` is to make the one above.
         self._key, self._store = key, store
         listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
         for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")[:-1]:
