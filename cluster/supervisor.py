@@ -25,6 +25,7 @@ from ..allocator.keyspace import Put
 from ..protocol.errors import TidingsError, UnavailableError
 from ..runtime import control
 from ..runtime.logs import log_path, start_logging
+from ..storage.spool_sync import SYNC_AFTER_S, sync_abandoned
 from . import brokers, processes
 from .deaths import DeathWatch
 from .fleet import Fleet
@@ -90,6 +91,7 @@ class Supervisor:
             self._keeping = tasks.create_task(self._keep(tasks, helpers))
             await self._stopping.wait()
             log.info("stopping")
+            helpers.append(tasks.create_task(self._sync_spools(after_s=SYNC_AFTER_S)))
             problems = ["the cluster was stopped before it was ready"]
             if not self._folder.is_locked_by(self._commission.lock):
                 problems = ["the cluster's folder was moved or deleted"]
@@ -214,6 +216,10 @@ class Supervisor:
         self._stopping.set()
         return await self._stopped
 
+    async def _sync_spools(self, after_s: float = 0) -> None:
+        await asyncio.sleep(after_s)
+        await asyncio.to_thread(sync_abandoned, self._folder.brokers.glob("*"))
+
     async def _clean_up(self, problems: list[str]) -> None:
         await self._fleet.kill()
         if not problems:
@@ -225,6 +231,7 @@ class Supervisor:
         await self._etcd.close()
         await processes.kill_tagged(self._run.tag)
         processes.reap()
+        await self._sync_spools()
         if not self._folder.is_locked_by(self._commission.lock):
             shutil.rmtree(self._run.scratch, ignore_errors=True)
             return
