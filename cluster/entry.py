@@ -57,7 +57,8 @@ def local(
             shutil.rmtree(folder.path, ignore_errors=True)
         raise
     assert started.supervisor
-    for note in started.notes:
+    # Every temporary cluster on a store would tell of the last one's backup.
+    for note in started.notes if dir is not None or restore else ():
         log.warning("%s", note)
     supervisor, owner = started.supervisor, os.getpid()
 

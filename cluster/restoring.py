@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from ..protocol.labels import label_value
 from ..protocol.specs import JournalSpec, encode_spec
 from ..protocol.tally import Tally
 from ..storage import spec_copies
-from ..storage.backups import Backup, possible_names, read_backup, write_backup
+from ..storage.backups import Backup, each_backup, possible_names, read_backup, write_backup
 from ..storage.bucket import list_markers, take_inventory, write_marker
 from ..storage.claims import Claims
 from ..storage.owners import Claimant, owner_of, take_over
@@ -70,7 +70,9 @@ def succeed(store: str, name: str, who: Claimant) -> Restored:
     former = _copies(store, live)
     ours = _owned(specs, owners, ends) + _owned(former, owners, ends, adopt=False)
     take_over(ours, who, HANDOVER_S if _may_be_running(backup) else 0)
-    gapped = _find_ends(ours, keys, lambda spec, found: _is_exact(ends.get(spec.name), found))
+    if backup.final and not ((now := read_backup(store, name)) and now.stamp == backup.stamp):
+        ends = {}  # The old cluster has been started meanwhile.
+    gapped = _find_ends(ours, keys, ends)
     notes = _tell_of_gaps([spec for spec in gapped if spec.name in live], apps_in(keys))
     succeeds = tuple(dict.fromkeys((*backup.succeeds, backup.owner)))
     return Restored(keys, Progress(succeeds=succeeds), notes)
@@ -83,9 +85,12 @@ def from_copies(store: str, who: Claimant, *, whole: bool, disks: bool = False) 
     """
     specs = [spec for spec in _copies(store, ()) if not label_value(spec.labels, LOG_LABEL)]
     owners = _each(lambda spec: owner_of(store, spec.name), specs)
-    specs = [spec for spec, by in zip(specs, owners, strict=True) if by in ("", who.cluster)]
+    # A folder's own journals are those of no one else. A new one takes all that no backup has.
+    former = set() if disks else set(owners) - {each.owner for each in each_backup(store)}
+    former |= {"", who.cluster}
+    specs = [spec for spec, by in zip(specs, owners, strict=True) if by in former]
     keys = {SPECS + spec.name: encode_spec(spec) for spec in specs}
-    take_over(ours := _owned(specs, [who.cluster], ()), who)
+    take_over(ours := _owned(specs, former, ()), who)
     notes = [
         f"there was no backup, so {len(specs)} journals were restored from the copies of their "
         "specs, any that had been deleted among them. Submit the applications again."
@@ -96,7 +101,7 @@ def from_copies(store: str, who: Claimant, *, whole: bool, disks: bool = False) 
             ledger = Ledger(number=end + 1, head=end, tally=Tally(horizon=end))
             keys[LEDGERS + spec.name] = encode_ledger(ledger)
     elif not disks:
-        notes += _tell_of_gaps(_find_ends(ours, keys, lambda spec, found: False), ())
+        notes += _tell_of_gaps(_find_ends(ours, keys, {}), ())
     elif ours:
         notes.append(
             "the cluster had not stopped cleanly. To take in what its spools hold, and append "
@@ -136,9 +141,7 @@ def _owned(
 
 
 def _find_ends(
-    specs: Sequence[JournalSpec],
-    keys: dict[str, bytes],
-    is_exact: Callable[[JournalSpec, Inventory], bool],
+    specs: Sequence[JournalSpec], keys: dict[str, bytes], final: Mapping[str, Ledger]
 ) -> list[JournalSpec]:
     """Put in `keys` where each journal goes on. Returns those for which that is past a gap."""
     named = {spec.name: spec.fragment.stores for spec in specs_in(keys)}
@@ -146,7 +149,7 @@ def _find_ends(
     def find(spec: JournalSpec) -> bool:
         key, stores = LEDGERS + spec.name, named.get(spec.name, spec.fragment.stores)
         found = take_inventory(stores, spec.name)
-        if is_exact(spec, found):
+        if _is_exact(final.get(spec.name), found):
             return False
         keys.pop(key, None)
         claims = Claims(stores[0], spec.name)

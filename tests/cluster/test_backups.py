@@ -222,6 +222,34 @@ def test_a_final_backup_that_the_store_contradicts_hands_out_no_offset_twice(sto
     assert "after a gap: j." in restored.notes[0]
 
 
+def test_a_store_with_no_backup_gives_a_new_cluster_its_journals(store):
+    for name, owner in (("released", ""), ("lost", "a"), ("deleted", "b")):
+        write_copy(journal(store, name, owner))
+    write_backup(store, Backup(cluster="b", owner="b"))
+    restored = restoring.succeed(store, choose_backup(store, ""), Claimant("new"))
+    assert [spec.name for spec in specs_in(restored.keys)] == ["lost", "released"]
+    assert [owner_of(store, name) for name in ("released", "lost", "deleted")] == [
+        "new",
+        "new",
+        "b",
+    ]
+    assert "after a gap: lost, released." in restored.notes[1]
+
+
+def test_a_cluster_that_starts_while_it_is_restored_elsewhere_shares_no_offset(store, monkeypatch):
+    keys = {SPECS + "j": encode_spec(journal(store, "j", "old"))}
+    ends = {LEDGERS + "j": encode_ledger(Ledger(number=1))}
+    write_backup(store, Backup(cluster="old", owner="old", final=True, keys=keys | ends))
+
+    def start_old_first(*arguments):
+        write_backup(store, Backup(cluster="old", owner="old", keys=keys, stamp="later"))
+        take_over(*arguments)
+
+    monkeypatch.setattr(restoring, "take_over", start_old_first)
+    restored = restoring.succeed(store, "old", Claimant("new"))
+    assert decode_ledger("j", restored.keys[LEDGERS + "j"]).head == RESET_DISTANCE
+
+
 def test_a_restore_takes_the_one_backup_or_says_what_there_is(store):
     with pytest.raises(errors.NotFoundError, match="nothing to restore"):
         choose_backup(store, "")
