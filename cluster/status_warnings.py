@@ -1,5 +1,6 @@
 """What needs attention in a cluster, and what to do about it. No I/O."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,8 @@ CAUSE_CHARS_MAX: Final = 300
 DISK_FREE_SHARE_MIN: Final = 0.05
 DISK_FREE_BYTES_ENOUGH: Final = 8 << 30  # Whatever the share.
 LAG_BYTES_MAX: Final = 256 << 20
+
+_ROLLBACK: Final = re.compile(r"`tidings apps rollback [\w.-]+`\Z")
 
 
 def some(names: Sequence[str]) -> str:
@@ -101,8 +104,16 @@ def shard_warnings(consumers: Consumers, lag_bytes_max: int, starting: bool) -> 
     shards = consumers.shards
     if consumers.unknown:
         yield f"shards could not be listed: {consumers.unknown}"
+    # Each application needs its own command, so the first shard's error does not speak for all.
+    losses = {each.id: told[0] for each in shards if (told := _ROLLBACK.search(each.error))}
+    if found := [each for each in shards if each.id in losses]:
+        cause = _cause(found[0].error.rpartition(". ")[0])
+        yield (
+            f"shards have stopped at a loss: {_ids(found)}. The first says: {cause}. If nothing "
+            f"can be restored, run {some(sorted(set(losses.values())))}."
+        )
     for state, verb in (("failed", "have failed"), ("retrying", "are retrying")):
-        if found := [each for each in shards if each.state == state]:
+        if found := [each for each in shards if each.state == state and each.id not in losses]:
             yield (
                 f"shards {verb}: {_ids(found)}. The first says: {_cause(found[0].error)}. See "
                 f"`tidings shards list` and {_logs_of(found[0])}, then mend the cause or submit "

@@ -7,7 +7,7 @@ be ahead of the log, so it is thrown away and rebuilt.
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -59,8 +59,17 @@ class Committer:
         self._finishing: asyncio.Task[None] | None = None
         self._shipping: asyncio.Task[None] | None = None
 
-    async def start(self, number: int, base: Base | None, settled: Settled | None = None) -> None:
-        """Complete the predecessor's last commit. `number` and `base` are the log's last."""
+    async def start(
+        self,
+        number: int,
+        base: Base | None,
+        settled: Settled | None,
+        check: Callable[[Checkpoint], Awaitable[None]],
+    ) -> None:
+        """Complete the predecessor's last commit. `number` and `base` are the log's last.
+
+        `check` raises if the shard is not to go on from the checkpoint that the log holds.
+        """
         # A store that the log does not hold leaves a base with no files there.
         if base and bool(base.files) != bool(self._logged):
             raise other_kind()
@@ -70,6 +79,8 @@ class Committer:
                 f"the rebuilt store is at commit {self.checkpoint.number}, but its recovery log "
                 f"is at {number}"
             )
+        if self._logged:
+            await check(self.checkpoint)
         self._published, intents = self.checkpoint.published, self.checkpoint.ack_intents
         if self._logged and settled and settled.commit == number:
             self._published, intents = self._published | settled.published, {}

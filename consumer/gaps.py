@@ -4,7 +4,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from ..client.core import AsyncClient
-from ..protocol.errors import GapError, HeadLostError, NotAllowedError
+from ..protocol.errors import GapError, HeadLostError, NotAllowedError, OutcomeUnknownError
 from ..protocol.fragments import OFFSET_MAX, Inventory
 
 
@@ -58,7 +58,10 @@ class Losses:
 
     async def _is_head_lost(self, journal: str) -> bool:
         try:
-            await self._client.append(journal, b"")
+            try:
+                await self._client.append(journal, b"")
+            except OutcomeUnknownError:  # That is about this client's appends from before a reset.
+                await self._client.append(journal, b"")
         except HeadLostError:
             return True
         except NotAllowedError:  # It is read-only.

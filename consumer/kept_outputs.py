@@ -1,24 +1,56 @@
 """Whether a journal has kept all that a shard had published to it, as of one checkpoint."""
 
+import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import aclosing
-from typing import NamedTuple
+from contextlib import aclosing, suppress
+from typing import Final, NamedTuple
 
 import numpy as np
 
+from ..broker.ledger import RESET_DISTANCE
 from ..client.committed import read_records
 from ..client.core import AsyncClient
+from ..protocol.errors import DamagedError, TidingsError
 from ..protocol.framing import framing_for
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag
-from .gaps import Gap
+from .gaps import Gap, find_gaps
 from .progress import Checkpoint
+from .specs import ShardSpec
+
+HEAD_WAIT_S: Final = 2.0  # A journal that is away must not keep a shard from opening.
 
 
 class Kept(NamedTuple):
     end: int  # Where those outputs end, as far as is known.
     lost: Gap | None = None  # The gap that has taken some of them.
     owed: bytes = b""  # Their acknowledgement, if the journal has them and lacks it.
+
+
+async def require_kept(client: AsyncClient, shard: ShardSpec, checkpoint: Checkpoint) -> None:
+    """Once a shard has gone on from here, it is too late to publish lost outputs again."""
+
+    async def was_reset(name: str) -> bool:
+        with suppress(TimeoutError, TidingsError):
+            async with asyncio.timeout(HEAD_WAIT_S):
+                head = await client.head(name)
+            return head - checkpoint.published.get(name, 0) >= RESET_DISTANCE // 2
+        return False
+
+    names = outputs_of(checkpoint)
+    for name, reset in zip(names, await asyncio.gather(*map(was_reset, names)), strict=True):
+        if reset:
+            spec, gaps = (await client.journal(name)).spec, await find_gaps(client, name)
+            kept = await find_kept(client, spec, checkpoint, gaps, shard.skipped_gaps(name))
+            if kept.lost:
+                raise DamagedError(
+                    f"journal {name} has lost what followed offset {kept.lost.begin}, and outputs "
+                    "of this shard may be among that"
+                )
+
+
+def outputs_of(checkpoint: Checkpoint) -> list[str]:
+    return sorted({*checkpoint.published, *checkpoint.ack_intents})
 
 
 async def find_kept(

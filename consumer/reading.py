@@ -115,7 +115,7 @@ class Input:
             self.idle.add(name)
             self._changed.fire()
         self._heads[name] = head if end is None else min(head, end)
-        gaps = {skip.end for skip in self._spec.skips if skip.journal == name and skip.end}
+        gaps = self._spec.skipped_gaps(name)
         batches = read_committed(self._client, source, position, end=end, block=True, gaps=gaps)
         last = None
         try:

@@ -32,10 +32,12 @@ from .sources import edit_shard, match_shards
 from .specs import AppSpec, Settled, ShardSpec, decode_report
 from .status import read_app, read_placement
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 POLL_S: Final = 0.1
 SHARDS_AT_ONCE_MAX: Final = 4  # Each has its state rebuilt on this machine.
+JOURNALS_AT_ONCE_MAX: Final = 32
 
 
 async def roll_back(etcd: Etcd, client: AsyncClient, name: str, dry_run: bool) -> RollbackReport:
@@ -54,6 +56,7 @@ async def roll_back(etcd: Etcd, client: AsyncClient, name: str, dry_run: bool) -
         ends_in_gap = gaps and gaps[-1].end >= await client.head(log)
         return bool(shard.spec.held or ends_in_gap or await look(shard))
 
+    await _survey(shards, losses)
     if dry_run:
         reports = [report for report in await _for_each(shards, look) if report]
     else:
@@ -61,9 +64,16 @@ async def roll_back(etcd: Etcd, client: AsyncClient, name: str, dry_run: bool) -
         shards = [shard for shard, has in zip(shards, found, strict=True) if has]
         await _hold(etcd, app, shards)  # All, before a reset head lets one go on by itself.
         losses = Losses(client, reset=True)
+        await _survey(shards, losses)
         reports = await _for_each(shards, lambda shard: _roll_back(etcd, client, shard, losses))
     heads = tuple(sorted(losses.heads))
     return RollbackReport(name, dry_run, bool(reports), heads, tuple(reports))
+
+
+async def _survey(shards: Sequence[Listed], losses: Losses) -> None:
+    """Ahead of the shards' turns, since a broker takes a while to say that a head is lost."""
+    journals = {name for shard in shards for name in (shard.spec.log, *shard.spec.sources)}
+    await _for_each(sorted(journals), losses.of, JOURNALS_AT_ONCE_MAX)
 
 
 async def _hold(etcd: Etcd, app: AppSpec, shards: Sequence[Listed]) -> None:
@@ -87,7 +97,6 @@ async def _roll_back(
     etcd: Etcd, client: AsyncClient, shard: Listed, losses: Losses
 ) -> ShardRollback:
     log = shard.spec.log
-    await losses.of(log)
     await client.flush(log)  # What comes next begins a file, so it is found past any damage.
     # Before the plan, so that no one can commit between that and the base.
     recorder = await Recorder.fence(client, log)
@@ -134,16 +143,18 @@ async def _planned(
             yield await planner.plan()
 
 
-async def _for_each(shards: Sequence[Listed], work: Callable[[Listed], Awaitable[T]]) -> list[T]:
-    room = asyncio.Semaphore(SHARDS_AT_ONCE_MAX)
+async def _for_each(
+    items: Sequence[S], work: Callable[[S], Awaitable[T]], at_once: int = SHARDS_AT_ONCE_MAX
+) -> list[T]:
+    room = asyncio.Semaphore(at_once)
 
-    async def one(shard: Listed) -> T:
+    async def one(item: S) -> T:
         async with room:
-            return await work(shard)
+            return await work(item)
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            working = [tasks.create_task(one(shard)) for shard in shards]
+            working = [tasks.create_task(one(item)) for item in items]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in working]

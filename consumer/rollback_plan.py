@@ -18,7 +18,7 @@ from ..protocol.sequencer_rules import NOTHING_PENDING
 from .checkpoint_files import read_checkpoint
 from .gaps import Gap, Losses
 from .hints import Hints
-from .kept_outputs import Kept, find_kept
+from .kept_outputs import Kept, find_kept, outputs_of
 from .listing import Listed
 from .playback import Playback
 from .player import Player
@@ -106,9 +106,9 @@ class Planner:
         if not (player and player.copy.base and player.copy.base.files):
             return _Candidate(player, Checkpoint(), {})
         checkpoint, outputs = await asyncio.to_thread(read_checkpoint, player.copy.live), {}
-        for name in sorted({*checkpoint.published, *checkpoint.ack_intents}):
+        for name in outputs_of(checkpoint):
             for journal in await self._client.list(f"name={name}"):  # Unless it was deleted.
-                gaps, accepted = await self._gaps(name), self._skipped(name)
+                gaps, accepted = await self._gaps(name), self._spec.skipped_gaps(name)
                 outputs[name] = await find_kept(
                     self._client, journal.spec, checkpoint, gaps, accepted
                 )
@@ -155,7 +155,12 @@ class Planner:
             state = "kept"
         is_remote = state == "remote"
         inputs = [(n, gap) for n in spec.sources for gap in await self._ahead(n, checkpoint)]
-        outputs = [(name, kept.lost) for name, kept in chosen.outputs.items() if kept.lost]
+        outputs = [
+            (name, gap)
+            for name, kept in chosen.outputs.items()
+            for gap in await self._gaps(name)
+            if kept.lost and gap.end >= kept.lost.end and not gap.pruned
+        ]
         stop = stop_of(self._shard)
         # Retention may have pruned behind a remote checkpoint, or ahead of it. The shard knows.
         stops = not is_remote or (stop and stop.end) or any(not gap.pruned for _, gap in inputs)
@@ -185,14 +190,15 @@ class Planner:
                 f"{self._spec.id} has read through {read}: put its files and markers back, or "
                 f"start again with `tidings apps reset {self._shard.app.name}`"
             )
-        return [gap for gap in gaps if gap.end > begin and gap.end not in self._skipped(source)]
+        return [
+            gap
+            for gap in gaps
+            if gap.end > begin and gap.end not in self._spec.skipped_gaps(source)
+        ]
 
     async def _gaps(self, journal: str) -> list[Gap]:
         self._journals.add(journal)
         return await self._losses.of(journal)
-
-    def _skipped(self, journal: str) -> set[int]:
-        return {skip.end for skip in self._spec.skips if skip.journal == journal}
 
     def _read_through(self, checkpoint: Checkpoint, source: str) -> int:
         position = checkpoint.sources.get(source)

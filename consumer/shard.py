@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
@@ -27,6 +28,7 @@ from .consume_thread import ConsumeThread
 from .control import Order
 from .gauges import Counts, Progress
 from .hints import Hints
+from .kept_outputs import require_kept
 from .log_pruning import keep_pruned
 from .playback import Playback
 from .queries import Queries
@@ -207,7 +209,8 @@ class ShardRuntime:
                     tasks=tasks,
                     show=self._show,
                 )
-                await committer.start(player.number, base, spec.settled)
+                check = partial(require_kept, self._client, spec)
+                await committer.start(player.number, base, spec.settled, check)
                 log.info("shard %s leads from commit %d", spec.id, committer.checkpoint.number)
                 tasks.create_task(
                     keep_pruned(self._client, spec.log, self._hints, committer.hinted)

@@ -137,6 +137,10 @@ class ShardSpec(msgspec.Struct, frozen=True):
         """Names what its processes read. A change to anything else does not restart them."""
         return _digest(replace(self, hot_standbys=0, edits=Edits(), paused=False, holdover=""))
 
+    def skipped_gaps(self, journal: str) -> set[int]:
+        """The ends of the journal's gaps that an operator has accepted."""
+        return {skip.end for skip in self.skips if skip.journal == journal and skip.end}
+
     def keeps(self, launch_id: str, member: str) -> bool:
         """Whether a process that was started there, with that id, is to go on."""
         return member == self.holdover or launch_id == self.launch_id

@@ -61,9 +61,13 @@ class Story:
         for journal in journals or (self.source, self.output, self.log):
             await self.client.flush(journal)
 
-    async def crash(self):
+    async def crash(self, but=()):
+        """The journals in `but` are at rest by then, and lose nothing."""
         for replica in list(self.one.tasks):
             await self.one.kill(replica)
+        for journal in but:
+            assert await self.client.suspend(journal, force=True)
+            await self.store(journal)
         names = list(self.brokers.running)
         await asyncio.to_thread(self.brokers.crash, *names)
         for name in names:
@@ -133,12 +137,10 @@ async def test_a_log_that_lost_its_end_goes_back_and_all_works_afterwards(story,
     await story.store(story.source, story.output)
     await story.say(primary, "lost")
     await story.crash()
-    await story.assert_fails(consumer)
 
     dry = await story.roll_back(dry_run=True)
     assert dry.changed
     assert dry.shards[0].lost_input == (Lost(story.source, end, None, False, end),)
-    await story.assert_fails(consumer)
     report = await story.roll_back()
     (told,) = report.shards
     assert set(report.reset_heads) == {story.source, story.output, story.log}
@@ -194,9 +196,15 @@ async def test_lost_outputs_are_published_again(story, consumer, monkeypatch):
     await story.store()
     await story.say(primary, *"defghij")
     await story.store(story.source, story.log)
-    await story.crash()
+    if consumer is Relay:
+        await story.crash()
+    else:  # The log is whole, and the output was reset for the sake of its readers.
+        await story.crash(but=(story.source, story.log))
+        await story.client.reset_head(story.output)
+        await story.assert_fails(consumer)
     (told,) = (await story.roll_back()).shards
     assert (told.commit, told.lost_output) == (3, ())
+    assert bool(told.lost_input) == (consumer is Relay)
     await story.say(primary := story.one.start(consumer), "k")
     assert await story.one.counts(primary) == await story.relayed()
     assert await story.relayed() == dict.fromkeys("abcdefghijk", 1)
