@@ -1,7 +1,6 @@
 """`journals append`. The input is read on the main thread, where Ctrl-C can interrupt it."""
 
 import io
-import random
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -38,7 +37,8 @@ Warn = Callable[[str], None]
 def append(
     address: str, selector: str, path: str, framing: str, mapping: Mapping, base64: bool
 ) -> None:
-    with opened_input(path) as file, Client(address) as client, ExitStack() as stack:
+    with opened_input(path) as given, Client(address) as client, ExitStack() as stack:
+        file = given
         journals = client.select(selector)
         for journal in journals:
             if not journal.spec.writable and mapping != "direct":
@@ -47,8 +47,14 @@ def append(
                     f"flags, or leave it out with `name!={journal.name}`"
                 )
         names = [journal.name for journal in journals]
-        if whole := framing == "none":
-            journals = [random.choice(journals)]
+        specs = [journal.spec for journal in journals]
+        if (whole := framing == "none") and len(journals) > 1:
+            if _size(file) is None:
+                kept = stack.enter_context(_kept(iter(partial(file.read, BLOCK_BYTES), b"")))
+                file = cast(BufferedReader, kept)
+            begin = file.tell()
+            journals = [journals[Stamped(specs).place_whole(file.read(BLOCK_BYTES))]]
+            file.seek(begin)
         keyed, content_type = mapping != "random", _declared_type(journals)
         fitting = FRAMINGS.get(content_type, framing)
         if fitting == "none":
@@ -86,8 +92,7 @@ def append(
                 kept = stack.enter_context(_kept(records))
             _append_whole(client, journals[0].name, kept)
         else:
-            stamped = Stamped([journal.spec for journal in journals])
-            _append_records(client, file, batches, names, mapping, unit, stamped)
+            _append_records(client, file, batches, names, mapping, unit, Stamped(specs))
 
 
 def _declared_type(journals: Sequence[Journal]) -> str:

@@ -60,6 +60,15 @@ class Stamped:
         partitions[indexes] = mixed[stamped] % self._partitions
         return partitions
 
+    def place_whole(self, start: bytes) -> int:
+        """The partition for all of an input that begins so: that of its first UUID, if any."""
+        if self._framing:
+            found = self._framing.split(start[: self._framing.boundary(b"", start)], 0)
+            if len(stamped := np.flatnonzero(found.stamps.clocks)):
+                begin, end = found.bounds[stamped[0] : stamped[0] + 2]
+                return int(self.place([found.content[begin:end]])[0])
+        return int(self._random.integers(self._partitions))
+
     def report(self, warn: Callable[[str], None]) -> None:
         if self._has_duplicates:
             warn(f"by their UUIDs some records are duplicates, which readers drop. {_REMEDY}")

@@ -80,6 +80,14 @@ class StoreContract:
         assert [key for key, _ in session.scan(keys[4], keys[700])] == keys[4:700]
         assert list(session.scan(keys[9], keys[9])) == list(session.scan(keys[9], keys[3])) == []
 
+    def test_the_shards_own_rows_are_kept_like_any_others(self, open_shard: Open) -> None:
+        first = open_shard("a")
+        commit(first, {b"\0producers/0": b"old", b"\0producers/1": b"new", b"\x01a": b"1"})
+        commit(first, {b"\0producers/0": None})
+        second = open_shard("a")
+        assert list(second.scan(b"\0producers/", b"\0producers0")) == [(b"\0producers/1", b"new")]
+        assert queried(second) == {b"\x01a": b"1"}
+
     def test_a_rollback_keeps_the_last_commit_and_allows_the_next(self, open_shard: Open) -> None:
         session = open_shard("a")
         commit(session, {b"\x01a": b"1"})

@@ -98,6 +98,10 @@ def test_attached_uuids_make_a_retry_safe_in_several_partitions(cluster, run, na
         run("append", "-l", target, "-f", "lines", input=b"".join(lines[:count]))
     assert ids(cluster, target) == [*range(300)]
     assert all(len(ids(cluster, f"name={name}/part-00{n}")) > 60 for n in range(3))
+    target = cluster.create(f"{name}-whole", partitions=3)
+    for _ in range(8):
+        run("append", "-l", target, input=stamped.stdout_bytes)
+    assert ids(cluster, target) == [*range(300)]
 
 
 def test_plain_bytes_keep_their_transactions_and_a_merge_of_them_is_warned_of(cluster, run, name):
