@@ -3,7 +3,7 @@
 The first quarter fills what is bounded: caches, pools, RocksDB's memtable, and etcd's ten minutes
 of history. A quarter of an hour also spans several of their cycles, so a much shorter run may miss
 its targets with no leak. What grows by design is in the load and is not excused: a replica's list
-of files, and the publishers that a reader remembers for a day.
+of files, and the publishers that a reader remembers.
 """
 
 import re

@@ -79,8 +79,7 @@ class _Appends:
 class Publisher:
     """Writes messages that read-committed readers see exactly once.
 
-    Tasks on the client's loop may share it. Keep one rather than making many, since readers
-    remember each publisher for a day.
+    Tasks on the client's loop may share it.
     """
 
     def __init__(self, client: AsyncClient) -> None:
