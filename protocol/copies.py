@@ -5,11 +5,11 @@ that follows a later message of its producer would be taken for a duplicate.
 """
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .framing_custom import Adapted
+from .framing_json import windows
 from .records import Framing, Offsets
-from .uuids import Bytes, Flag, pack, to_text
+from .uuids import Flag, pack, to_text
 
 
 def as_copies(framing: Framing, content: bytes) -> bytes:
@@ -18,14 +18,15 @@ def as_copies(framing: Framing, content: bytes) -> bytes:
     content, (producers, clocks, flags) = records.content, records.stamps
     if not len(left := np.flatnonzero((clocks != 0) & (flags != Flag.COPY.value))):
         return content
-    old, new = pack(producers, clocks, flags), pack(producers, clocks, Flag.COPY)
+    uuids = pack(producers, clocks, flags), pack(producers, clocks, Flag.COPY)
     if isinstance(framing, Adapted):
-        return framing.restamp(content, new)
+        return framing.restamp(content, uuids[1])
     searched = content
     if framing.ends_in_newline:
-        old, new, searched = to_text(old), to_text(new), content.lower()
-    copy, width = bytearray(content), old.shape[1]
-    before, after = _windows(content, width), _windows(copy, width)
+        uuids, searched = (to_text(uuids[0]), to_text(uuids[1])), content.lower()
+    copy, width = bytearray(content), uuids[0].shape[1]
+    old, new = (rows.reshape(-1).view(f"V{width}") for rows in uuids)
+    before, after = windows(content, width), windows(copy, width)
 
     def mark(indexes: Offsets, slots: Offsets) -> Offsets:
         """Gives those whose slots were not their UUIDs', but other fields with the same value."""
@@ -38,15 +39,10 @@ def as_copies(framing: Framing, content: bytes) -> bytes:
     begins = records.bounds[:-1].copy()
     lead = searched.index(old[left[0]].tobytes(), begins[left[0]]) - begins[left[0]]
     slots = np.minimum(begins[left] + lead, len(before) - 1)
-    usual = (before[slots] == old[left]).all(axis=1) & (slots + width <= records.bounds[left + 1])
+    usual = (before[slots] == old[left]) & (slots + width <= records.bounds[left + 1])
     left = np.concatenate((mark(left[usual], slots[usual]), left[~usual]))
     while len(left):
         slots = np.array([searched.index(old[at].tobytes(), begins[at]) for at in left])
         begins[left] = slots + 1
         left = mark(left, slots)
     return bytes(copy)
-
-
-def _windows(content: bytes | bytearray, width: int) -> Bytes:
-    array = np.frombuffer(content, np.uint8)
-    return sliding_window_view(array, width, writeable=isinstance(content, bytearray))

@@ -102,7 +102,7 @@ class JsonLines:
     def stamp(self, draft: Draft, uuids: Bytes) -> bytes:
         if len(uuids):
             texts = to_text(uuids).reshape(-1).view(f"V{UUID_CHARS}")
-            _windows(draft.content, UUID_CHARS)[draft.slots] = texts
+            windows(draft.content, UUID_CHARS)[draft.slots] = texts
         return bytes(draft.content)
 
     def acknowledgement(self, uuid: Bytes) -> bytes:
@@ -156,7 +156,7 @@ class JsonLines:
         lead = len(self._opening)
         width = lead + UUID_CHARS + 1
         padded = content if starts[-1] + width <= len(content) else content + bytes(width)
-        heads = _windows(padded, width)[starts]
+        heads = windows(padded, width)[starts]
         parts = heads.view([("opening", f"S{lead}"), ("uuid", "u1", UUID_CHARS), ("quote", "u1")])
         return (parts["opening"] == self._opening) & (parts["quote"] == ord('"')), parts["uuid"]
 
@@ -179,7 +179,7 @@ class JsonLines:
         comma = array[after] == ord(",")
         alone = (array[after] == ord(" ")) & (array.take(after + 1, mode="clip") == ord("}"))
         if len(starts):
-            _windows(hidden, width)[starts[comma | alone] + 1] = np.void(b" " * width)
+            windows(hidden, width)[starts[comma | alone] + 1] = np.void(b" " * width)
             array[after[comma]] = ord(" ")
         return hidden
 
@@ -240,6 +240,6 @@ def line_bounds(content: bytes) -> Offsets:
     return np.concatenate(([0], ends + 1))
 
 
-def _windows(content: bytes | bytearray, width: int) -> NDArray[np.void]:
+def windows(content: bytes | bytearray, width: int) -> NDArray[np.void]:
     """A view whose element i is content[i : i + width], to copy many short ranges at once."""
     return np.ndarray((len(content) - width + 1,), f"V{width}", content, strides=(1,))
