@@ -107,6 +107,9 @@ class Client:
         self._server = server
         self._process = CURRENT.get()
 
+    async def get(self, key):
+        return await self._call(lambda: self._server.data.entries.get(key))
+
     async def range(self, prefix):
         return await self._call(self._server.range, prefix)
 
