@@ -50,7 +50,7 @@ class Commits:
     async def commit(self, commit: Commit) -> Commit | None:
         """Returns None once it is committed, or else the writer's commit that came first."""
         usual = _place(await self._cluster_store())
-        places = {spec.name: _place(spec.fragment.stores[0]) for spec in self._targets}
+        places = {s.name: _place(s.fragment.stores[0]) for s in self._targets if s.fragment.stores}
         others = {name: place for name, place in places.items() if place != usual}
         commit = replace(commit, store=usual, stores=others)
         if not await self._is_gazette():
