@@ -71,9 +71,9 @@ class Ownership:
         if refusal := await self._judge(need):
             raise NotOwnerError(refusal.reason)
 
-    async def is_whole(self) -> bool:
-        """Whether the journal is ours in every store, and its ledger knows that."""
-        return await self._judge(Need.PRUNE) is None and not self._ledger.ceded
+    async def is_ours(self, need: Need) -> bool:
+        """Whether the store allows that, and the ledger knows it."""
+        return await self._judge(need) is None and not self._ledger.ceded
 
     async def adopt(self) -> None:
         """Before a reset, which no files but another cluster's refuse."""

@@ -14,6 +14,7 @@ from .ledger import Ledger
 from .ledger_copies import FORGOTTEN
 from .ownership import Ownership
 from .remains import Findings, trace
+from .titles import Need
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ class Rebuilder:
         await catalog.mirror.sync()
         ledger, revision = catalog.ledger(held.name)
         ownership = Ownership.of(self._context, held.name, held.stores())
-        if not self._is_doubtful() or not await ownership.is_whole():
+        if not self._is_doubtful() or not await ownership.is_ours(Need.TEND):
             return
         if not ledger.lost:
             await catalog.swap_ledger(held.name, revision, replace(ledger, lost=FORGOTTEN))

@@ -187,7 +187,7 @@ async def take_over(held: Holdings, leader: Leader, force: bool) -> Frame:
     """Answers `Again` while the owner is awaited. A journal that is ours is left as it is."""
     ownership = Ownership.of(held.context, held.name, leader.require_lead().fragment.stores)
     await held.context.catalog.mirror.sync()
-    if await ownership.is_whole():
+    if await ownership.is_ours(Need.PRUNE):
         return Offset(await head(held, leader))
     if not await ownership.take_over(force=force):
         return Again()

@@ -276,5 +276,7 @@ async def test_idle_journals_are_not_listed_to_learn_of_a_take_over(first, tmp_p
         monkeypatch.setattr(opened, method, lambda key, real=real: keys.append(key) or real(key))
     asked = owners.cluster_key("first", "asked")
     await until(lambda: keys.count(asked) >= 3)
-    assert {key for key in keys if "/staged/" not in key} == {asked}
+    # A journal's first chores may only just be ending.
+    repeated = {key for key in keys if keys.count(key) > 1 or key.startswith(OWNERS)}
+    assert repeated == {asked}
     await first.delete(*names)

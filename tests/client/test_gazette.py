@@ -17,6 +17,7 @@ from tidings.protocol.errors import (
     GapError,
     InvalidError,
     NotAllowedError,
+    NotOwnerError,
     OffsetMismatchError,
     RegisterMismatchError,
 )
@@ -25,6 +26,8 @@ from tidings.protocol.frames import Terms
 from tidings.protocol.labels import Selector
 from tidings.protocol.routes import Change
 from tidings.protocol.spec_fields import make_spec
+from tidings.storage.claims import Claims
+from tidings.storage.stores import open_store
 
 
 @pytest.fixture
@@ -79,6 +82,10 @@ async def test_reads_cross_files_gaps_and_the_head(plain, s3_store, name):
         await plain.append(name, b"tail")
         assert (await anext(chunks)).content == b"tail"
 
+    with pytest.raises(NotOwnerError, match="belong to the Tidings cluster"):
+        await plain.prune(name, Cut(end=6))
+    for entry in list(open_store(s3_store).list(Claims(s3_store, name).folder)):
+        open_store(s3_store).delete(entry.key)  # Gazette would have recorded no owner.
     assert len(await plain.prune(name, Cut(end=6))) == 1
     await plain.extent(name)
     with pytest.raises(GapError) as gap:
