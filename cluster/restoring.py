@@ -12,6 +12,7 @@ from ..allocator.backed_up import Progress
 from ..broker import ledger as ledgers
 from ..broker.catalog import LEDGERS
 from ..broker.ledger import Ledger, decode_ledger, encode_ledger
+from ..broker.ledger_copies import Shelf
 from ..consumer.specs import LOG_LABEL
 from ..protocol.errors import DamagedError, InvalidError, NotFoundError, TidingsError
 from ..protocol.fragments import Inventory, object_name
@@ -73,6 +74,7 @@ def succeed(store: str, name: str, who: Claimant) -> Restored:
     if backup.final and not ((now := read_backup(store, name)) and now.stamp == backup.stamp):
         ends = {}  # The old cluster has been started meanwhile.
     gapped = _find_ends(ours, keys, ends)
+    _copy_ledgers(ours, keys, who)
     notes = _tell_of_gaps([spec for spec in gapped if spec.name in live], apps_in(keys))
     succeeds = tuple(dict.fromkeys((*backup.succeeds, backup.owner)))
     return Restored(keys, Progress(succeeds=succeeds), notes)
@@ -162,6 +164,19 @@ def _find_ends(
         return any(marker.kind == "gap" for marker in ledger.markers)
 
     return [spec for spec, gapped in zip(specs, _each(find, specs), strict=True) if gapped]
+
+
+def _copy_ledgers(specs: Sequence[JournalSpec], keys: Mapping[str, bytes], who: Claimant) -> None:
+    """Brokers would copy only those of journals that exist, and only in time."""
+
+    def copy(spec: JournalSpec) -> None:
+        ledger = (
+            decode_ledger(spec.name, value) if (value := keys.get(LEDGERS + spec.name)) else None
+        )
+        if ledger and ledger.number:
+            Shelf(spec.fragment.stores, who.cluster, spec.name).write(ledger)
+
+    _each(copy, specs)
 
 
 def _is_exact(ledger: Ledger | None, found: Inventory) -> bool:
