@@ -109,8 +109,8 @@ def shard_warnings(consumers: Consumers, lag_bytes_max: int, starting: bool) -> 
     if found := [each for each in shards if each.id in losses]:
         cause = _cause(found[0].error.rpartition(". ")[0])
         yield (
-            f"shards have stopped at a loss: {_ids(found)}. The first says: {cause}. If nothing "
-            f"can be restored, run {some(sorted(set(losses.values())))}."
+            f"shards have stopped at a loss: {_ids(found)}. The first says: {cause}. To go on "
+            f"without what was lost, run {some(sorted(set(losses.values())))}."
         )
     for state, verb in (("failed", "have failed"), ("retrying", "are retrying")):
         if found := [each for each in shards if each.state == state and each.id not in losses]:

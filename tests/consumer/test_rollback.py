@@ -14,7 +14,7 @@ from tests.consumer.test_runtime import FOLLOW, WAIT_S, shard  # noqa: F401
 from tidings.client.committed import decode_batch, read_committed, read_records
 from tidings.client.publisher import Publisher
 from tidings.cluster.apps_changes import change_app
-from tidings.consumer import log_pruning, records, rocks, rollback
+from tidings.consumer import listing, log_pruning, records, rocks, rollback
 from tidings.consumer.gaps import find_gaps
 from tidings.consumer.hints import Hints
 from tidings.consumer.listing import find_shard
@@ -22,6 +22,7 @@ from tidings.consumer.log_pruning import hinted_bases, prune_log
 from tidings.consumer.recorder import Recorder
 from tidings.consumer.records import Commit, NewerFormatError, frame
 from tidings.consumer.rollback_report import Lost
+from tidings.consumer.status import ReplicaStatus, ShardStatus
 from tidings.protocol.errors import ShardFailedError, UnavailableError
 from tidings.protocol.fragments import Cut
 from tidings.protocol.uuids import Flag
@@ -94,6 +95,7 @@ class Story:
         with pytest.raises(ShardFailedError, match=f"`tidings apps rollback {self.one.app.name}`$"):
             await replica.reach({self.source: 1 << 50}, WAIT_S)
         await self.one.kill(replica)
+        return replica.health.error
 
     async def relayed(self):
         spec, gaps = self.one.output, await self._output_gaps()
@@ -227,7 +229,7 @@ async def test_a_log_that_lost_everything_starts_afresh_past_what_was_pruned(sto
     assert await story.one.counts(story.one.start(WordCount)) == {"a": 1, "b": 1}
 
 
-async def test_a_remote_store_loses_no_commit(story, tmp_path):
+async def test_a_remote_store_loses_no_commit(story, tmp_path, monkeypatch):
     class Remote(Relay):
         store = tidings.RemoteSQL(lambda: sqlite3.connect(tmp_path / "db", check_same_thread=False))
 
@@ -237,10 +239,15 @@ async def test_a_remote_store_loses_no_commit(story, tmp_path):
     await story.say(primary, "b")
     await story.store(story.output)
     await story.crash()
-    await story.client.reset_head(story.output)
-    await story.assert_fails(Remote)
     (told,) = (await story.roll_back()).shards
     assert (told.state, told.may_repeat, told.lost_input[0].through) == ("remote", {}, None)
+
+    # Only the shard knows of its output, and no Worker runs here to relay its error.
+    failed = ReplicaStatus("", "", True, "failed", await story.assert_fails(Remote), 0)
+    with monkeypatch.context() as patch:
+        status = ShardStatus(story.one.spec.id, (), 0, (failed,))
+        patch.setattr(listing, "shard_statuses", lambda *_: [status])
+        assert (await story.roll_back()).reset_heads == (story.output,)
     await story.say(primary := story.one.start(Remote), "c")
     assert await story.one.counts(primary) == await story.relayed() == dict.fromkeys("abc", 1)
     await story.assert_well()
