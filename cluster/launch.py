@@ -21,6 +21,7 @@ from ..protocol.errors import ConflictError, NotFoundError, StoreError, Unavaila
 from ..runtime import certificates, control
 from ..runtime.logs import last_words, log_path
 from ..runtime.loop import shared_loop
+from ..storage.spool_sync import sync_abandoned
 from . import brokers, processes
 from .folder import HOST, Folder, Layout, Run
 from .layout import Request, check_running, plan_layout
@@ -271,6 +272,7 @@ def _stop_orphans(folder: Folder) -> list[str] | None:
     elif processes.tagged(run.tag):
         problems = ["etcd and the supervisor had been killed"]
     shared_loop().run(processes.kill_tagged(run.tag))
+    sync_abandoned(folder.brokers.glob("*"))
     if problems == []:
         layout.uploaded = True
         folder.save(layout)

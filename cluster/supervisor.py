@@ -41,6 +41,7 @@ OPEN_FILES: Final = 1 << 18
 TICK_S: Final = 0.5
 ETCD_PAUSE_S_MAX: Final = 10.0
 REBUILD_WAIT_S: Final = 60.0
+SIGNALLED_STOP_S: Final = 60.0  # systemd kills whatever is left 90 s after its SIGTERM.
 
 
 class Supervisor:
@@ -65,11 +66,12 @@ class Supervisor:
         self._publishing = asyncio.Lock()
         self._started = False
         self._stopping = asyncio.Event()
+        self._stop_within_s: float | None = None
         self._stopped: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         orders: control.Handlers = {
             "trouble": self._trouble,
             "notes": self._notes,
@@ -96,14 +98,25 @@ class Supervisor:
             if not self._folder.is_locked_by(self._commission.lock):
                 problems = ["the cluster's folder was moved or deleted"]
             elif self._started:
+                problems = await self._stop_brokers()
+            for task in (self._keeping, *helpers):
+                task.cancel()
+        return problems
+
+    def _on_signal(self) -> None:
+        self._stop_within_s = SIGNALLED_STOP_S
+        self._stopping.set()
+
+    async def _stop_brokers(self) -> list[str]:
+        try:
+            async with asyncio.timeout(self._stop_within_s):
                 # Brokers that are paused, or between two Rays, could not upload what they hold.
                 processes.resume_tagged(self._run.tag)
                 await self._fleet.settle(REBUILD_WAIT_S)
                 self._keeping.cancel()
-                problems = await brokers.stop_all(self._run, [b.name for b in self._layout.brokers])
-            for task in (self._keeping, *helpers):
-                task.cancel()
-        return problems
+                return await brokers.stop_all(self._run, [b.name for b in self._layout.brokers])
+        except TimeoutError:
+            return [f"the brokers had not stopped {SIGNALLED_STOP_S:.0f} s after the signal"]
 
     async def _keep(self, tasks: asyncio.TaskGroup, helpers: list[asyncio.Task[None]]) -> None:
         self._changed()
