@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import blended_transform_factory
 
 from bench.peers.tables import name_of
+from bench.peers.workloads import SYNCED
 
 # An image cannot know the page's theme, so it brings its own background.
 PAPER, INK, FAINT, RULE = "#ffffff", "#1f2328", "#59636e", "#d8dee4"
@@ -31,6 +32,7 @@ def advantages(figure):
     return {
         peer: [1 / each if figure["lower_is_better"] else each for each in ratio["values"]]
         for peer, ratio in figure["ratios"].items()
+        if peer != SYNCED
     }
 
 
@@ -43,7 +45,7 @@ def _lay_out(workloads):
     """Headings, names of figures and bars, each with its line, and how many lines there are."""
     headings, names, bars, line = [], [], [], 0
     for workload in workloads.values():
-        if figures := [each for each in workload["figures"].values() if each["ratios"]]:
+        if figures := [each for each in workload["figures"].values() if advantages(each)]:
             headings.append((line, workload["title"]))
             line += 1
         for figure in figures:

@@ -16,9 +16,9 @@ from bench.peers.data import Data
 from bench.peers.gazette import Gazette
 from bench.peers.jetstream import JetStream
 from bench.peers.kafka import Kafka, Quix
-from bench.peers.ours import Limit, Spark, Tidings
+from bench.peers.ours import Limit, Spark, Synced, Tidings
 from bench.peers.trial import run_trial
-from bench.peers.workloads import US, WORKLOADS
+from bench.peers.workloads import SYNCED, US, WORKLOADS
 
 PEERS = {
     "gazette": Gazette,
@@ -27,6 +27,7 @@ PEERS = {
     "jetstream": JetStream,
     "spark": Spark,
     "limit": Limit,
+    SYNCED: Synced,
 }
 ROUNDS = 3
 
@@ -49,7 +50,7 @@ def add_options(parser):
 def measure(name, systems, data, rounds, quick):
     """The workload's result, and how many systems failed at it."""
     workload, failures = WORKLOADS[name], 0
-    entrants = [each for each in (US, *workload.peers) if each in systems]
+    entrants = [each for each in workload.entrants if each in systems]
     absent = {each: why for each in entrants if (why := systems[each].missing(workload))}
     runs = {each: [] for each in entrants if each not in absent}
     for number in range(rounds):
@@ -83,6 +84,7 @@ def compare(names, options):
         "quick": options.quick,
         "rounds": rounds,
         "versions": {},
+        "fsync": {name: system.fsync for name, system in systems.items()},
         "workloads": {},
     }
 
@@ -91,6 +93,8 @@ def compare(names, options):
             options.json.write_text(json.dumps(document, indent=1) + "\n")
 
     save()  # A bad path is better found now.
+    print(f"Only `{SYNCED}`, a local cluster's default, syncs to disk before it acknowledges.")
+    print(f"`{US}` has `fsync: false`, and the peers their defaults.")
     print("CPU seconds and peak memory are those of the servers + the client.\n", flush=True)
     with tempfile.TemporaryDirectory(prefix="tidings-bench-") as folder:
         data = Data(folder)

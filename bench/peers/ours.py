@@ -2,12 +2,16 @@
 
 from importlib.metadata import version
 
+from msgspec.structs import replace
+
 import tidings
 from bench.peers.gazette import Gazette
 from bench.peers.system import System, python_module
 
 
 class Tidings(System):
+    """With `fsync: false`, since no peer syncs before it acknowledges."""
+
     def missing(self, workload):
         return Gazette(self.options).lacks("load") if workload.go_client else None
 
@@ -26,6 +30,21 @@ class Tidings(System):
         if workload.go_client:
             return Gazette(self.options).generator(workload)
         return python_module("spark_load" if workload.load == "spark" else "ours_load")
+
+    def prepare(self, job):
+        """Gazette's client has no way to set `fsync`. For ours, this finds nothing to change."""
+        if "address" in job and not self.fsync:
+            with tidings.connect(job["address"]) as cluster:
+                for journal in cluster.client.list():
+                    if journal.spec.fsync is not False:
+                        cluster.client.apply(replace(journal.spec, fsync=False))
+                        cluster.client.append(journal.name, b"")
+
+
+class Synced(Tidings):
+    """As a local cluster is by default."""
+
+    fsync = True
 
 
 class Spark(System):

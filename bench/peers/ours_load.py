@@ -21,10 +21,12 @@ class Journals:
 
     def __init__(self, job, cluster):
         self.cluster, self.client, self.codec = cluster, cluster.client.core, job.codec
+        self.fsync = None if job.fsync else False  # Unset, a local cluster's journals sync.
         self.start_append, self.flush = self.client.start_append, self.client.flush
 
     async def create(self, name):
-        await self.cluster.aio.create(name, replication=3, compression_codec=self.codec)
+        spec = {"replication": 3, "compression_codec": self.codec, "fsync": self.fsync}
+        await self.cluster.aio.create(name, **spec)
         await self.client.append(name, b"")
 
     async def read(self, name, size):

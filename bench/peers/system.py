@@ -16,6 +16,7 @@ START_WAIT_S = 180
 class System:
     share = 1  # Of a workload's count that it is given.
     warm_up_share = 1 / 4  # Of that, which it runs first and untimed.
+    fsync = False  # Whether it syncs to disk before it acknowledges.
 
     def __init__(self, options):
         self.options = options
@@ -32,6 +33,9 @@ class System:
 
     def generator(self, workload):
         raise NotImplementedError
+
+    def prepare(self, job):
+        """Called once the generator is ready, before the clock starts."""
 
     def pids(self, victim):
         """The processes of what its generator named as `primary` or `follower`."""

@@ -3,9 +3,16 @@
 import re
 import statistics
 
-from bench.peers.workloads import US
+from bench.peers.workloads import SYNCED, US
 
-NAMES = {US: "Tidings", "jetstream": "JetStream", "quix": "Quix Streams", "limit": "The limit"}
+NAMES = {
+    US: "Tidings",
+    SYNCED: "Tidings, synced",
+    "jetstream": "JetStream",
+    "quix": "Quix Streams",
+    "limit": "The limit",
+}
+UNSYNCED = "Tidings, `fsync: false`"
 OWN_COLUMN = ("gazette", "kafka", "jetstream")  # In the table of costs. The rest share one.
 
 
@@ -75,7 +82,7 @@ def results_table(workloads):
             for comparison in _comparisons(workload, figure):
                 rows.append([*ours, *comparison])
                 title, ours = "", ("", "")
-    return _table(["Workload", "Tidings", "Peer", "Theirs", "Ours ÷ theirs", "Target"], rows)
+    return _table(["Workload", UNSYNCED, "Peer", "Theirs", "Ours ÷ theirs", "Target"], rows)
 
 
 def _cost(runs, most):

@@ -89,6 +89,7 @@ def pause_s(generator, count, victims, action):
 def run_job(system, workload, servers, job, data):
     generator = Generator(servers, system.generator(workload), job)
     ready, count, figures = generator.expect("ready"), job["count"], {}
+    system.prepare(job)
     amount = count * BLOCK_BYTES / 1e6 if workload.load == "bulk" else count
     meter, began = Meter(generator.process.pid), time.perf_counter()
     generator.tick()
@@ -124,6 +125,7 @@ def run_trial(system, workload, data, quick):
         job = system.serve(servers, workload) | {
             "load": workload.load,
             "codec": workload.codec,
+            "fsync": system.fsync,
             "width": workload.width,
             "flush": "stored" in workload.figures,
             "transaction": TRANSACTION_MESSAGES,

@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 US = "tidings"
+SYNCED = (
+    "synced"  # Tidings again, with a local cluster's default of syncing before it acknowledges.
+)
 RATE_PER_S = 1000  # Offered while latency is measured.
 PULSES = 20  # A fault comes halfway.
 
@@ -27,6 +30,11 @@ class Workload(NamedTuple):
     codec: str = "ZSTANDARD"
     go_client: bool = False  # Gazette's drives our brokers too.
     fault: tuple[str, str] | None = None  # To whom, and what.
+
+    @property
+    def entrants(self):
+        times_writes = self.load in ("bulk", "publish", "latency", "writers", "count")
+        return (US, *self.peers, *([SYNCED] if times_writes and not self.go_client else []))
 
 
 def _stored(unit, targets):
