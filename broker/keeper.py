@@ -171,8 +171,11 @@ class Keeper:
         # With more files behind it, this one is probably stored, and a pause would add to them.
         began, look_s = context.loop.time(), 0 if len(spool.segments) > 2 else LOOK_S_MIN
         while spool.sealed() == (segment, end) and not self._is_stray(spool):
-            if self._is_ahead(spool) or not held.copies.current:
+            if self._is_ahead(spool):
                 break
+            if not held.copies.current:  # Here, so that a busy ledger does not restart our turn.
+                await held.copies.keep()
+                continue
             if target is None or not segment.holds(end):
                 uploader.close()
                 if (await held.refresh()).covers(segment.begin, end):

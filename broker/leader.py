@@ -242,10 +242,11 @@ class Leader:
         pause_s = RETRY_S_MIN
         while not spool.fenced and self._decide() == plan:
             try:
-                await write_markers(held, held.ledger)
+                # The copy comes first: a marker without one would look like a loss.
                 if not spool.epoch.anchors and not held.copies.current:
                     await held.copies.keep()
                     continue
+                await write_markers(held, held.ledger)
             except TidingsError as error:
                 self.trouble = error
                 held.changed.fire()

@@ -160,6 +160,8 @@ async def reset_head(held: Holdings, leader: Leader) -> int:
         leader.trouble = None
     elif (kept := await _recoverable(held, ledger)) != list(ledger.closed):
         await swap(held, revision, await _give_up_closed(held, ledger, kept))
+    if held.ledger.markers:
+        await held.copies.keep()
     await write_markers(held, held.ledger)
     if staged := [closed.end for closed in held.ledger.closed if closed.staged]:
         await flush(held, leader, max(staged))  # Briefly, for those who read the store alone.

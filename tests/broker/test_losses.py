@@ -61,6 +61,17 @@ async def test_by_default_replicas_sync_if_they_share_a_machine_or_a_zone(
             assert {(s.journal, s.epoch.fsync) for s in held} == set(wanted.items())
 
 
+async def test_appends_that_arrive_together_share_a_sync(brokers, client, monkeypatch):
+    name = await create(client)
+    await client.append(name, b"x")
+    sync, syncs = spool_disk.LocalDisk.sync, []
+    monkeypatch.setattr(spool_disk.LocalDisk, "sync", lambda *a: (syncs.append(a), sync(*a)))
+    await client.head(name)
+    assert not syncs
+    await asyncio.gather(*[client.start_append(name, b"x") for _ in range(200)])
+    assert 2 <= len(syncs) < 200
+
+
 @pytest.mark.parametrize("by", ["the replicas", "the supervisor"])
 async def test_an_orderly_reboot_keeps_what_was_not_synced(brokers, client, monkeypatch, by):
     name = await create(client, fsync=False)

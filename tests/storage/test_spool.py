@@ -16,6 +16,7 @@ from tidings.storage.spool import Spool
 from tidings.storage.spool_disk import FREED_ASIDE_BYTES_MIN, FREED_ASIDE_MAX, LocalDisk
 from tidings.storage.spool_records import SIGNATURE, Note, parse_header, record_head
 from tidings.storage.spool_recovery import recover_spools
+from tidings.storage.spool_sync import sync_spools
 
 TARGET = Target("file:///store/", Codec.NONE, "")
 
@@ -136,6 +137,21 @@ def test_after_a_reboot_only_a_synced_spool_is_whole(tmp_path, fsync, grade):
     disk, _, _ = two_appends(tmp_path, fsync=fsync)
     disk.boot = "another boot"
     assert recover_spools(disk)[0].grade == grade
+
+
+def test_syncing_makes_a_spool_whole_but_not_one_that_a_reboot_has_spoilt(tmp_path):
+    disk, _, _ = two_appends(tmp_path)
+    boot, disk.boot = disk.boot, "another boot"
+    sync_spools(disk, recover_spools(disk))
+    assert recover_spools(disk)[0].grade == Grade.UNUSABLE
+
+    disk.boot = boot
+    sync_spools(disk, recover_spools(disk))
+    disk.boot = "another boot"
+    [spool] = recover_spools(disk)
+    assert spool.grade == Grade.CLEAN
+    spool.remove()
+    assert disk.names() == []
 
 
 def test_a_later_format_is_refused_and_left_alone(tmp_path):
