@@ -233,6 +233,21 @@ def test_a_stream_whose_last_batch_is_run_again_writes_each_row_once(
     assert b"".join(c.content for c in cluster.client.read(f"{name}/out")).count(b'"n":2') == 2
 
 
+def test_a_stream_of_many_producers_has_small_offsets_and_restarts_exactly(
+    spark, cluster, name, tmp_path
+):
+    crowd = journal_of([Message(producer, OUTSIDE, 1) for producer in range(2, 2002)])
+    source = journal(cluster, f"{name}/in", line(Message(1, CONTINUE, 1), -1) + crowd)
+    target = cluster.create(f"{name}/out")
+    for more in (b'{"n":-2}\n', crowd + line(Message(1, ACK, 2), 0)):
+        cluster.client.append(f"{name}/in", more)
+        frame = spark.readStream.format("tidings").schema("n long").load(selector=source)
+        writer = frame.writeStream.format("tidings").trigger(availableNow=True)
+        writer.start(selector=target, checkpointLocation=str(tmp_path)).awaitTermination()
+    assert sorted(row["n"] for row in cluster.read(target)) == [*range(-2, 2000)]
+    assert max(path.stat().st_size for path in tmp_path.glob("offsets/*")) < 4000
+
+
 def test_a_clean_table_takes_late_records_under_their_own_dates(spark, cluster, name, tmp_path):
     selector, path = cluster.create(name), tmp_path / "the table"
 

@@ -106,6 +106,15 @@ def test_available_now_ends_where_the_journals_did_and_head_starts_there(cluster
     assert (query.step(), query.step(), late.step()) == ([1, 2], [], [3])
 
 
+@pytest.mark.parametrize("producers", [1, 100])
+def test_a_start_at_the_head_cuts_no_transaction(cluster, name, producers):
+    pending = [Message(producer, CONTINUE, 1) for producer in range(1, producers + 1)]
+    query = Query(cluster, journal(cluster, name, journal_of(pending), b'{"n":-1}\n'), start="head")
+    query.restart()
+    cluster.client.append(name, line(Message(1, CONTINUE, 2), -2) + line(Message(1, ACK, 3), 0))
+    assert query.step() == [0, -2]
+
+
 def test_input_pruned_under_a_checkpoint_is_passed_only_on_request(cluster, name):
     query = Query(cluster, journal(cluster, name, *records(1, 2, 3)), maxBytesPerTrigger=1)
     assert query.step() == [1]
