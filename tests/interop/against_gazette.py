@@ -207,7 +207,10 @@ def test_we_read_committed_what_gazctl_gave_uuids(gazctl, brokers, top):
     stamped = run_gazctl(brokers.address, "attach-uuids", input="1,one\n2,two\n")
     for _ in range(2):
         gazctl("append", "-l", f"name={top}/a", input=stamped)
-    assert ours(brokers.address, "read", "-l", f"name={top}/a", "--committed") == stamped
+    # Each is printed as a copy, whose flag is the 21st character of its UUID.
+    lines = stamped.splitlines(keepends=True)
+    copies = "".join(f"{line[:20]}{int(line[20], 16) | 1:x}{line[21:]}" for line in lines)
+    assert ours(brokers.address, "read", "-l", f"name={top}/a", "--committed") == copies
 
 
 @pytest.mark.parametrize("framing", CONTENT_TYPES)
