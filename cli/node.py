@@ -80,6 +80,12 @@ def start(
     restore_etcd: Annotated[
         bool, typer.Option("--restore-etcd", help="etcd is lost: begin again from its backup.")
     ] = False,
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Every node is lost: begin again from the store.")
+    ] = False,
+    restore_from: Annotated[
+        str | None, _option("ID", "The same, if the store has had several clusters.")
+    ] = None,
 ) -> None:
     """Start Ray, a broker and, if one is wanted, a member of etcd. Returns when they are ready.
 
@@ -94,8 +100,14 @@ def start(
     from ..runtime.security import Security
     from ..runtime.tls import Tls
 
-    if restore_etcd and not head:
-        raise typer.BadParameter("it needs --head", param_hint="--restore-etcd")
+    if restore_from == "":  # As from an unset shell variable.
+        raise typer.BadParameter("it is empty", param_hint="--restore-from")
+    restoring = restore_from or restore
+    if (restoring or restore_etcd) and not head:
+        flag = "--restore" if restoring else "--restore-etcd"
+        raise typer.BadParameter("it needs --head", param_hint=flag)
+    if restoring and restore_etcd:
+        raise typer.BadParameter("give --restore or --restore-etcd, not both")
     if ray_address and not ray_tls.is_on():
         raise typer.BadParameter(
             "Ray's traffic carries the secret, so it needs TLS. Start Ray, and then this node, "
@@ -137,7 +149,12 @@ def start(
         autoscaling_config=_absolute(autoscaling_config),
     )
     request = Request(
-        plan, _secret(secret_file), leading if head else None, restore_etcd, mixed_versions
+        plan,
+        _secret(secret_file),
+        leading if head else None,
+        restore_etcd,
+        mixed_versions,
+        restoring,
     )
     _show(launch.start(_folder(dir), request))
 
@@ -175,6 +192,8 @@ def _show(report: "Report") -> None:
     role = ", and is Ray's head" if report.leads else ""
     print(f"{node.name} in zone {node.zone} is {node.state}{role}.")
     print(f"From elsewhere: export TIDINGS_ADDRESS={node.address} TIDINGS_SECRET_FILE=...")
+    for note in report.notes:
+        warn(printable(note))
     if not report.settled:
         warn(
             f"it is not ready, and keeps trying: {printable(node.trouble) or 'see `tidings logs`'}"

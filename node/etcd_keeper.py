@@ -43,7 +43,8 @@ class EtcdKeeper:
         """Start an empty etcd of one member. What was here may be the last copy, so it stays."""
         if (data := self._context.folder.etcd).exists():
             data.rename(data.with_suffix(f".before-{time.time_ns()}"))
-        self._note([self._context.plan.etcd_url])
+        self._note(alone := [self._context.plan.etcd_url])
+        self._context.etcd.move_to(alone)  # A member of the old etcd may still answer.
         await self._server.start()
 
     async def run(self) -> None:
@@ -55,7 +56,10 @@ class EtcdKeeper:
                     await self._server.spawn()
                 if not await self._take_step():
                     pause_s = LOOK_S
-                if time.monotonic() - self._consulted > CONSULT_S:
+                # A new etcd may answer at the address of an old member.
+                seen = self._presence.roster.founding
+                is_other = seen and seen.id != self._context.standing.founding
+                if time.monotonic() - self._consulted > (LOOK_S if is_other else CONSULT_S):
                     await self._consult_store()
             except (TidingsError, OSError) as error:
                 log.warning("%s", error)

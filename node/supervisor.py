@@ -82,7 +82,7 @@ class Supervisor:
         if self._commission.found:
             if self._etcd:
                 await self._etcd.found()
-            await self._scribe.found()
+            await self._scribe.found(self._commission.succeed)
         async with asyncio.TaskGroup() as tasks:
             keeping = tasks.create_task(self._broker.run())
             duties = [
@@ -176,7 +176,8 @@ class Supervisor:
         claiming = self._rays.claim and presence.record.state != "stopped"
         settled = presence.roster.is_settled(presence.record) and not claiming
         failing_s, stopping = self._broker.failing_s, self._stopping.is_set()
-        return Report(presence.record, settled, failing_s, self._rays.leads, stopping)
+        leads, restoring, notes = self._rays.leads, self._scribe.restoring, self._scribe.notes
+        return Report(presence.record, settled, failing_s, leads, stopping, restoring, tuple(notes))
 
     async def _lead(self) -> None:
         await self._rays.lead()

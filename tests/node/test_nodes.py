@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -154,3 +155,28 @@ def test_nodes_outlive_their_head_and_a_shutdown_moves_the_cluster_to_others(tmp
     later.add(8)
     assert later.sum() == 15
     assert later.read("numbers").count("\n") == 4
+
+    # etcd loses its quorum for good, while the other node's broker runs on.
+    kill(*processes.tagged(later.folder.run().tag))
+    shutil.rmtree(later.folder.etcd)
+    later.start("--head", "--restore-etcd")
+    wait_for(lambda: second.folder.standing().founding == later.folder.standing().founding)
+    wait_for(lambda: len(later.holders("numbers")) == 2)
+    later.add(16)
+    assert later.sum() == 31
+    later.tidings("journals", "flush", "-l", "name=numbers", here=True)
+
+    # Every host is lost, with its disks.
+    later.tidings("journals", "apply", input="name: latest", here=True)
+    kill(*(p for node in (later, second) for p in processes.tagged(node.folder.run().tag)))
+    for node in (first, later, second):
+        node.tidings("node", "stop", code=None, here=True)
+        shutil.rmtree(node.folder.path)
+    said = first.start("--head", "--restore")
+    assert "after a gap: numbers" in said
+    assert "`tidings apps rollback count`" in said
+    second.start()
+    first.tidings("apps", "rollback", "count", here=True)
+    first.add(32)
+    assert first.sum() == 63
+    assert first.holders("latest")

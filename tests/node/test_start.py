@@ -213,6 +213,33 @@ def test_mixed_versions_and_a_name_in_use_are_refused(start, store, etcd):
     assert not start(f"--etcd={etcd}", "--mixed-versions", "--head", "--restore-etcd")[0].found
 
 
+def test_a_head_restores_a_cluster_only_in_a_new_folder_and_once_it_has_gone(
+    start, store, etcd, tmp_path, monkeypatch
+):
+    with pytest.raises(errors.NotFoundError, match="nothing to restore"):
+        start("--head", "--restore")
+    place = {"name": "first", "zone": "b", "host": "h", "address": "h:1", "boot": ""}
+    live = {"live/first": roster.NodeRecord(versions=roster.Versions.here(), **place)}
+    write_cluster(store, etcd, final=False, cluster=roster.Founding("first", store), **live)
+    with pytest.raises(errors.ConflictError, match=r"is running.*tidings shutdown"):
+        start("--head", "--restore", f"--etcd={etcd}")
+    write_cluster(store, etcd, cluster=roster.Founding("first", "s3://original/"))
+    with pytest.raises(errors.ConflictError, match=r"is a copy of s3://original/.*--restore"):
+        start(f"--etcd={etcd}")
+    write_cluster(store, "https://lost:1", own_etcd=True, secret=Secret(b"t" * 64))
+    told = start("--head", "--restore")[0]
+    assert (told.found, told.succeed) == (True, "nodes")
+    NodeFolder(tmp_path / "node").keep(Standing(founding="first"))
+    with pytest.raises(errors.ConflictError, match="holds a cluster already"):
+        start("--head", "--restore")
+
+    # The only member of etcd has lost its data, so there is no one to wait for.
+    monkeypatch.setattr(preflight, "ETCD_WAIT_S", 0.2)
+    write_cluster(store, NodeFolder(tmp_path / "node").saved().plan.etcd_url, own_etcd=True)
+    told = start("--head")[0]
+    assert (told.found, told.succeed) == (True, "")
+
+
 SETTINGS = """\
 address: [one:1, two:2]
 secret-file: secret
