@@ -30,6 +30,7 @@ from tidings.storage import stores
 
 log = logging.getLogger(__name__)
 
+DISASTERS = frozenset({"restore_etcd", "wipe_etcd", "reset_head"})
 HEAL_WAIT_S = 120
 SILENCE_WAIT_S = 10  # A lease or two, and the client's attempts at a paused broker.
 
@@ -62,7 +63,7 @@ class World:
         self.etcd = etcd.Server(loop, self._check_assignments)
         self.store = Store(loop)
         self.lease_s = 1.0
-        self.disaster = random.random() < 0.15
+        self.disaster = random.random() < 0.15 or not DISASTERS.isdisjoint(only)
         # Then etcd's data is lost, and no disk's, so nothing acknowledged may be.
         self.amnesia = "lose_etcd" in only or (not only and random.random() < 0.2)
         self.disaster &= not self.amnesia
