@@ -14,7 +14,7 @@ from ..runtime.link import Body, Link
 from ..runtime.settings import Settings
 from ..runtime.tokens import Right
 from ..storage.spool import Spool
-from . import grafts, reads, requests, salvage
+from . import grafts, reads, requests, resets, salvage
 from .admission import check_readable
 from .catalog import Catalog
 from .context import Context, Machine
@@ -285,9 +285,9 @@ class Node:
             case f.Graft():
                 return await grafts.graft(held, leader, link, request), ()
             case f.TakeOver():
-                return await requests.take_over(held, leader, request.force), ()
+                return await resets.take_over(held, leader, request.force), ()
             case f.Reset():
-                return f.Offset(await requests.reset_head(held, leader)), ()
+                return f.Offset(await resets.reset_head(held, leader)), ()
             case _:
                 raise InvalidError(f"{type(request).__name__} is not a request")
 

@@ -59,7 +59,9 @@ class Findings:
             longest = max(
                 spools.values(), key=lambda s: (s.report.end, s.files[-1:], s.size)
             ).report
-            seeds = [s.report for _, s in self.spools() if s.epoch.number > epoch.number]
+            later = (s for _, s in self.spools() if s.epoch.number > epoch.number)
+            # One that lacks part of its window was never acknowledged, so did not open.
+            seeds = [s.report for s in later if s.report.end >= s.epoch.begin + s.epoch.window]
             if any(seed.grade == Grade.UNUSABLE for seed in seeds):
                 return None
             if any(other.mark > longest.end for other in (*reports, *seeds)):
