@@ -61,7 +61,8 @@ async def backed_up(etcd: Etcd, revision: int) -> None:
                             return
         except TimeoutError:
             trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
-            late = msgspec.structs.replace(decode_progress(entry), trouble=trouble)
+            # With no writer named, one that is alive writes everything again, and clears this.
+            late = msgspec.structs.replace(decode_progress(entry), trouble=trouble, writer="")
             await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
 
 

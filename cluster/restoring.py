@@ -94,8 +94,9 @@ def from_copies(store: str, who: Claimant, *, whole: bool, disks: bool = False) 
     keys = {SPECS + spec.name: encode_spec(spec) for spec in specs}
     take_over(ours := _owned(specs, former, ()), who)
     notes = [
-        f"there was no backup, so {len(specs)} journals were restored from the copies of their "
-        "specs, any that had been deleted among them. Submit the applications again."
+        "there was no backup, so journals, deleted ones too, were restored from the copies of "
+        f"their specs: {some([spec.name for spec in specs]) or 'none'}. "
+        "Submit the applications again."
     ]
     if whole:
         found = _each(lambda spec: take_inventory(spec.fragment.stores, spec.name).end, ours)

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Final
 
-from ..allocator.etcd import Delete, Etcd
+from ..allocator.backed_up import backed_up
+from ..allocator.etcd import Check, Delete, Etcd
 from ..client.core import AsyncClient
 from ..protocol.errors import ConflictError, HeadLostError, NotFoundError, NotOwnerError
 from ..protocol.fragments import Cut
@@ -28,7 +29,11 @@ async def clear_removed(etcd: Etcd, client: AsyncClient, name: str) -> None:
                 await _delete_logs(client, [log.name for log in logs[:LOGS_AT_ONCE_MAX]])
             await asyncio.sleep(POLL_S)
         keys = (Delete(prefix, prefix=True) for prefix in (app.prefix, app.hints_prefix))
-        await etcd.txn([], [*keys, Delete(REMOVED_PREFIX + app.id)])
+        key = REMOVED_PREFIX + app.id
+        if stored := await etcd.get(key):
+            outcome = await etcd.txn([Check(key, stored.mod_revision)], [*keys, Delete(key)])
+            if outcome.succeeded:
+                await backed_up(etcd, outcome.revision)
 
 
 async def _delete_logs(client: AsyncClient, logs: Sequence[str]) -> None:

@@ -29,6 +29,7 @@ from tidings.runtime.settings import ETCD_ROOT
 from tidings.storage import backups
 from tidings.storage.backups import Backup, read_backup, write_backup
 from tidings.storage.bucket import list_markers, write_marker
+from tidings.storage.claims import Claims
 from tidings.storage.file_store import FileStore
 from tidings.storage.owners import Claimant, owner_of, take_over
 from tidings.storage.spec_copies import write_copy
@@ -117,6 +118,13 @@ async def test_the_store_has_a_change_once_it_returns_and_is_asked_for_nothing_e
         while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         assert site.backup.keys[KEY] == b"2"
+
+        # A caller that gives up on the backup leaves a warning, which a live writer clears.
+        monkeypatch.setattr("tidings.allocator.backed_up.WAIT_S", 0.05)
+        await backed_up(site.etcd, 1 << 40)
+        while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        assert calls[-1] == backups.WHOLE
 
         assert await seal(site.local.backups) == []
         assert site.backup.keys == kept | {KEY: b"2", LEDGERS + "j": b"end"}
@@ -248,6 +256,16 @@ def test_a_cluster_that_starts_while_it_is_restored_elsewhere_shares_no_offset(s
     monkeypatch.setattr(restoring, "take_over", start_old_first)
     restored = restoring.succeed(store, "old", Claimant("new"))
     assert decode_ledger("j", restored.keys[LEDGERS + "j"]).head == RESET_DISTANCE
+
+
+def test_a_running_cluster_that_hands_a_journal_over_leaves_no_gap(store, monkeypatch):
+    keys = {SPECS + name: encode_spec(journal(store, name, "old")) for name in ("left", "silent")}
+    write_backup(store, Backup(cluster="old", owner="old", keys=keys))
+    (claims := Claims(store, "left")).leave(claims.read())
+    monkeypatch.setattr(restoring, "HANDOVER_S", 0)
+    restored = restoring.succeed(store, "old", Claimant("new"))
+    assert restored.keys.keys() - keys.keys() == {LEDGERS + "silent"}
+    assert "after a gap: silent." in restored.notes[0]
 
 
 def test_a_restore_takes_the_one_backup_or_says_what_there_is(store):
