@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Any, Final
 
 import pyspark
 from py4j.protocol import Py4JJavaError
-from pyspark import SparkConf, SparkContext
+from pyspark import SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
 from pyspark.logger import PySparkLogger
@@ -97,6 +98,10 @@ def start_spark(
         if SparkContext._gateway is None:
             gateway = _launch_java(settings)
             SparkContext._ensure_initialized(gateway=gateway)
+        if master.partition("[")[0] == "local":
+            # Or any user could run code through its ports. Only with this master does Spark make
+            # the secret itself, so Java, which may serve a later session with another, is not told.
+            settings.setdefault("spark.authenticate", "true")
         builder = SparkSession.builder
         if SparkContext._active_spark_context is None:
             builder = builder.config(map=dict(settings))
@@ -132,12 +137,18 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     java = program("java")
     scratch = Path(tempfile.mkdtemp(prefix="tidings-spark-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    conf = SparkConf(loadDefaults=False)
-    conf.set("spark.sql.warehouse.dir", str(scratch / "warehouse"))
-    conf.set("spark.local.dir", str(scratch))
-    conf.set("spark.driver.defaultJavaOptions", f'{JAVA_OPTIONS} "-Djava.io.tmpdir={scratch}"')
-    conf.setAll(list(settings.items()))
+    own = {
+        "spark.sql.warehouse.dir": str(scratch / "warehouse"),
+        "spark.local.dir": str(scratch),
+        "spark.driver.defaultJavaOptions": f'{JAVA_OPTIONS} "-Djava.io.tmpdir={scratch}"',
+    }
+    # Settings may hold a store's keys, and any user can read a command line.
+    properties = scratch / "spark.properties"
+    properties.write_text(_as_properties({**own, **settings}))
+    arguments = shlex.join(["--properties-file", str(properties), "--load-spark-defaults"])
+    users = os.environ.get("PYSPARK_SUBMIT_ARGS", "pyspark-shell")
     environment = {
+        "PYSPARK_SUBMIT_ARGS": f"{arguments} {users}",
         "JAVA_HOME": str(java.parents[1]),
         "SPARK_HOME": str(_spark_home(scratch)),
         "SPARK_LOCAL_IP": settings.get("spark.driver.bindAddress"),
@@ -147,7 +158,7 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     try:
         with log.open("wb") as output, _environment(environment):
             options = _WithoutFork(stdout=output, stderr=output, start_new_session=True)
-            gateway = launch_gateway(conf, options)  # type: ignore[no-untyped-call]
+            gateway = launch_gateway(None, options)  # type: ignore[no-untyped-call]
     except (PySparkRuntimeError, OSError) as error:
         text = _STACK_LINE.sub("", log.read_text(errors="replace"))
         said = text.strip()[-LOG_TAIL_CHARS:] or error
@@ -156,6 +167,15 @@ def _launch_java(settings: Mapping[str, str]) -> Any:
     # Py4J gives the root logger a traceback of each error that it also raises, even of Ctrl-C.
     logging.getLogger().addFilter(lambda record: "py4j" not in Path(record.pathname).parts)
     return gateway
+
+
+def _as_properties(settings: Mapping[str, str]) -> str:
+    """In Java's format, with every character as its escape, so that none means anything."""
+
+    def escaped(text: object) -> str:
+        return re.sub("(....)", r"\\u\1", str(text).encode("utf-16-be", "surrogatepass").hex())
+
+    return "".join(f"{escaped(name)}={escaped(value)}\n" for name, value in settings.items())
 
 
 def _spark_home(scratch: Path) -> Path:
