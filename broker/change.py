@@ -69,6 +69,9 @@ async def change_epoch(
             if context.catalog.ledger(held.name)[1] != revision:
                 raise OvertakenError(f"the replicas of {held.name} are changing") from None
             raise
+        if report.mark + len(window) != report.end:
+            # That replica has seen the epoch close. If our mirror merely lags, the swap fails.
+            await _declare_lost(held, ledger, revision, "etcd has forgotten its latest epochs")
     else:
         report = ledgers.resting(ledger)
     if report.grade != Grade.LIVE and not held.trusted:

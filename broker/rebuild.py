@@ -89,11 +89,18 @@ class Rebuilder:
         if not self._is_doubtful() or not await ownership.is_ours(Need.TEND):
             return
         if not ledger.lost:
-            await catalog.swap_ledger(held.name, revision, replace(ledger, lost=FORGOTTEN))
+            await self._swap(revision, replace(ledger, lost=FORGOTTEN))
         elif proved := await self._prove(ledger):
             rebuilt = replace(proved, number=proved.number + NUMBERS_SKIPPED)
-            if await catalog.swap_ledger(held.name, revision, rebuilt):
+            if await self._swap(revision, rebuilt):
                 log.warning("etcd had lost %s, which goes on at %d", held.name, rebuilt.head)
+
+    async def _swap(self, revision: int, ledger: Ledger) -> bool:
+        catalog, name = self._context.catalog, self._held.name
+        swapped = await catalog.swap_ledger(name, revision, ledger)
+        if catalog.ledger(name)[1] == revision:  # etcd is another now, and our mirror is not.
+            raise UnavailableError(f"etcd's record of journal {name} is changing")
+        return swapped
 
     async def _prove(self, ledger: Ledger) -> Ledger | None:
         held = self._held

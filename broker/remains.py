@@ -61,10 +61,11 @@ class Findings:
             ).report
             later = (s for _, s in self.spools() if s.epoch.number > epoch.number)
             # One that lacks part of its window was never acknowledged, so did not open.
-            seeds = [s.report for s in later if s.report.end >= s.epoch.begin + s.epoch.window]
-            if any(seed.grade == Grade.UNUSABLE for seed in seeds):
+            seeds = [s for s in later if s.report.end >= s.epoch.begin + s.epoch.window]
+            if any(seed.report.grade == Grade.UNUSABLE for seed in seeds):
                 return None
-            if any(other.mark > longest.end for other in (*reports, *seeds)):
+            windows = (seed.report for seed in seeds if seed.epoch.window)
+            if any(other.mark > longest.end for other in (*reports, *windows)):
                 return None
             ledger = ledgers.close(ledger, replace(longest, mark=longest.end))
         if inventory.end > ledger.head:
