@@ -111,7 +111,7 @@ class AsyncClient:
             return BucketClient(address)
         from .grpc_directory import GrpcDirectory
 
-        directory = GrpcDirectory(address, credentials)
+        directory = GrpcDirectory(address, credentials, timeout_s=timeout_s)
         connection = directory.connection
         client = AsyncClient(directory, zone=zone, timeout_s=timeout_s, caller=connection.caller)
         client._use(connection)
