@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +21,8 @@ from tests.proof.planted import BUGS
 from tests.soak import faults
 from tests.soak.apps import KINDS
 from tests.soak.consumers import run_consumers
+from tests.soak.disk import Disk
+from tests.soak.machine import MIXED, MachineSoak
 from tests.soak.network import Loopback, Namespaces
 from tests.soak.overwrites import run_overwrites
 from tests.soak.soak import Soak
@@ -31,7 +34,7 @@ ROUND_MINUTES_MAX = 5  # A round's whole history is held in memory.
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--minutes", type=float, help="of journals (30) and of overwrites (60)")
+    parser.add_argument("--minutes", type=float, help="of journals, machine (30), overwrites (60)")
     parser.add_argument("--faults", type=int, default=200, help="of consumers, for each store")
     parser.add_argument("--store", action="append", choices=KINDS, help="all by default")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1 << 32))
@@ -42,13 +45,19 @@ def parse():
     options.parts = options.parts or list(PARTS)
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}")
-    if "journals" in options.parts and not (options.no_partitions or options.unshared):
-        if os.geteuid() or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-            parser.error("partitions need root, iproute2 and util-linux: or give --no-partitions")
+    partitions = "journals" in options.parts and not options.no_partitions
+    if (partitions or "machine" in options.parts) and not options.unshared:
+        if os.geteuid() or not all(map(shutil.which, ("ip", "unshare", "nsenter", "mkfs.ext4"))):
+            parser.error(
+                "partitions and power cuts need root, iproute2, util-linux and e2fsprogs: "
+                "or give --no-partitions, and leave out the part `machine`"
+            )
         for name in ("etcd", "minio", "postgres", "valkey-server"):
             program(name)  # While there is still a network to install them from.
         command = [sys.executable, "-m", "tests.soak", *sys.argv[1:], "--unshared"]
-        os.execvp("unshare", ["unshare", "--net", *command])
+        os.execvp("unshare", ["unshare", "--net", "--mount", *command])
+    if options.unshared:
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     return options
 
 
@@ -77,12 +86,29 @@ def soak_consumers(options):
         print(f"Exact on {kind} through {options.faults} faults: {describe(totals)}", flush=True)
 
 
+def soak_machine(options):
+    minutes, kinds, totals = options.minutes or 30, ("rocksdb", "sqlite"), Counter()
+    for seed, kind in enumerate(kinds, options.seed):
+        with (
+            kept_if_it_fails(f"A machine with {kind}, seed {seed}") as folder,
+            contextlib.closing(Disk(folder)) as disk,
+            contextlib.closing(MachineSoak(disk.cluster_folder(), kind, seed, disk)) as soak,
+        ):
+            totals += soak.run(draw(soak.pick, MIXED, 60 * minutes / len(kinds)))
+    print(f"Exact through {minutes:g} minutes of faults: {describe(totals)}", flush=True)
+
+
 def soak_overwrites(options):
     with kept_if_it_fails("Overwrites") as folder:
         run_overwrites(folder, options.minutes or 60)
 
 
-PARTS = {"journals": soak_journals, "consumers": soak_consumers, "overwrites": soak_overwrites}
+PARTS = {
+    "journals": soak_journals,
+    "consumers": soak_consumers,
+    "machine": soak_machine,
+    "overwrites": soak_overwrites,
+}
 
 
 @contextlib.contextmanager

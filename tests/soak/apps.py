@@ -1,6 +1,7 @@
 """The examples' consumers on each kind of store, and one that overwrites its state."""
 
 import random
+import time
 
 import msgspec
 
@@ -9,6 +10,11 @@ from examples import ngrams, stream_sum
 
 KINDS = ("rocksdb", "sqlite", "postgres", "valkey", "stateless")
 VALUE_BYTES = 1000
+SKEWS_S = [sign * size_s for sign in (-1, 1) for size_s in (600, 2 * 86_400, 3 * 365 * 86_400)]
+
+
+def skewed_clock(skew_s):
+    return lambda: time.clock_gettime_ns(time.CLOCK_REALTIME) + skew_s * 10**9
 
 
 def make_store(kind, url):
@@ -25,8 +31,10 @@ def make_store(kind, url):
 
 
 class Split(ngrams.Split):
-    def __init__(self, kind, url, output):
+    def __init__(self, kind, url, output, skewed):
         super().__init__(output)
+        if skewed:  # Each of its processes stamps the shuffle by another wrong clock.
+            time.time_ns = skewed_clock(random.SystemRandom().choice(SKEWS_S))
         self.store = tidings.Stateless() if kind == "stateless" else make_store(kind, url)
 
 

@@ -35,7 +35,7 @@ FAULTS = [
 
 
 class ConsumerSoak:
-    def __init__(self, cluster, kind, url, seed, partitions=2):
+    def __init__(self, cluster, kind, url, seed, partitions=2, skewed=False):
         self.cluster, self.pick, self.name = cluster, random.Random(seed), f"{kind}-{seed}"
         self.lines, self.sums = (cluster.create(f"{self.name}/{x}") for x in ("lines", "sums"))
         self.grams, self.chunks = (
@@ -51,7 +51,7 @@ class ConsumerSoak:
                 hot_standbys=int(consumer is not apps.Split),  # So that some replay their log.
             )
 
-        self.split = submit(apps.Split, self.lines, output=self.grams)
+        self.split = submit(apps.Split, self.lines, output=self.grams, skewed=skewed)
         self.tally = submit(apps.Tally, self.grams)
         self.summer = submit(apps.StreamSum, self.chunks, output=self.sums)
         # Two brokers can be down at once, so appends may wait as long as healing may take.

@@ -1,15 +1,16 @@
 """A short soak of consumers."""
 
+import contextlib
+
 import pytest
 
-import tidings
-from tests.soak.consumers import FAULTS, LEASE_S, ConsumerSoak
+from tests.soak.consumers import FAULTS
+from tests.soak.machine import ANYWHERE, MachineSoak
 
 
 @pytest.mark.timeout(600)
 def test_each_fault_once_leaves_sums_and_counts_exact(tmp_path):
-    with tidings.local(tmp_path, lease_s=LEASE_S) as cluster:
-        counts = ConsumerSoak(cluster, "sqlite", "", seed=1, partitions=1).run(
-            dict.fromkeys(FAULTS)
-        )
-    assert all(counts[name] for name in ("documents", "streams", *map(" ".join, FAULTS)))
+    faults = dict.fromkeys(FAULTS + ANYWHERE)
+    with contextlib.closing(MachineSoak(tmp_path, "sqlite", seed=1, partitions=1)) as soak:
+        counts = soak.run(faults)
+    assert all(counts[name] for name in ("documents", "streams", *map(" ".join, faults)))
