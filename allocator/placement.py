@@ -43,6 +43,7 @@ class State(Struct, frozen=True):
     shunned: Mapping[str, frozenset[str]]  # The members that each item is to keep off.
     unreadable: frozenset[str]  # Keys. What they concern is left as it is.
     used: frozenset[str] = frozenset()  # Items that come first if room is rationed.
+    woken: Mapping[str, int] = {}  # The revision from which such an item's age counts instead.
 
 
 class Placement(Generic[T]):
@@ -63,6 +64,7 @@ class Placement(Generic[T]):
         self._resting: set[str] = set()
         self.absent: dict[str, Member] = {}  # The latest to go without draining, which may return.
         self.used: set[str] = set()  # The owner's to keep.
+        self.woken: dict[str, int] = {}  # Likewise.
         self._observers: list[Observer] = []
         self._apply(Event(entry.key, None, entry) for entry in mirror)
         self.close = mirror.observe(self._apply)
@@ -125,6 +127,7 @@ class Placement(Generic[T]):
             self._shunned.copy(),
             frozenset(self._unreadable),
             frozenset(self.used),
+            self.woken.copy(),
         )
 
     def _apply(self, events: Iterable[Event]) -> None:

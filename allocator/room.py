@@ -3,14 +3,14 @@
 import bisect
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ..protocol.labels import Selector
 from .flow import bits
 from .placement import State
-from .records import Demand, Member
+from .records import Demand, Item, Member
 
 
 class Kind(NamedTuple):
@@ -68,9 +68,13 @@ def ration(state: State) -> State:
         return state
     if not room.shortfall(Counter(room.kind(item.demand) for item in state.items.values())):
         return state
-    ranked = sorted(
-        state.items.values(), key=lambda i: (i.id not in state.used, i.create_revision, i.id)
-    )
+
+    def rank(item: Item[Any]) -> tuple[bool, int, str]:
+        # Others may have been admitted to the room that a resting item gave up.
+        since = max(item.create_revision, state.woken.get(item.id, 0))
+        return item.id not in state.used, since, item.id
+
+    ranked = sorted(state.items.values(), key=rank)
     served: Counter[Kind] = Counter()
     whole = _admit(room, served, [room.kind(item.demand) for item in ranked])
     rest = [item for item, is_whole in zip(ranked, whole, strict=True) if not is_whole]

@@ -52,6 +52,7 @@ class Catalog:
         self._routes: dict[str, Route] = {}
         self._ledgers: dict[str, tuple[Ledger, int]] = {}
         self._forgotten: dict[str, int] = {}  # The ledger's rank before etcd went back.
+        self._last_waking = 0
         self._touched: set[str] = set()
         self._members_changed = False
         self._observers: list[Callable[[Iterable[str], bool], None]] = []
@@ -86,6 +87,10 @@ class Catalog:
 
     def is_suspended(self, name: str) -> bool:
         return self.placement.is_resting(name)
+
+    def next_waking(self) -> int:
+        """Later than any journal was created or woken, even in an etcd from before a restore."""
+        return max(self.mirror.revision, self._last_waking) + 1
 
     def route(self, name: str) -> Route:
         if name not in self.placement.items:
@@ -165,6 +170,10 @@ class Catalog:
                 self._touched.add(name)
                 before, after = event.before, event.after
                 summary = summarize(after.value) if after else Summary()
+                self.placement.woken.pop(name, None)
+                if summary.woken:
+                    self.placement.woken[name] = summary.woken
+                    self._last_waking = max(self._last_waking, summary.woken)
                 self.placement.rest(name, summary.suspended)
                 (self.placement.used.add if after else self.placement.used.discard)(name)
                 self.ceded.pop(name, None)

@@ -81,7 +81,8 @@ class Leader:
                 raise head_lost(held.name, held.ledger.lost)
             ledger, revision = self._context.catalog.ledger(held.name)
             if ledger.suspended:
-                await swap(held, revision, replace(ledger, suspended=False))
+                woken = self._context.catalog.next_waking()
+                await swap(held, revision, replace(ledger, suspended=False, woken=woken))
                 continue
             if (have := len(self._context.catalog.route(held.name).members)) < spec.replication:
                 raise InsufficientBrokersError(

@@ -34,6 +34,7 @@ class Ledger(msgspec.Struct, frozen=True):
     markers: tuple[Marker, ...] = ()  # To be in the bucket before an append is taken.
     lost: str = ""  # Why the head is unknown, if it is.
     suspended: bool = False  # It keeps one replica, until the next append.
+    woken: int = 0  # The revision at which it last asked for its other replicas back.
     ceded: str = ""  # Why its files are not this cluster's to change, if they are not.
 
     @property
@@ -57,6 +58,7 @@ class _Version(msgspec.Struct):
 
 class Summary(msgspec.Struct):
     suspended: bool = False
+    woken: int = 0
     ceded: str = ""
 
 

@@ -9,6 +9,7 @@ from tests.broker.support import read_all, until
 from tests.broker.test_faults import ALL, aside
 from tests.brokers import run_brokers
 from tidings.allocator.etcd import Etcd, Put
+from tidings.allocator.room import ration
 from tidings.broker.catalog import JOURNALS
 from tidings.client.core import AsyncClient
 from tidings.cluster.apps_changes import change_app
@@ -62,6 +63,30 @@ async def test_what_does_not_fit_is_refused_whole_until_suspension_makes_room(tm
             assert await read_all(client, "old/0") == b"kept"
             await client.append("old/0", b" and woken")  # An unused journal makes way.
             await client.append("more/0", b" still")
+
+
+async def test_a_journal_that_wakes_waits_for_room_and_displaces_no_working_one(tmp_path):
+    with run_brokers(tmp_path, journal_limit=2) as brokers:
+        async with AsyncClient.connect(brokers.address) as client:
+            await client.apply(*specs("old", 2))
+            for name in ("old/0", "old/1"):
+                await client.append(name, b"kept")
+                assert await client.suspend(name, force=True)
+            await client.apply(*specs("new", 2))
+            for name in ("new/0", "new/1"):
+                await client.append(name, b"working")
+
+            waking = asyncio.create_task(client.append("old/0", b" and woken"))
+            catalog = brokers.nodes()[0].context.catalog
+            await until(lambda: not catalog.is_suspended("old/0"))
+            rationed = ration(catalog.placement.state()).items
+            demands = {name: item.demand.replicas for name, item in rationed.items()}
+            assert demands == {"old/0": 1, "old/1": 1, "new/0": 2, "new/1": 2}
+            await client.append("new/1", b" still")
+            assert not waking.done()
+            await client.delete("new/0")
+            await waking
+            assert await read_all(client, "old/0") == b"kept and woken"
 
 
 async def test_a_cluster_that_is_over_its_limit_keeps_its_older_journals_working(tmp_path):
