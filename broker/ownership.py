@@ -24,11 +24,13 @@ from . import ledger as ledgers
 from .catalog import Catalog
 from .context import Context
 from .ledger import Ledger
+from .ledger_copies import Shelf
 from .titles import Case, Need, Refusal
 
 log = logging.getLogger(__name__)
 
 SWAPS_MAX: Final = 8
+FORCED: Final = "it was taken from a cluster that did not answer"
 SET_ASIDE: Final = f" What this cluster had acknowledged and not yet stored is under {ORPHANS}."
 
 T = TypeVar("T")
@@ -128,18 +130,33 @@ class Ownership:
 
     async def take_over(self, *, force: bool) -> bool:
         """Returns False while an owner is awaited. The head may then need a reset."""
+        refusal = await self._ask(partial(self.case().judge, Need.PRUNE))
+        if refusal and refusal.misnamed:  # Their owner would never hear of our claim.
+            raise NotOwnerError(refusal.reason)
         attempt = partial(owners.try_take_over, self._stores, self._journal, self._who)
         if not await self._ask(partial(attempt, force=False)):
             if not force:
                 return False
-            ledger, revision = self._catalog.ledger(self._journal)
-            if ledger.number:  # The store may not show that the other has used our next offsets.
-                lost = "it was taken from a cluster that did not answer"
-                await self._swap(revision, replace(ledger, lost=lost))
+            await self._disown_head()
             await self._ask(partial(attempt, force=True))
         ledger, revision = self._catalog.ledger(self._journal)
         await self._swap(revision, replace(ledger, ceded=""))  # A change also wakes the janitor.
         return True
+
+    async def _disown_head(self) -> None:
+        """The store may not show that another has used our next offsets.
+
+        The ledger's copy must say so too, or a rebuild would go on where we once stopped.
+        """
+        shelf = Shelf(self._stores, self._who.cluster, self._journal)
+        copy = await self._ask(shelf.read)
+        ledger, revision = self._catalog.ledger(self._journal)
+        known = copy if copy and copy.rank > ledger.rank else ledger
+        if known.number:
+            head = max(known.head, ledger.head)
+            lost = replace(known, number=known.number + 1, head=head, lost=FORCED)
+            await self._swap(revision, lost)
+            await self._ask(partial(shelf.write, lost))
 
     @property
     def _ledger(self) -> Ledger:

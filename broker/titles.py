@@ -27,6 +27,7 @@ class Refusal(NamedTuple):
     reason: str
     asked: tuple[Claims, Title] | None = None  # Still ours, but another cluster waits for it.
     unadopted: bool = False  # The files are no cluster's.
+    misnamed: bool = False  # Tidings knows them by another name and store.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ class Case:
         if alias := alias_of(store, claims.name):
             return Refusal(
                 f"the files of journal {self.journal} in {_shown(store)} are those of {alias}. "
-                "To change them, give it that name and store."
+                "To change them, give it that name and store.",
+                misnamed=True,
             )
         if need is Need.RESET:
             return None

@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 
-from ..protocol.errors import NotFoundError, NotOwnerError
+from ..protocol.errors import InvalidError, NotFoundError, NotOwnerError, StoreError
 from ..protocol.fragments import marker_directory
 from ..protocol.specs import JournalSpec
 from .bucket import list_markers, take_inventory
@@ -58,7 +59,27 @@ def alias_of(store: str, journal: str) -> str:
             return f"journal {inner}, whose store is the folder {outer}/ in it"
         if "=" in levels[at] and list_markers([store], outer):
             return f"journal {outer}, to which {levels[at]} is a partition"
+    for claims, owner in _enclosing(store, journal):
+        whose = f" of cluster {owner}" if owner else ""
+        return f"journal {claims.name}{whose}, whose store is {claims.store.partition('?')[0]}"
     return ""
+
+
+def _enclosing(store: str, journal: str) -> Iterator[tuple[Claims, str]]:
+    """Tidings' records of the same folder in stores that contain this one, with any owner."""
+    place, mark, query = store.partition("?")
+    place = place.removesuffix("/")
+    for _ in range(parse_url(store).path.count("/") - 1):
+        place, _, level = place.rpartition("/")
+        journal = f"{unquote(level)}/{journal}"
+        claims = Claims(f"{place}/{mark}{query}", journal)
+        try:
+            owner = claims.read().owner
+            is_known = owner or list_markers([claims.store], journal)
+        except (InvalidError, StoreError):
+            return  # It is no store, or our credentials do not reach so far.
+        if is_known:
+            yield claims, owner
 
 
 def owner_of(store: str, journal: str) -> str:
@@ -69,11 +90,12 @@ def owner_of(store: str, journal: str) -> str:
 def refuse_owned(stores: Sequence[str], journal: str) -> None:
     """For those that are no cluster, and would change the journal's files."""
     for claims in (each for store in stores for each in claims_of(store, journal)):
-        if (owner := claims.read().owner) and not has_ended(claims.store, owner):
-            raise NotOwnerError(
-                f"the files of {journal} belong to the Tidings cluster {owner}. If it has gone "
-                f"for good, delete {claims.folder} from the store."
-            )
+        for record, owner in ((claims, claims.read().owner), *_enclosing(*claims)):
+            if owner and not has_ended(record.store, owner):
+                raise NotOwnerError(
+                    f"the files of {journal} belong to the Tidings cluster {owner}. If it has gone "
+                    f"for good, delete {record.folder} from {record.store.partition('?')[0]}."
+                )
 
 
 def end_cluster(store: str, cluster: str) -> None:

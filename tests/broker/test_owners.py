@@ -11,9 +11,11 @@ from typer.testing import CliRunner
 
 from tests.broker.support import read_all, until
 from tests.broker.test_faults import aside, spools
+from tests.broker.test_losses import lose_etcd
 from tests.brokers import run_brokers
 from tidings.broker import janitor
-from tidings.broker.ledger import RESET_DISTANCE
+from tidings.broker.ledger import RESET_DISTANCE, Ledger
+from tidings.broker.ledger_copies import Shelf
 from tidings.cli.main import app
 from tidings.client.core import AsyncClient
 from tidings.cluster.status import status_of
@@ -169,6 +171,24 @@ async def test_files_are_not_adopted_by_way_of_a_folder_above_their_store(site, 
         await second.reset_head(outer)
 
 
+async def test_files_are_not_adopted_by_way_of_a_folder_inside_their_store(site, first, second):
+    folder, inner = uuid.uuid4().hex, uuid.uuid4().hex
+    name, inside = f"{folder}/deep/{inner}", f"{site.store}{folder}/deep/"
+    await first.apply(spec(name))
+    await first.append(name, b"stored")
+    await first.flush(name)
+    await second.apply(spec(inner, stores=[inside], retention="1s"))
+    assert await read_all(second, inner) == b"stored"
+    with pytest.raises(NotOwnerError, match=f"are those of journal {name}"):
+        await second.reset_head(inner)
+    args = ["journals", "take-over", "-l", f"name={inner}", "--address", site.second.address]
+    result = await asyncio.to_thread(CliRunner().invoke, app, args)
+    assert f"are those of journal {name}" in f"{result.output}{result.exception}"
+    assert not owners.owner_of(inside, inner)
+    with pytest.raises(NotOwnerError, match="cluster first"):
+        owners.refuse_owned([inside], inner)
+
+
 async def test_a_running_owner_hands_over_all_it_acknowledged_and_stops(site, first, second, name):
     await first.append(name, b" spooled")
     await second.apply(spec(name))
@@ -218,6 +238,30 @@ async def test_an_owner_that_was_away_keeps_its_last_bytes_as_orphans(site, firs
     await until(lambda: site.orphans(name) == b"acknowledgedunstored")
     with pytest.raises(GapError):
         await read_all(first, name)
+
+
+async def test_a_cluster_that_lost_its_etcd_forces_a_journal_back_past_a_gap(
+    site, second, tmp_path
+):
+    name = uuid.uuid4().hex
+    with run_brokers(tmp_path, PAIR, store=site.store, cluster="third") as third:
+        async with AsyncClient.connect(third.address) as client:
+            await client.apply(spec(name))
+            await client.append(name, b"stored")
+            await second.apply(spec(name))
+            assert await take_over(site.second, name) == 6
+            end = (await second.append(name, b"unstored")).end
+            site.second.crash(*PAIR)
+            try:
+                # As if it had been stopped: the store has a copy of its ledger at rest.
+                at_rest = Ledger(number=9, head=6)
+                Shelf([site.store], "third", name).write(at_rest)
+                await lose_etcd(third)
+                await aside(third.start, *PAIR)
+                await client.apply(spec(name))
+                assert await take_over(third, name, "--wait", "0s") > end
+            finally:
+                await aside(site.second.start, *PAIR)
 
 
 async def test_files_with_no_owner_go_to_the_cluster_whose_ledger_has_them(
