@@ -66,6 +66,13 @@ async def backed_up(etcd: Etcd, revision: int) -> None:
             await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
 
 
+async def require_backup(etcd: Etcd, revision: int) -> None:
+    """Raise unless the store has the change at `revision` by now, or no backup is kept."""
+    if (progress := await read_progress(etcd)) and progress.revision < revision:
+        cause = progress.trouble or "it is under way."
+        raise UnavailableError(f"etcd is yet to be backed up to the store: {cause}")
+
+
 def _is_settled(entry: KeyValue, revision: int) -> bool:
     progress = decode_progress(entry)
     return progress.revision >= revision or bool(progress.trouble)

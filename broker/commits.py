@@ -15,6 +15,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Final
 
+from ..allocator.backed_up import backed_up, require_backup
 from ..allocator.etcd import Check, Delete, KeyValue, Put
 from ..client.backwards import last_offset_of
 from ..client.core import AsyncClient
@@ -91,6 +92,8 @@ class Coordinator:
                 entry = KeyValue(key, value, outcome.revision, outcome.revision)
             work = self._take_up(entry)
             if not (task := await _awaited(work)):
+                if not commit.writer:  # Its writer takes any verdict for a promise.
+                    await require_backup(self._etcd, entry.mod_revision)
                 return Verdict(False, trouble=work.trouble)
             if (standing := task.result()) == commit:
                 return Verdict(True)
@@ -139,6 +142,12 @@ class Coordinator:
 
     async def _attempt(self, entry: KeyValue, acknowledged: set[str]) -> Commit | None:
         standing = commit = await asyncio.to_thread(self._proposed, entry.value)
+        if commit and len(commit.intents) > 1:
+            # Once one journal shows it, the proposal must outlive etcd.
+            await backed_up(self._etcd, entry.mod_revision)
+            await require_backup(self._etcd, entry.mod_revision)
+            if not await self._stands(entry):  # An emptied etcd seems to keep no backup.
+                return None
         if commit and commit.writer:
             last = await asyncio.to_thread(last_commit, self._store, commit.writer)
             if not await self._stands(entry):  # Then the receipts may have changed as we read.

@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.brokers import run_brokers
-from tidings.allocator.etcd import Etcd
+from tidings.allocator.backed_up import PROGRESS_KEY, Progress
+from tidings.allocator.etcd import Delete, Etcd
 from tidings.broker import commits as coordinating
 from tidings.client import commits as asking
 from tidings.client.commits import Commits
@@ -21,6 +22,7 @@ from tidings.protocol.errors import (
     DamagedError,
     InvalidError,
     NotAllowedError,
+    OutcomeUnknownError,
     StoreError,
     TokenError,
     UnavailableError,
@@ -153,6 +155,27 @@ def test_nothing_shows_until_the_store_takes_the_receipt(cluster, brokers, monke
         assert seen(cluster, selector) == []
     assert commit(cluster, second) == first
     assert seen(cluster, selector) == [1, 2]
+
+
+def test_nothing_shows_until_the_proposal_would_outlive_etcd(cluster, brokers, monkeypatch):
+    async def change(op):
+        async with Etcd(brokers.etcd.endpoints) as etcd:
+            await etcd.txn([], [op])
+
+    several, one = cluster.create("unsaved", partitions=2), cluster.create("single")
+    brokers.thread.run(change(Progress(trouble="the store is down").put()))
+    try:
+        assert commit(cluster, pending(cluster, one, 3)) is None  # One append is atomic.
+        monkeypatch.setattr(coordinating, "ANSWER_S", 0.5)
+        monkeypatch.setattr(asking, "FINISH_WAIT_S", 0)
+        with pytest.raises(OutcomeUnknownError, match="the store is down"):
+            commit(cluster, pending(cluster, several, 1, 2))
+        assert (seen(cluster, several), seen(cluster, one)) == ([], [3])
+        brokers.thread.run(change(Progress(revision=1 << 40).put()))
+        await_no_proposal(brokers)
+        assert seen(cluster, several) == [1, 2]
+    finally:
+        brokers.thread.run(change(Delete(PROGRESS_KEY)))
 
 
 def test_a_commit_that_one_journal_would_refuse_shows_in_none(cluster):
