@@ -11,13 +11,14 @@ from ..protocol.records import OverlongError
 from ..protocol.sequencer_rules import NOTHING_PENDING, find_runs, window_of
 from ..protocol.sequencer_states import Position, ProducerStates
 from ..protocol.specs import JournalSpec
-from ..protocol.uuids import clock_at
+from ..protocol.uuids import CLOCKS_PER_S, clock_at
 from .core import AsyncClient
 from .records import read_records
 
 log = logging.getLogger(__name__)
 
 LOOK_BACK_BYTES: Final = 128 << 20
+WAITING_S_MAX: Final = 24 * 3600  # For how long a part of one write may wait for the others.
 
 
 async def first_since(
@@ -45,7 +46,7 @@ async def look_back(client: AsyncClient, spec: JournalSpec, offset: int) -> tupl
     """That position, and the offset of the first record that went into it.
 
     Nothing marks a transaction's first message. So it looks twice as far for as long as one that
-    is open has written in both halves of what it has seen.
+    is open has written in the earlier half of what it has seen, and does not look abandoned.
     """
     reach = LOOK_BACK_BYTES
     while True:
@@ -54,12 +55,17 @@ async def look_back(client: AsyncClient, spec: JournalSpec, offset: int) -> tupl
             begins = (file.begin for file in (await client.extent(spec.name)).stored)
             wanted = max((begin for begin in begins if begin <= offset - reach), default=0)
         origin, states = await _states_between(client, spec, wanted, offset)
-        middle = (origin + offset) // 2
-        pending = (state for state in states if state.begin != NOTHING_PENDING)
-        long = any(state.begin < middle and state.window >= window_of(middle) for state in pending)
-        if not (long and 0 < origin == wanted):
+        if not (0 < origin == wanted and _may_go_further(states, (origin + offset) // 2)):
             return origin, Position(offset, tuple(states))
         reach = 2 * (offset - origin)
+
+
+def _may_go_further(states: ProducerStates, middle: int) -> bool:
+    """A Spark write's tasks are each silent from their end until all commit together."""
+    pending = [state for state in states if state.begin != NOTHING_PENDING]
+    recent = max((state.high for state in pending), default=0) - WAITING_S_MAX * CLOCKS_PER_S
+    early = (state for state in pending if state.begin < middle)
+    return any(state.window >= window_of(middle) or state.high >= recent for state in early)
 
 
 async def _states_between(

@@ -15,6 +15,7 @@ from tidings.protocol import sequencer_rules
 from tidings.protocol.errors import GapError, InvalidError, NotFoundError
 from tidings.protocol.fragments import Cut, Marker
 from tidings.protocol.specs import Codec
+from tidings.protocol.uuids import CLOCKS_PER_S
 from tidings.storage.bucket import write_fragment, write_marker
 
 
@@ -90,11 +91,12 @@ def test_a_start_drops_nothing_after_it_and_cuts_no_transaction(cluster, name):
         cluster.read(f"name={name}/none")
 
 
-def test_a_start_looks_back_as_far_as_an_open_transaction_goes(cluster, name, monkeypatch):
+@pytest.mark.parametrize("producers", [[1] * 8, range(1, 9)], ids=["one task", "many tasks"])
+def test_a_start_looks_back_as_far_as_an_open_write_goes(cluster, name, monkeypatch, producers):
     monkeypatch.setattr(starts, "LOOK_BACK_BYTES", 100)
     monkeypatch.setattr(sequencer_rules, "WINDOW_BYTES", 50)
     selector, client = cluster.create(name), cluster.client
-    history = [None] * 200 + [Message(1, CONTINUE, clock) for clock in range(1, 9)]
+    history = [None] * 200 + [Message(p, CONTINUE, at) for at, p in enumerate(producers, 1)]
     records = journal_of(history).splitlines(keepends=True)
     for part in [records[:100], records[100:200], *([each] for each in records[200:])]:
         client.append(name, b"".join(part))
@@ -103,8 +105,23 @@ def test_a_start_looks_back_as_far_as_an_open_transaction_goes(cluster, name, mo
         starts.look_back(client.core, client.journal(name).spec, client.head(name))
     )
     messages = cluster.read(selector, start="head")
-    client.append(name, line(Message(1, ACK, 9), 0))
+    client.append(name, b"".join(line(Message(p, ACK, 9), 0) for p in sorted({*producers})))
     assert (origin > 0, take(messages)) == (True, [*range(200, 208)])
+
+
+def test_a_start_does_not_look_back_through_transactions_abandoned_days_ago(
+    cluster, name, monkeypatch
+):
+    monkeypatch.setattr(starts, "LOOK_BACK_BYTES", 100)
+    monkeypatch.setattr(sequencer_rules, "WINDOW_BYTES", 50)
+    cluster.create(name)
+    client, ends = cluster.client, []
+    for n in range(1, 11):
+        client.append(name, line(Message(n, CONTINUE, n * 2 * 86_400 * CLOCKS_PER_S), n))
+        client.flush(name)
+        ends.append(client.head(name))
+    origin, _ = client.run(starts.look_back(client.core, client.journal(name).spec, ends[-1]))
+    assert origin >= ends[4]
 
 
 def test_following_takes_all_journals_and_new_ones_and_repeats_nothing(cluster, name):
