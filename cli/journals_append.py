@@ -13,7 +13,7 @@ from ..protocol.errors import InvalidError, NotAllowedError, TidingsError
 from ..protocol.frames import LARGE_APPEND_BYTES_MAX
 from ..protocol.labels import label_value
 from ..protocol.routes import Journal
-from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, within
+from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec, within
 from .journals_common import for_each, opened_input
 from .journals_input import (
     Batch,
@@ -24,6 +24,7 @@ from .journals_input import (
     map_records,
     split_lines,
 )
+from .journals_order import Order
 from .journals_stamped import Stamped
 from .output import tell, warn
 from .progress import progress
@@ -46,7 +47,6 @@ def append(
                     f"journal {journal.name} is read-only, and nothing was appended: change its "
                     f"flags, or leave it out with `name!={journal.name}`"
                 )
-        names = [journal.name for journal in journals]
         specs = [journal.spec for journal in journals]
         if (whole := framing == "none") and len(journals) > 1:
             if _size(file) is None:
@@ -58,7 +58,7 @@ def append(
         keyed, content_type = mapping != "random", _declared_type(journals)
         fitting = FRAMINGS.get(content_type, framing)
         if fitting == "none":
-            _append_whole(client, journals[0].name, file)
+            _append_whole(client, journals[0].spec, file)
             return
         if not whole and framing != fitting:
             raise InvalidError(
@@ -90,9 +90,9 @@ def append(
             records = (b"".join(batch.records) for batch in batches("checking", warn))
             with within("nothing was appended"):
                 kept = stack.enter_context(_kept(records))
-            _append_whole(client, journals[0].name, kept)
+            _append_whole(client, journals[0].spec, kept)
         else:
-            _append_records(client, file, batches, names, mapping, unit, Stamped(specs))
+            _append_records(client, file, batches, specs, mapping, unit)
 
 
 def _declared_type(journals: Sequence[Journal]) -> str:
@@ -101,12 +101,19 @@ def _declared_type(journals: Sequence[Journal]) -> str:
     return types.pop() if len(types) == 1 else ""
 
 
-def _append_whole(client: Client, name: str, file: BinaryIO) -> None:
+def _append_whole(client: Client, spec: JournalSpec, file: BinaryIO) -> None:
+    name, order = spec.name, Order([spec])
     with ExitStack() as stack:
         if _size(file) is None:  # A pipe may be slow, and a retry has to read it again.
             file = stack.enter_context(_kept(iter(partial(file.read, BLOCK_BYTES), b"")))
+        if (_size(file) or 0) <= LARGE_APPEND_BYTES_MAX:  # Or it is refused at once.
+            start = file.tell()
+            with within("nothing was appended"):
+                order.check(name, iter(partial(file.read, BLOCK_BYTES), b""))
+            file.seek(start)
         advance = stack.enter_context(progress(name, _size(file)))
         appended = client.append_file(name, cast(BinaryIO, _Watched(file, advance)))
+    order.report(warn)
     tell(f"{name}: appended offsets {appended.begin} to {appended.end}")
 
 
@@ -150,21 +157,29 @@ def _append_records(
     client: Client,
     file: BufferedReader,
     batches: Callable[[str, Warn], Iterator[Batch]],
-    names: Sequence[str],
+    specs: Sequence[JournalSpec],
     mapping: Mapping,
     unit: str,
-    stamped: Stamped,
 ) -> None:
+    names, stamped = [spec.name for spec in specs], Stamped(specs)
+
+    def mapped(batch: Batch, order: Order) -> dict[str, bytes]:
+        places = stamped.place(batch.records) if mapping == "random" and len(names) > 1 else None
+        contents = map_records(batch, names, mapping, places)
+        for name, content in contents.items():
+            order.check(name, [content])
+        return contents
+
     count = done = sent = 0
     try:
         if file.seekable():  # A file is checked whole first. A pipe cannot be.
-            start = file.tell()
+            start, order = file.tell(), Order(specs)
             for batch in batches("checking", lambda _: None):
-                if mapping == "direct":
-                    map_records(batch, names, mapping)
+                mapped(batch, order)
             file.seek(start)
+        order = Order(specs)
         for batch in batches("appending", warn):
-            contents = map_records(batch, names, mapping, stamped.place(batch.records))
+            contents = mapped(batch, order)
             sent = batch.through
             client.run(_append_each(client, contents))
             count, done = count + len(batch.records), sent
@@ -174,8 +189,7 @@ def _append_records(
             before = f"{outcome}; " if done else ""
             outcome = f"{before}any of {unit}s {done + 1} to {sent} may have been appended"
         raise TidingsError(f"{error} ({outcome})") from error
-    if mapping == "random" or len(names) == 1:  # Or keys may have parted what seems out of order.
-        stamped.report(warn)
+    order.report(warn)
     tell(f"records appended: {count}")
 
 

@@ -19,8 +19,9 @@ from ..protocol.fixed_frames import FIXED_HEADER, FIXED_MAGIC
 from ..protocol.framing import RecordError, framing_for
 from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
-from ..protocol.records import RECORD_BYTES_MAX, Offsets
+from ..protocol.records import RECORD_BYTES_MAX, Offsets, bounds_of
 from ..protocol.specs import CSV, JSON_LINES, JournalSpec
+from ..protocol.uuids import Flag
 from ..protocol.yaml_tree import wide_encoding
 
 Mapping = Literal["random", "modulo", "rendezvous", "direct"]
@@ -197,17 +198,30 @@ def fitted(batches: Iterable[Batch], spec: JournalSpec, unit: str) -> Iterator[B
         if columns and _is_header(batch, columns, first):
             batch = Batch(batch.records[1:], batch.keys[1:], batch.through, batch.ends[1:])
         first = False
+        shown = _without_acknowledgements(batch, spec)
         try:
-            messages = framing_for(spec).decode(b"".join(batch.records))
+            messages = framing_for(spec).decode(b"".join(shown.records))
             if columns and (header := dict(zip(columns, columns, strict=True))) in messages:
                 raise RecordError("it repeats the header", messages.index(header))
         except RecordError as error:
             raise InvalidError(
-                f"{unit} {batch.ends[error.index]}: {error}. Correct it, or use `journals load`, "
+                f"{unit} {shown.ends[error.index]}: {error}. Correct it, or use `journals load`, "
                 "which converts files"
             ) from None
         if batch.records:
             yield batch
+
+
+def _without_acknowledgements(batch: Batch, spec: JournalSpec) -> Batch:
+    """A copy of a journal's bytes has them. They fit no schema, and no reader decodes them."""
+    found = framing_for(spec).split(b"".join(batch.records), 0)
+    offsets = found.offsets[found.stamps.flags == Flag.ACK_TXN.value]
+    if not len(offsets):
+        return batch
+    acks = set((bounds_of(batch.records).searchsorted(offsets, "right") - 1).tolist())
+    kept = [at for at in range(len(batch.records)) if at not in acks]
+    records, ends = [batch.records[at] for at in kept], [batch.ends[at] for at in kept]
+    return Batch(records, [], batch.through, ends)
 
 
 def _is_header(batch: Batch, columns: tuple[str, ...], first: bool) -> bool:

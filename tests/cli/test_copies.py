@@ -6,14 +6,16 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.cli.test_journals import journals, top  # noqa: F401
-from tests.histories import CLOCK, CONTINUE, COPY, uuid_text
+from tests.histories import CLOCK, CONTINUE, COPY, OUTSIDE, Message, line, uuid_text
 from tests.protocol.formats import Order, Prefixed, avro_record
+from tidings.cli import journals_order
 from tidings.cli.main import app
 from tidings.client.publisher import Publisher
 from tidings.protocol.copies import as_copies
+from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing import register_framing
 from tidings.protocol.framing_json import JsonLines
-from tidings.protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF
+from tidings.protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 
 FORMATS = {
     "json": ("lines", {"labels": {"content-type": JSON_LINES, "uuid-field": "key"}}),
@@ -104,13 +106,39 @@ def test_attached_uuids_make_a_retry_safe_in_several_partitions(cluster, run, na
     assert ids(cluster, target) == [*range(300)]
 
 
-def test_plain_bytes_keep_their_transactions_and_a_merge_of_them_is_warned_of(cluster, run, name):
-    source = fill(cluster, f"{name}/in")
-    one, target = f"name={name}/in/part-000", cluster.create(f"{name}/to", partitions=4)
-    copied = run("append", "-l", target, "-f", "lines", input=run("read", "-l", one).stdout_bytes)
-    assert (ids(cluster, target), "--committed" in copied.stderr) == (ids(cluster, one), False)
-    merged = run("append", "-l", target, "-f", "lines", input=run("read", "-l", source).stdout)
-    assert "read them with `journals read --committed`" in merged.stderr
+@pytest.mark.parametrize("format", ["unlabelled", *FORMATS])
+def test_plain_bytes_copy_one_journal_and_a_merge_of_them_is_refused(
+    cluster, brokers, run, name, format
+):
+    register_framing("test/copied", Prefixed)
+    by_record, fields = FORMATS.get(format, ("lines", {}))
+    source, one = fill(cluster, f"{name}/in", **fields), f"name={name}/in/part-000"
+    merged, single = (run("read", "-l", each).stdout_bytes for each in (source, one))
+    for framing, partitions in {("none", 1), ("none", 2), (by_record, 1), (by_record, 2)}:
+        target = cluster.create(f"{name}/{framing}-{partitions}", partitions=partitions, **fields)
+        words = ["append", "-l", target, "-f", framing]
+        refused = CliRunner().invoke(
+            app, ["journals", *words, "--address", brokers.address], merged
+        )
+        assert "`journals read --committed`" in f"{refused.exception}{refused.stderr}"
+        assert refused.exit_code
+        assert not run("read", "-l", target).stdout_bytes
+        assert "--committed" not in run(*words, input=single).stderr
+        assert ids(cluster, target) == ids(cluster, one)
+
+
+@pytest.mark.parametrize("most", [100, 10_000])
+def test_a_repeat_is_told_from_a_merge_however_long_the_input(monkeypatch, most):
+    def lines(*clocks):
+        return b"".join(line(Message(1, OUTSIDE, clock), 0) for clock in clocks)
+
+    monkeypatch.setattr(journals_order, "DIGESTS_MAX", most)
+    even, odd = lines(*range(2, 2000, 2)), lines(*range(1, 2000, 2))
+    order = journals_order.Order([JournalSpec(name="a"), JournalSpec(name="b")])
+    order.check("a", [lines(2, 4, 2), even, even])
+    order.check("b", [odd])
+    with pytest.raises(InvalidError, match="readers of a would drop"):
+        order.check("a", [odd])
 
 
 def test_only_the_uuid_of_a_record_changes_wherever_it_stands():
