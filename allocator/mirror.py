@@ -66,16 +66,29 @@ class Mirror(Keyspace):
                 if not listed:
                     await self.load()
                     complained = False
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._watch(), name=f"watch {self.prefix}")
-                    tasks.create_task(self._audit(), name=f"audit {self.prefix}")
-                    tasks.create_task(self._probe_for_waiters(), name=f"probe {self.prefix}")
+                await self._follow()
             except* UnavailableError as errors:
                 if not complained:
                     log.warning("listing %s again: %s", self.prefix, errors.exceptions[0])
                 complained = True
             listed = False
             await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def _follow(self) -> None:
+        """Not in a TaskGroup, which drops a cancellation that comes just as a task fails."""
+        tasks = [
+            asyncio.create_task(self._watch(), name=f"watch {self.prefix}"),
+            asyncio.create_task(self._audit(), name=f"audit {self.prefix}"),
+            asyncio.create_task(self._probe_for_waiters(), name=f"probe {self.prefix}"),
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            raise ExceptionGroup(f"following {self.prefix} failed", errors)
 
     async def wait_revision(self, revision: int, timeout_s: float = CALL_TIMEOUT_S) -> None:
         """Wait until the mirror is as new as `revision`, which need not have touched the prefix."""

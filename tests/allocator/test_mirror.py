@@ -212,3 +212,28 @@ async def test_a_wiped_etcd_is_listed_again_even_if_its_revision_is_higher(serve
             assert "header" in server.post("kv/put", key="eA==")
         await until(lambda: contents(site.view.mirror) == {})
         assert site.view.mirror.resets == resets
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_mirror_that_is_cancelled_as_its_watch_breaks_ends(site, monkeypatch, turns):
+    async def watch():
+        watching.set()
+        await broken.wait()
+        raise UnavailableError("etcd has ended")
+
+    mirror, watching, broken = Mirror(site.etcd, site.prefix), asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr(mirror, "_watch", watch)
+    running = asyncio.create_task(mirror.run())
+    await watching.wait()
+    watching.clear()
+    broken.set()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    running.cancel()
+    again = asyncio.create_task(watching.wait())
+    await asyncio.wait([running, again], return_when=asyncio.FIRST_COMPLETED)
+    ended = running.cancelled()
+    broken.clear()
+    running.cancel()
+    again.cancel()
+    assert ended
