@@ -53,6 +53,8 @@ class Rebuilder:
                 await self._attempt()
                 later = self._context.loop.time() + RETRY_S
                 self._retry_at = later if self._absent else math.inf
+            if not self._is_doubtful():  # Another etcd's revisions may repeat this one's.
+                self._tried, self._absent = None, []
         patient = self._context.loop.time() < self._patient_until
         if self._held.ledger.lost and self._absent and patient:
             raise UnavailableError(
