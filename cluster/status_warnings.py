@@ -126,7 +126,9 @@ def shard_warnings(consumers: Consumers, lag_bytes_max: int, starting: bool) -> 
             f"shards have no primary: {_ids(found)}. If that lasts, their workers are not running "
             "or are full: see `tidings logs --process 'worker.*'`, or add a broker."
         )
-    if found := [each for each in shards if each.primary and _wants_standby(each)]:
+    # A standby stops at a loss too, and no broker would help it.
+    placed = [each for each in shards if each.primary and each.id not in losses]
+    if found := [each for each in placed if _wants_standby(each)]:
         yield (
             f"shards are short of standbys, so a fail-over would be slow: {_ids(found)}. "
             f"Add a broker, or lower `hot_standbys`, or see {_logs_of(found[0])}."

@@ -90,7 +90,7 @@ class Marker(msgspec.Struct, frozen=True):
 
     @property
     def cause(self) -> str:
-        lost = "were given up by reset-head, and any bytes among them are lost"
+        lost = "were given up by reset-head or a restore, and any bytes among them are lost"
         return "were pruned" if self.kind == "pruned" else lost
 
 

@@ -328,6 +328,7 @@ def test_reset_head_takes_over_a_bucket_and_reads_tell_of_gaps(journals, create,
     result = journals("read", "-l", selector)
     assert result.stdout == "old\nnew\n"
     assert "Reading on from offset 10" in result.stderr
+    assert "Read on from" not in result.stderr
 
 
 def test_suspend_says_what_it_left_and_list_shows_it(journals, create, top):

@@ -63,3 +63,8 @@ def test_status_names_the_command_of_each_application_that_has_a_loss():
     assert loss.startswith("shards have stopped at a loss: b/in, c.d/in.")
     assert loss.endswith("`tidings apps rollback b`, `tidings apps rollback c.d`.")
     assert other.startswith("shards have failed: a/in.")
+
+    for shard in shards:
+        vars(shard).update(primary="broker-1", standbys=[], standbys_wanted=1)
+    *_, short = shard_warnings(SimpleNamespace(shards=shards, unknown=""), 0, starting=False)
+    assert "would be slow: a/in. Add a broker" in short
