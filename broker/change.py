@@ -47,7 +47,8 @@ class OvertakenError(UnavailableError):
 def head_lost(journal: str, reason: str) -> HeadLostError:
     return HeadLostError(
         f"the end of journal {journal} is unknown: {reason}. What its store holds can be read. "
-        f"To append again, run `tidings journals reset-head -l name={journal}`."
+        "Start any broker that is down and may have its spool. If there is none, run "
+        f"`tidings journals reset-head -l name={journal}`."
     )
 
 

@@ -77,7 +77,7 @@ def _trouble(replica: Replica) -> str:
         if held.ledger.ceded:
             return held.ledger.ceded
         if held.ledger.lost:
-            return str(head_lost(held.name, held.ledger.lost))
+            return leader.rebuilder.progress() or str(head_lost(held.name, held.ledger.lost))
     except DamagedError as error:
         return str(error)
     return str(leader.trouble or "") if leader.busy else ""

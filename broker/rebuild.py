@@ -30,6 +30,7 @@ class Rebuilder:
         self._working = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
         self._tried: object = None  # The circumstances of the last try.
+        self._finished: object = None  # Those of the last try that ran to its end.
         self._retry_at = math.inf  # Even if those stay the same.
         self._absent: list[str] = []
         self._patient_until = 0.0
@@ -51,16 +52,29 @@ class Rebuilder:
                 circumstances = self._circumstances()
                 self._tried, self._retry_at = circumstances, self._context.loop.time()
                 await self._attempt()
+                self._finished = circumstances
                 later = self._context.loop.time() + RETRY_S
                 self._retry_at = later if self._absent else math.inf
             if not self._is_doubtful():  # Another etcd's revisions may repeat this one's.
-                self._tried, self._absent = None, []
-        patient = self._context.loop.time() < self._patient_until
-        if self._held.ledger.lost and self._absent and patient:
-            raise UnavailableError(
-                f"etcd has lost its record of journal {self._held.name}, which goes on once "
-                f"these replicas answer: {', '.join(self._absent)}. Start their brokers."
-            )
+                self._tried, self._finished, self._absent = None, None, []
+        if self._held.ledger.lost and (awaited := self._awaited()):
+            raise UnavailableError(awaited)
+
+    def progress(self) -> str:
+        """Of a lost ledger: why it is too early to give up on it, if it is."""
+        if awaited := self._awaited():
+            return awaited
+        if self._finished == self._circumstances():
+            return ""
+        return f"the end of journal {self._held.name} is being sought in its spools. Wait for that."
+
+    def _awaited(self) -> str:
+        if not self._absent or self._context.loop.time() >= self._patient_until:
+            return ""
+        return (
+            f"etcd has lost its record of journal {self._held.name}, which goes on once "
+            f"these replicas answer: {', '.join(self._absent)}. Start their brokers."
+        )
 
     async def _try(self) -> None:
         with contextlib.suppress(TidingsError):  # Each caller is told.

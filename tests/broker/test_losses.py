@@ -7,6 +7,7 @@ import pytest
 
 from tests.broker.support import create, read_all, until
 from tests.broker.test_faults import ALL, aside, in_bucket, spools
+from tests.broker.test_observing import vitals_of
 from tests.brokers import run_brokers
 from tidings.broker import rebuild, salvage, service
 from tidings.broker.catalog import Catalog
@@ -33,6 +34,14 @@ def another_boot(monkeypatch):
 
 def orphans(brokers):
     return [path for path in brokers.folder.glob("store/_tidings/orphans/**/*") if path.is_file()]
+
+
+async def troubles(client):
+    return " ".join(journal.trouble for journal in (await vitals_of(client)).journals)
+
+
+async def advises_reset(client):
+    return "reset-head" in await troubles(client)
 
 
 async def lose_etcd(brokers, snapshot=None):
@@ -175,6 +184,9 @@ async def test_a_stale_snapshot_reuses_no_offset_while_the_newer_spools_are_away
     async with AsyncClient.connect(brokers.address, timeout_s=2) as hasty:
         with pytest.raises(UnavailableError, match=f"once these replicas answer: {holder}/"):
             await hasty.append(name, b"refused")
+        said = await troubles(hasty)
+        assert "Start their brokers" in said
+        assert "reset-head" not in said
     await aside(brokers.start, holder)
     async with AsyncClient.connect(brokers.address) as again:
         await again.append(name, b"!")
@@ -196,6 +208,7 @@ async def test_with_etcd_and_a_replica_gone_a_reset_keeps_what_was_committed(
         await again.apply(spec)
         with pytest.raises(HeadLostError, match="reset-head"):
             await again.append(name, b"refused")
+        await until(lambda: advises_reset(again))
         assert await again.reset_head(name) >= RESET_DISTANCE
         assert in_bucket(brokers, name) == b"committed "
 
