@@ -205,8 +205,7 @@ class _Reader:
             at = self._position
             if gap.resume <= at.read_through:  # The start of a transaction is gone.
                 raise
-            cause = str(gap).removesuffix(f" Read on from {gap.resume}.")
-            warn(f"{cause} Reading on from offset {gap.resume}.")
+            warn(f"{gap.what}. Reading on from offset {gap.resume}.")
             self._output.move(self._name, Position(gap.resume, at.producers))
             return False
         return True

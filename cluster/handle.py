@@ -160,13 +160,17 @@ class Cluster:
         *,
         start: str | datetime | None = None,
         follow: bool = False,
+        skip_gaps: bool = False,
     ) -> Iterator[Any]:
         """The committed messages of each matching journal in turn, up to its head.
 
         It begins with what retention has kept, unless `start` is given, as to `submit`.
         With `follow` it never ends, and reads all journals that match, now or later, side by side.
+        With `skip_gaps` it logs a warning at a pruned or lost range, and goes on.
         """
-        batches = self.client.run(open_read(self.client.core, selector, type, start, follow))
+        batches = self.client.run(
+            open_read(self.client.core, selector, type, start, follow, skip_gaps)
+        )
         taken = self.client.iterate(batches)
         return (message for batch in taken for message in batch)
 
@@ -311,8 +315,9 @@ class AsyncCluster:
         *,
         start: str | datetime | None = None,
         follow: bool = False,
+        skip_gaps: bool = False,
     ) -> AsyncGenerator[Any, None]:
-        batches = await _hop(open_read(self._core, selector, type, start, follow))
+        batches = await _hop(open_read(self._core, selector, type, start, follow, skip_gaps))
         try:
             while (batch := await _hop(_next(batches))) is not None:
                 for message in batch:

@@ -28,6 +28,7 @@ async def open_read(
     type: Any,
     start: str | datetime | None,
     follow: bool,
+    skip_gaps: bool,
 ) -> AsyncGenerator[Iterator[Any], None]:
     """Chooses the journals and their starts now, and reads as its batches are taken.
 
@@ -38,7 +39,7 @@ async def open_read(
     specs = [journal.spec for journal in journals]
     # Retention may move the earliest offset before a journal's turn comes.
     offsets = {} if begin.place == "earliest" else await begin.offsets(client, specs)
-    reader = _Reader(client, offsets, type, start)
+    reader = _Reader(client, offsets, type, start, skip_gaps)
     if not follow:
         return reader.in_turn(specs)
     if not specs:
@@ -48,10 +49,15 @@ async def open_read(
 
 class _Reader:
     def __init__(
-        self, client: AsyncClient, offsets: dict[str, int], type: Any, start: object
+        self,
+        client: AsyncClient,
+        offsets: dict[str, int],
+        type: Any,
+        start: object,
+        skip_gaps: bool,
     ) -> None:
         self._client, self._offsets, self._type = client, offsets, type
-        self._start = start
+        self._start, self._skip_gaps = start, skip_gaps
         self._reached: dict[str, Batch] = {}  # For a journal that stops matching, and comes back.
 
     async def in_turn(self, specs: list[JournalSpec]) -> AsyncGenerator[Iterator[Any], None]:
@@ -106,36 +112,40 @@ class _Reader:
 
     async def _batches(self, spec: JournalSpec, *, block: bool) -> AsyncGenerator[Batch, None]:
         offset, last = self._offsets.get(spec.name, 0), self._reached.get(spec.name)
-        begun = last is not None
+        gaps: set[int] = set()
         while True:
             position = last.position if last else await position_at(self._client, spec, offset)
             try:
-                batches = read_committed(self._client, spec, position, block=block)
+                batches = read_committed(self._client, spec, position, block=block, gaps=gaps)
                 async with aclosing(batches):
-                    async for batch in batches:
-                        begun = True
-                        yield batch
+                    async for last in batches:
+                        yield last
                 return
-            except GapError:
-                if begun or self._start not in (None, "earliest"):
+            except GapError as gap:
+                if last is None and self._start in (None, "earliest"):
+                    earliest = (await Start("earliest").offsets(self._client, [spec]))[spec.name]
+                    if earliest > offset:
+                        if self._start is None:
+                            await self._refuse_loss(spec.name, earliest)
+                        offset = earliest
+                        continue
+                if gap.resume in gaps:
                     raise
-                earliest = (await Start("earliest").offsets(self._client, [spec]))[spec.name]
-                if earliest <= offset:
-                    raise
-                if self._start is None:
-                    await self._refuse_loss(spec.name, earliest)
-                offset = earliest
+                self._pass(gap, "To read past that, give skip_gaps=True.")
+                gaps.add(gap.resume)
 
     async def _refuse_loss(self, journal: str, earliest: int) -> None:
         """Bytes that were lost are no part of retention, unless it has passed them since."""
         markers = (await self._client.extent(journal)).markers
         before = [each for each in markers if each.kind != "start" and each.begin < earliest]
         if before and (last := max(before, key=lambda each: each.end)).kind == "gap":
-            raise GapError(
-                f"offsets {last.begin} to {last.end} of {journal} were lost. To read what is left, "
-                'give start="earliest".',
-                earliest,
-            )
+            gap = GapError(f"offsets {last.begin} to {last.end} of {journal} were lost", earliest)
+            self._pass(gap, 'To read what is left, give start="earliest" or skip_gaps=True.')
+
+    def _pass(self, gap: GapError, remedy: str) -> None:
+        if not self._skip_gaps:
+            raise GapError(f"{gap.what}. {remedy}", gap.resume) from None
+        log.warning("%s. Reading on from offset %d.", gap.what, gap.resume)
 
     def _decoded(self, spec: JournalSpec, batch: Batch) -> Iterator[Any]:
         parts = batch.divide(DECODED_AT_ONCE_MAX)

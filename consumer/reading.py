@@ -24,8 +24,7 @@ Item = tuple[JournalSpec, Batch]
 
 class StoppedAtGapError(Exception):
     def __init__(self, journal: str, offset: int, gap: GapError) -> None:
-        cause = str(gap).removesuffix(f". Read on from {gap.resume}.")
-        super().__init__(f"{cause}, and a shard never skips input unasked")
+        super().__init__(f"{gap.what}, and a shard never skips input unasked")
         self.skip = Skip(journal, offset, gap.resume)
 
 

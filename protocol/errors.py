@@ -113,6 +113,11 @@ class GapError(TidingsError):
             f"offsets {offset} to {resume} of {journal} {cause}. Read on from {resume}.", resume
         )
 
+    @property
+    def what(self) -> str:
+        """The message, for a reader that has a remedy of its own."""
+        return str(self).removesuffix(f". Read on from {self.resume}.")
+
 
 class ProgramError(TidingsError):
     """A program that Tidings runs, such as etcd or Java, is missing and could not be installed."""

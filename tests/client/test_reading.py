@@ -64,6 +64,23 @@ def test_a_read_begins_with_what_was_kept_and_stops_at_a_later_gap(cluster, name
         with pytest.raises(GapError) as error:
             next(messages)
         assert error.value.resume == ends[2]
+        assert str(error.value).endswith("were pruned. To read past that, give skip_gaps=True.")
+    assert take(cluster.read(selector, follow=True, skip_gaps=True), 2) == [1, 3]
+    assert take(cluster.read(selector, start="beginning", skip_gaps=True)) == [1, 3]
+
+
+def test_skip_gaps_passes_each_loss_with_a_warning_and_repeats_nothing(cluster, name, caplog):
+    first = line(Message(1, OUTSIDE, 1), 1) + line(Message(2, CONTINUE, 1), 3)
+    second = line(Message(1, OUTSIDE, 1), 1) + line(Message(1, OUTSIDE, 2), 2)
+    third = line(Message(2, CONTINUE, 2), 4) + line(Message(2, ACK, 3), 0)
+    end = 0
+    for content in first, second, third:
+        begin = end + 2**40
+        write_marker(cluster.store, name, Marker("gap", end, begin))
+        end = begin + len(content)
+        write_fragment(cluster.store, name, begin, end, [content], Codec.NONE, "")
+    assert take(cluster.read(cluster.create(name), skip_gaps=True)) == [1, 2, 3, 4]
+    assert caplog.text.count("Reading on from offset") == 3
 
 
 def test_a_loss_at_the_beginning_is_passed_only_on_request(cluster, name):
