@@ -35,6 +35,8 @@ async def create(
     validate_name(names[0])
     named = Selector(tuple(Term("name", each) for each in names))
     found = await client.list(named)
+    if topic is None and not found and not force:
+        await _refuse_topic(client, name)
     for _ in range(ATTEMPTS_MAX):
         if topic is None:
             specs = _wanted(names, [each.spec for each in found], fields)
@@ -52,6 +54,15 @@ async def create(
         else:
             return f"name={name}" if topic is None else f"topic={name}"
     raise ConflictError(f"others keep changing {name}: create it again when they have stopped")
+
+
+async def _refuse_topic(client: AsyncClient, name: str) -> None:
+    """The caller more likely means to change the topic than to make a journal beside it."""
+    if count := len(await client.list(f"topic={name},name:prefix={name}/part-")):
+        raise ConflictError(
+            f"{name} is a topic: give partitions={count} to change it, or force=True to make a "
+            "separate journal of that name"
+        )
 
 
 def _wanted(

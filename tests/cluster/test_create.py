@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tidings.cluster.creating import create
-from tidings.protocol.errors import InvalidError
+from tidings.protocol.errors import ConflictError, InvalidError
 from tidings.protocol.specs import AVRO, CSV, FragmentSpec
 
 
@@ -40,6 +40,16 @@ def test_a_second_create_changes_only_what_it_is_given(bare_cluster, tmp_path):
     for bad in ({"labels": "app"}, {"fragment": {1: 2}}, {"fragment": 3}, {"retension": None}):
         with pytest.raises(InvalidError, match="journal 'kept'"):
             cluster.create("kept", **bad)
+
+
+def test_a_topic_is_not_taken_for_a_new_journal(bare_cluster):
+    topic = bare_cluster.create("parted", partitions=3)
+    with pytest.raises(ConflictError, match="give partitions=3"):
+        bare_cluster.create("parted", retention="60d")
+    assert not bare_cluster.client.list("name=parted")
+    bare_cluster.create("parted", force=True)
+    assert bare_cluster.create("parted", retention="60d") == "name=parted"
+    assert [spec.fragment.retention for spec in specs(bare_cluster, topic)] == [0, 0, 0]
 
 
 def test_partitions_keep_their_own_settings_and_new_ones_take_the_usual(bare_cluster):
