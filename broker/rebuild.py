@@ -97,10 +97,13 @@ class Rebuilder:
 
     async def _attempt(self) -> None:
         held, catalog = self._held, self._context.catalog
-        if not held.ledger.lost and not await held.copies.rank():
+        was_lost = held.ledger.lost
+        if not was_lost and not await held.copies.rank():
             return  # The journal is new, at least to this cluster.
         await catalog.mirror.sync()
         ledger, revision = catalog.ledger(held.name)
+        if was_lost and not ledger.lost:
+            return  # It has been rebuilt, or etcd lost again. The next try asks the store first.
         ownership = Ownership.of(self._context, held.name, held.stores())
         if not self._is_doubtful() or not await ownership.is_ours(Need.TEND):
             return
