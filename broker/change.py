@@ -129,6 +129,8 @@ async def check_past(
 async def _declare_lost(held: Holdings, ledger: Ledger, revision: int, reason: str) -> NoReturn:
     # If the ledger was merely out of date, the swap fails.
     await swap(held, revision, replace(ledger, lost=reason))
+    if not held.ledger.lost:  # Another process rebuilt it before etcd's answer reached us.
+        raise OvertakenError(f"the record of {held.name} has just been rebuilt")
     raise head_lost(held.name, reason)
 
 

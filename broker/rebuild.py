@@ -136,4 +136,6 @@ class Rebuilder:
         if (absent := findings.absent(latest) if is_news else []) and not self._absent:
             self._patient_until = self._context.loop.time() + PATIENCE_S
         self._absent = absent
+        if not is_news and copy == Ledger() == replace(ledger, lost=""):
+            return findings.prove_unused(await held.refresh())
         return findings.prove(latest, await held.refresh()) if is_news and not absent else None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..protocol.epochs import Closed, Grade, Remains
 from ..protocol.errors import TidingsError
-from ..protocol.fragments import Inventory
+from ..protocol.fragments import Inventory, Marker
 from ..protocol.frames import Trace, Traced
 from ..protocol.tally import Tally
 from ..runtime.link import expect
@@ -76,6 +76,12 @@ class Findings:
             tally=ledger.tally or Tally(),
             markers=tuple(m for m in ledger.markers if m not in inventory.markers),
         )
+
+    def prove_unused(self, inventory: Inventory) -> Ledger | None:
+        """A journal writes a marker before its first append, so without one it has had none."""
+        if inventory.fragments or inventory.markers or any(s.report.end for _, s in self.spools()):
+            return None
+        return Ledger(tally=Tally(), markers=(Marker("start", 0, 0),))
 
 
 def _is_awaited(closed: Closed, inventory: Inventory) -> bool:

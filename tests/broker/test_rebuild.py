@@ -4,8 +4,13 @@ import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
-from tidings.broker import rebuild
+import pytest
+
+from tidings.broker import change, rebuild
 from tidings.broker.ledger import Ledger
+from tidings.broker.remains import Findings
+from tidings.protocol.errors import HeadLostError
+from tidings.protocol.fragments import Marker
 
 
 async def test_a_journal_with_no_copy_is_not_called_lost_when_etcd_is_wiped_again(monkeypatch):
@@ -29,3 +34,27 @@ async def test_a_journal_with_no_copy_is_not_called_lost_when_etcd_is_wiped_agai
     await rebuild.Rebuilder(held).settle()
     held.copies.rank.assert_awaited_once()
     catalog.swap_ledger.assert_not_awaited()
+
+
+@pytest.mark.parametrize(
+    ("now", "error"),
+    [(Ledger(lost="why"), HeadLostError), (Ledger(number=9), change.OvertakenError)],
+)
+async def test_a_loss_is_reported_only_if_no_one_has_mended_it_meanwhile(now, error):
+    catalog = SimpleNamespace(swap_ledger=mock.AsyncMock(return_value=True))
+    held = SimpleNamespace(name="any", ledger=now, context=SimpleNamespace(catalog=catalog))
+    with pytest.raises(error):
+        await change._declare_lost(held, Ledger(), 0, "why")
+
+
+@pytest.mark.parametrize(
+    ("fragments", "markers", "end"),
+    [((), (), 0), (["file"], (), 0), ((), ["marker"], 0), ((), (), 1)],
+)
+def test_a_journal_begins_anew_only_with_no_trace_of_an_append(fragments, markers, end):
+    findings = Findings({"a/0": (SimpleNamespace(report=SimpleNamespace(end=end)),)})
+    proved = findings.prove_unused(SimpleNamespace(fragments=fragments, markers=markers))
+    if fragments or markers or end:
+        assert proved is None
+    else:
+        assert (proved.head, proved.markers) == (0, (Marker("start", 0, 0),))
