@@ -29,7 +29,7 @@ def test_a_journal_past_the_limit_is_warned_of_and_gets_the_next_free_process(tm
         [warning] = settle(within)
         assert f"at most {DEDICATED_MAX}: {last}. Add brokers" in warning
 
-        cluster.create(names[0], replication=1)
+        cluster.create(names[0], dedicated=False)
         assert settle(names[1:]) == []
         [message] = logged()
         assert f"so these share one: {last}." in message

@@ -18,11 +18,11 @@ def is_loose(spool):
 
 
 def after_a_reboot(folder):
-    """Each spool, as another kernel would find it. No process may be using them."""
-    disks = [LocalDisk(path) for path in folder.glob("brokers/*/spools/*")]
-    for disk in disks:
+    """Each broker and spool, as another kernel would find it. No process may be using them."""
+    for path in folder.glob("brokers/*/spools/*"):
+        disk = LocalDisk(path)
         disk.boot = "another boot"
-    return [spool for disk in disks for spool in recover_spools(disk)]
+        yield from ((path.parents[1].name, spool) for spool in recover_spools(disk))
 
 
 @pytest.mark.timeout(300)
@@ -54,9 +54,11 @@ def test_sigterm_leaves_every_spool_whole(tmp_path):
         with contextlib.suppress(psutil.NoSuchProcess):
             everyone += everyone[0].children(recursive=True)
         kill(*living(everyone))
-        spools = after_a_reboot(folder)
-        assert {spool.grade for spool in spools} == {Grade.CLEAN}
-        whole = [(spool.journal, spool.epoch.fsync) for spool in spools if spool.end == 13]
-        assert sorted(whole) == [("default", True)] * 2 + [("loose", False)] * 2
+        spools = list(after_a_reboot(folder))
+        assert {spool.grade for _, spool in spools} == {Grade.CLEAN}
+        # The stop may have begun another epoch, so a broker can have two spools of a journal.
+        whole = {(broker, s.journal, s.epoch.fsync) for broker, s in spools if s.end == 13}
+        modes = ("default", True), ("loose", False)
+        assert whole == {(broker, *mode) for broker in ("broker-1", "broker-2") for mode in modes}
     finally:
         call_tidings("down", "--dir", folder)
