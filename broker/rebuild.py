@@ -122,7 +122,7 @@ class Rebuilder:
         return swapped
 
     async def _prove(self, ledger: Ledger) -> Ledger | None:
-        held = self._held
+        held, stores = self._held, self._held.stores()
         copy = await held.copies.read() or Ledger()
         # No epoch follows a rest before the store has a later copy.
         at_rest = not (copy.open or copy.lost) and copy.rank > ledger.rank
@@ -137,5 +137,7 @@ class Rebuilder:
             self._patient_until = self._context.loop.time() + PATIENCE_S
         self._absent = absent
         if not is_news and copy == Ledger() == replace(ledger, lost=""):
-            return findings.prove_unused(await held.refresh())
+            inventory = await held.refresh()
+            # With no spec there is no store to ask, and its silence proves nothing.
+            return findings.prove_unused(inventory) if stores and stores == held.stores() else None
         return findings.prove(latest, await held.refresh()) if is_news and not absent else None

@@ -58,3 +58,16 @@ def test_a_journal_begins_anew_only_with_no_trace_of_an_append(fragments, marker
         assert proved is None
     else:
         assert (proved.head, proved.markers) == (0, (Marker("start", 0, 0),))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "proved"), [("", "", False), ("", "s", False), ("s", "s", True)]
+)
+async def test_only_a_store_that_was_asked_shows_a_journal_unused(before, after, proved):
+    held = SimpleNamespace(
+        context=SimpleNamespace(catalog=SimpleNamespace(seats=list)),
+        copies=SimpleNamespace(read=mock.AsyncMock(return_value=None)),
+        refresh=mock.AsyncMock(return_value=SimpleNamespace(fragments=(), markers=())),
+        stores=iter([tuple(before), tuple(after)]).__next__,
+    )
+    assert bool(await rebuild.Rebuilder(held)._prove(Ledger(lost="why"))) == proved
