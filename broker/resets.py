@@ -11,7 +11,7 @@ from .change import StrandedError, ask, fence, swap, write_markers
 from .holdings import Holdings
 from .leader import Leader
 from .ledger import Ledger
-from .ownership import Ownership
+from .ownership import FORCED, Ownership
 from .remains import trace
 from .requests import flush, head
 from .salvage import find_pieces, salvage
@@ -74,9 +74,10 @@ async def take_over(held: Holdings, leader: Leader, force: bool) -> Frame:
     """Answers `Again` while the owner is awaited. A journal that is ours is left as it is."""
     ownership = Ownership.of(held.context, held.name, leader.require_lead().fragment.stores)
     await held.context.catalog.mirror.sync()
-    if await ownership.is_ours(Need.PRUNE):
+    is_ours = await ownership.is_ours(Need.PRUNE)
+    if is_ours and held.ledger.lost != FORCED:  # Else an earlier try ended before its reset.
         return Offset(await head(held, leader))
-    if not await ownership.take_over(force=force):
+    if not (is_ours or await ownership.take_over(force=force)):
         return Again()
     return Offset(await reset_head(held, leader))
 

@@ -13,7 +13,8 @@ from tests.broker.support import read_all, until
 from tests.broker.test_faults import aside, spools
 from tests.broker.test_losses import lose_etcd
 from tests.brokers import run_brokers
-from tidings.broker import janitor
+from tidings.broker import janitor, resets
+from tidings.broker.change import OvertakenError
 from tidings.broker.ledger import RESET_DISTANCE, Ledger
 from tidings.broker.ledger_copies import Shelf
 from tidings.cli.main import app
@@ -240,9 +241,15 @@ async def test_an_owner_that_was_away_keeps_its_last_bytes_as_orphans(site, firs
         await read_all(first, name)
 
 
+@pytest.mark.parametrize("interrupted", [False, True])
 async def test_a_cluster_that_lost_its_etcd_forces_a_journal_back_past_a_gap(
-    site, second, tmp_path
+    site, second, tmp_path, monkeypatch, interrupted
 ):
+    async def overtaken_once(*_):
+        monkeypatch.setattr(resets, "reset_head", reset_head)
+        raise OvertakenError("the replicas are changing")
+
+    reset_head = resets.reset_head
     name = uuid.uuid4().hex
     with run_brokers(tmp_path, PAIR, store=site.store, cluster="third") as third:
         async with AsyncClient.connect(third.address) as client:
@@ -259,7 +266,11 @@ async def test_a_cluster_that_lost_its_etcd_forces_a_journal_back_past_a_gap(
                 await lose_etcd(third)
                 await aside(third.start, *PAIR)
                 await client.apply(spec(name))
+                if interrupted:
+                    monkeypatch.setattr(resets, "reset_head", overtaken_once)
                 assert await take_over(third, name, "--wait", "0s") > end
+                async with AsyncClient.connect(third.address) as writer:
+                    assert (await writer.append(name, b"next")).begin > end
             finally:
                 await aside(site.second.start, *PAIR)
 
