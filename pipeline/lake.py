@@ -7,11 +7,11 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 
+from ..message.arrow.decode import merge_schemas
 from ..protocol.errors import InvalidError
 from ..protocol.framing import uuid_field
 from ..protocol.framing_json import UUID_FIELD
 from ..protocol.specs import CSV, JSON_LINES, Codec
-from .formats import merge_schemas
 from .options import ReadOptions
 from .places import folders_of
 from .plan import make_plan

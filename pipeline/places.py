@@ -7,9 +7,9 @@ from typing import Any, Final
 
 import pyarrow as pa
 
+from ..message.arrow.decode_typed import TIMESTAMP
 from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
-from .arrow_typed import TIMESTAMP
 from .options import ReadOptions
 from .sources import Part, Source
 

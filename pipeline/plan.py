@@ -12,10 +12,10 @@ from typing import Final, NamedTuple
 
 import msgspec
 
+from ..message.arrow.inference import Shape, merge_shapes
 from ..protocol.sequencer import HELD_BYTES_MAX, Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
 from ..protocol.sequencer_states import Position, ProducerStates
-from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
 from .summaries import Request, Span, Summary, pass_over
 from .summary_cache import Delegate, Summaries

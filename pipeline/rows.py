@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..message.arrow.decode import Read, reader_for, sift
+from ..message.arrow.decode_typed import TIMESTAMP
 from ..protocol.errors import InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.framing_json import UUID_FIELD
@@ -16,8 +18,6 @@ from ..protocol.labels import Selector
 from ..protocol.records import RecordError
 from ..protocol.sequencer import Batch
 from ..protocol.uuids import unix_micros
-from .arrow_typed import TIMESTAMP
-from .formats import Read, reader_for, sift
 from .options import ReadOptions
 from .places import OFFSET, POSITIONS, PUBLISHED, Places, folders_of
 from .plan import Task, read_task

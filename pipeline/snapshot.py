@@ -4,13 +4,13 @@ from functools import partial
 
 import pyarrow as pa
 
+from ..message.arrow.decode import merge_schemas
+from ..message.arrow.inference import Shape
 from ..protocol.errors import GapError, InvalidError
-from .formats import merge_schemas
 from .options import ReadOptions
 from .places import POSITIONS, Places
 from .plan import Plan, Task, make_plan
 from .rows import Rows
-from .shapes import Shape
 from .sources import list_sources
 from .summary_cache import Delegate
 

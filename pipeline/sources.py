@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ..client.blocking import Client
 from ..client.core import Extent
+from ..message.arrow.decode import check_format
 from ..protocol.errors import DamagedError, GapError, NotFoundError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.framing import framing_for
@@ -21,7 +22,6 @@ from ..protocol.records import Records, Splitter
 from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
 from ..storage.bucket import read_fragment
-from .formats import check_format
 from .passes import own_credentials
 
 SIGNATURE_S: Final = 7 * 24 * 3600  # S3's longest, as a DataFrame may live on in a notebook.

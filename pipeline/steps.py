@@ -11,11 +11,11 @@ from typing import Final, NamedTuple
 
 import msgspec
 
+from ..message.arrow.inference import Shape
 from ..protocol.errors import GapError
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
 from ..protocol.sequencer_states import Position, ProducerStates
 from .plan import Task
-from .shapes import Shape
 from .sources import Part, Source
 from .summaries import Span, Summary, pass_over
 

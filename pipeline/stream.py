@@ -12,14 +12,14 @@ from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
 
 from ..client.starts import look_back
+from ..message.arrow.decode import merge_schemas
+from ..message.arrow.inference import Shape, merge_shapes
 from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
-from .formats import merge_schemas
 from .plan import Task
 from .pruning import choose_partitions
 from .rows import Rows
-from .shapes import Shape, merge_shapes
 from .snapshot import Snapshot
 from .sources import Source, client_for, follow_source, heads_of
 from .steps import Cursor, Walk

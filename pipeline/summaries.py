@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from ..message.arrow.decode import shape_of
+from ..message.arrow.inference import Shape, merge_shapes
 from ..protocol.records import OverlongError, Records
 from ..protocol.sequencer_rules import (
     NOTHING_PENDING,
@@ -23,8 +25,6 @@ from ..protocol.sequencer_rules import (
 from ..protocol.sequencer_states import ProducerStates
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag
-from .formats import shape_of
-from .shapes import Shape, merge_shapes
 from .sources import Source, read_records
 
 Runs: TypeAlias = tuple[tuple[Run, int], ...]  # Of one producer, each with its offset.

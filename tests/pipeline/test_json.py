@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tidings.pipeline.arrow_json import JsonTables
-from tidings.pipeline.formats import sift
-from tidings.pipeline.shapes import arrow_type, infer_shape, merge_shapes
+from tidings.message.arrow.decode import sift
+from tidings.message.arrow.decode_json import JsonTables
+from tidings.message.arrow.inference import arrow_type, infer_shape, merge_shapes
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing_json import JsonLines
 from tidings.protocol.records import RecordError

@@ -8,17 +8,17 @@ from typing import Any, Final, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..protocol.columns import parse_columns
-from ..protocol.errors import InvalidError
-from ..protocol.framing import framing_for
-from ..protocol.framing_csv import Csv
-from ..protocol.framing_json import UUID_FIELD
-from ..protocol.records import Offsets, RecordError, Records
-from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
-from .arrow_csv import position_name, read_texts, shape_of_texts
-from .arrow_json import CAUSE_CHARS_MAX, JsonTables
-from .arrow_typed import record_column
-from .shapes import FIELDS_MAX, Shape, arrow_type, infer_shape, merge_shapes
+from ...protocol.columns import parse_columns
+from ...protocol.errors import InvalidError
+from ...protocol.framing import framing_for
+from ...protocol.framing_csv import Csv
+from ...protocol.framing_json import UUID_FIELD
+from ...protocol.records import Offsets, RecordError, Records
+from ...protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
+from .decode_csv import position_name, read_texts, shape_of_texts
+from .decode_json import CAUSE_CHARS_MAX, JsonTables
+from .decode_typed import record_column
+from .inference import FIELDS_MAX, Shape, arrow_type, infer_shape, merge_shapes
 
 # One row for each record. Raises RecordError if any is malformed.
 Read: TypeAlias = Callable[[bytes], pa.Table]

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..protocol.framing_csv import Csv
-from ..protocol.records import RecordError
+from ...protocol.framing_csv import Csv
+from ...protocol.records import RecordError
 
 # Digits with a leading zero are a code, and too many for a bigint an id. Both stay text.
 _INTEGER: Final = r"-?(0|[1-9]\d{0,17})"

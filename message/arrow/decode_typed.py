@@ -10,10 +10,10 @@ import msgspec
 import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor
 
-from ..protocol.labels import label_value
-from ..protocol.schema_avro import parse_versions
-from ..protocol.schema_protobuf import message_class, uuid_number
-from ..protocol.specs import AVRO, JournalSpec
+from ...protocol.labels import label_value
+from ...protocol.schema_avro import parse_versions
+from ...protocol.schema_protobuf import message_class, uuid_number
+from ...protocol.specs import AVRO, JournalSpec
 
 TIMESTAMP: Final = pa.timestamp("us", "UTC")
 DECIMAL_DIGITS_MAX: Final = 38

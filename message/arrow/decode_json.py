@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ..protocol.errors import InvalidError
-from ..protocol.framing_json import DECODE_ERRORS, explain
-from ..protocol.records import RecordError
+from ...protocol.errors import InvalidError
+from ...protocol.framing_json import DECODE_ERRORS, explain
+from ...protocol.records import RecordError
 
 CAUSE_CHARS_MAX: Final = 300  # Arrow quotes the value, which may be huge.
 

@@ -12,8 +12,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..protocol.records import Records
-from .arrow_json import parse_lines
+from ...protocol.records import Records
+from .decode_json import parse_lines
 
 Shape: TypeAlias = "str | list[Shape] | dict[str, Shape]"
 

@@ -1,0 +1,1 @@
+"""Records as Arrow tables, and Arrow tables as records. Start with `decode`."""
