@@ -149,6 +149,7 @@ class Directory:
     def __init__(self, loop, hosts):
         self._loop = loop
         self._hosts = hosts
+        self._silent = None  # A real client, too, turns away from the broker that just failed it.
 
     async def list(self, selector):
         return await self._call(lambda directory: directory.list(selector))
@@ -168,11 +169,13 @@ class Directory:
             if host.directory and host.broker.alive and loop.network.passes(caller, host.name)
         ]
         if hosts:
-            host = loop.random.choice(hosts)
+            host = loop.random.choice([h for h in hosts if h is not self._silent] or hosts)
             task = host.broker.spawn(request(host.directory))
             task.add_done_callback(
                 lambda task: task.cancelled() or task.exception(), context=loop.outside.context
             )
             if (await asyncio.wait([task], timeout=DIRECTORY_WAIT_S))[0]:
+                self._silent = None
                 return task.result()
+            self._silent = host
         raise UnavailableError("no broker answers")
