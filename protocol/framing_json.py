@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records, too_long
+from .scalars import plain_value as plain_value
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
 
 UUID_FIELD: Final = "_uuid"
@@ -20,15 +21,6 @@ _PADDING: Final = b" \t\r\n"
 _MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
 _ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
 DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
-def plain_value(value: object) -> object:
-    """NumPy's numbers and arrays, which come with any row of a data frame, as Python's."""
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
-        return value.tolist()
-    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
-
-
 _ENCODER: Final = msgspec.json.Encoder(enc_hook=plain_value)
 _FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
