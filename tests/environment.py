@@ -1,6 +1,12 @@
 """An environment in which no test reaches the user's own clusters or buckets."""
 
 import os
+import sys
+from pathlib import Path
+
+# On the path of every process that a test starts, this makes it lack pandas and Polars, as a
+# user's may. PyArrow and PySpark import pandas wherever they find it, which slows each worker.
+MISSING = str(Path(__file__).with_name("missing"))
 
 # No Spark here lives long enough to repay an optimising compiler or a concurrent collector, and
 # its own jars need no verifying. Together these take a third off its start.
@@ -27,4 +33,21 @@ def isolate():
         AWS_SECRET_ACCESS_KEY="tidings-test-secret",
         SPARK_LOCAL_IP="127.0.0.1",
         JAVA_TOOL_OPTIONS=" ".join(BRIEF_JAVA),
+        PYTHONPATH=os.pathsep.join([*_other_paths(), MISSING]),
     )
+    allow_data_frames()  # A worker of pytest-xdist is itself such a process.
+
+
+def allow_data_frames():
+    """Let this process import pandas and Polars."""
+    sys.path[:] = [path for path in sys.path if path != MISSING]
+
+
+def with_data_frames():
+    """Variables for a new process that is to have pandas and Polars."""
+    return {"PYTHONPATH": os.pathsep.join(_other_paths())}
+
+
+def _other_paths():
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [path for path in paths if path not in ("", MISSING)]
