@@ -1,16 +1,36 @@
-"""The columns of a CSV journal, as its spec's `schema` names them."""
+"""The columns of a JSON or CSV journal, as its spec's `schema` names or types them."""
 
 import csv
+import functools
+import re
 from typing import Final
 
 from .errors import InvalidError
 from .names import quote
+from .type_text import COLUMNS_MAX as COLUMNS_MAX
+from .type_text import Columns, parse_types, spell
 
-COLUMNS_MAX: Final = 4096
+# Names alone are one line, so no list of them begins like this.
+_TYPED_CSV: Final = re.compile(r"\s*struct\s*<[ \t\r]*\n", re.IGNORECASE)
+
+
+def has_types(csv_schema: str) -> bool:
+    return bool(_TYPED_CSV.match(csv_schema))
+
+
+def typed_csv_text(columns: Columns) -> str:
+    return "struct<\n  " + spell(columns, ",\n  ") + "\n>"
+
+
+@functools.lru_cache(maxsize=256)
+def typed_columns(schema: str) -> Columns:
+    return parse_types(schema)
 
 
 def parse_columns(schema: str) -> tuple[str, ...]:
-    """`schema` is a header line."""
+    """The names in a CSV journal's schema, which is typed or is a header line."""
+    if has_types(schema):
+        return tuple(name for name, _ in typed_columns(schema))
     try:
         rows = list(csv.reader([schema.strip()], skipinitialspace=True, strict=True))
     except csv.Error as error:

@@ -9,12 +9,13 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from .columns import parse_columns
+from .columns import has_types, parse_columns, typed_columns, typed_csv_text
 from .durations import DURATION_S_MAX
 from .errors import InvalidError
 from .labels import Labels, Selector, label_value, make_labels
 from .names import RESERVED_FOLDER, check_path, quote
 from .postfix import validate_postfix
+from .type_text import Columns, Type, spell
 
 SPEC_VERSION: Final = 2
 SPEC_BYTES_MAX: Final = 64 << 10
@@ -234,17 +235,26 @@ def check_labels(labels: Labels) -> None:
             raise InvalidError(f"{name!r} needs the label {needed!r}: add it")
 
 
+def declared_columns(spec: JournalSpec) -> Columns:
+    """Empty unless the journal holds JSON or CSV, and its schema has types."""
+    typed = spec.content_type == JSON_LINES or (spec.content_type == CSV and has_types(spec.schema))
+    return typed_columns(spec.schema) if spec.schema and typed else ()
+
+
+def schema_of_columns(columns: Columns, content_type: str) -> str:
+    if content_type not in (JSON_LINES, CSV):
+        raise InvalidError(f"typed columns are for {JSON_LINES} and {CSV}, not {content_type}")
+    return typed_csv_text(columns) if content_type == CSV else spell(columns)
+
+
 def _check_schema(spec: JournalSpec) -> None:
     if len(spec.schema) > SPEC_BYTES_MAX:
         raise InvalidError(f"it is over {SPEC_BYTES_MAX} bytes: keep only the types that it needs")
     if not spec.schema:
         return
     if spec.content_type == JSON_LINES:
-        raise InvalidError(
-            f"JSON lines have none: add the label content-type={CSV}, {PROTOBUF} or {AVRO}, "
-            "or leave it out"
-        )
-    if spec.content_type == CSV:
+        _check_json_columns(spec)
+    elif spec.content_type == CSV:
         parse_columns(spec.schema)
     elif spec.content_type == PROTOBUF:
         from .schema_protobuf import message_class, uuid_number  # Few specs need these libraries.
@@ -254,6 +264,19 @@ def _check_schema(spec: JournalSpec) -> None:
         from .schema_avro import parse_versions
 
         parse_versions(spec.schema)
+
+
+def _check_json_columns(spec: JournalSpec) -> None:
+    try:
+        columns = typed_columns(spec.schema)
+    except InvalidError as error:
+        raise InvalidError(
+            f"{error}. For a format other than JSON lines, add the label content-type={CSV}, "
+            f"{PROTOBUF} or {AVRO}"
+        ) from None
+    field = label_value(spec.labels, "uuid-field") or "_uuid"
+    if dict(columns).get(field, Type("string")) != Type("string"):
+        raise InvalidError(f"{quote(field)} holds each message's UUID: leave that column out")
 
 
 def _check_placement(placement: str) -> None:
