@@ -14,6 +14,7 @@ from ...protocol.framing import framing_for
 from ...protocol.framing_csv import Csv
 from ...protocol.framing_json import UUID_FIELD
 from ...protocol.records import Offsets, RecordError, Records
+from ...protocol.sequencer import Batch
 from ...protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 from .decode_csv import position_name, read_texts, shape_of_texts
 from .decode_json import CAUSE_CHARS_MAX, JsonTables
@@ -81,7 +82,7 @@ def sift(read: Read, content: bytes, bounds: Offsets) -> Iterator[pa.Table | Rec
             yield from sift(read, content, bounds[half:])
 
 
-def shape_of(spec: JournalSpec, records: Records, null: str) -> Shape:
+def shape_of(spec: JournalSpec, records: Records | Batch, null: str) -> Shape:
     """Malformed records are passed over: one matters only if it commits."""
     if spec.content_type == JSON_LINES:
         return infer_shape(records)
@@ -95,7 +96,9 @@ def shape_of(spec: JournalSpec, records: Records, null: str) -> Shape:
     return shape
 
 
-def merge_schemas(specs: Sequence[JournalSpec], shapes: Mapping[str, Shape]) -> pa.Schema:
+def merge_schemas(
+    specs: Sequence[JournalSpec], shapes: Mapping[str, Shape], unknown: pa.DataType | None = None
+) -> pa.Schema:
     """The fields of all the journals. `shapes` has what `shape_of` found in each."""
     inferred: Shape = {}
     declared = []
@@ -111,7 +114,7 @@ def merge_schemas(specs: Sequence[JournalSpec], shapes: Mapping[str, Shape]) -> 
             f"the records have more than {FIELDS_MAX} different fields. "
             "Give a schema with those that you need."
         )
-    fields = {name: arrow_type(shape) for name, shape in inferred.items() if name != UUID_FIELD}
+    fields = {name: arrow_type(x, unknown) for name, x in inferred.items() if name != UUID_FIELD}
     try:
         return pa.unify_schemas([*declared, pa.schema(fields)], promote_options="permissive")
     except pa.ArrowException as error:

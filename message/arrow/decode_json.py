@@ -11,7 +11,7 @@ import pyarrow.json
 
 from ...protocol.errors import InvalidError
 from ...protocol.framing_json import DECODE_ERRORS, explain
-from ...protocol.records import RecordError
+from ...protocol.records import Offsets, RecordError
 
 CAUSE_CHARS_MAX: Final = 300  # Arrow quotes the value, which may be huge.
 
@@ -26,6 +26,11 @@ _SCALAR_TESTS: Final = (
     pa.types.is_string,
     pa.types.is_timestamp,
 )
+
+
+def begin_with_braces(content: bytes, starts: Offsets) -> bool:
+    """Arrow does not go by lines. It takes `null` for a row, or crashes on it."""
+    return bool((np.frombuffer(content, np.uint8)[starts] == ord("{")).all())
 
 
 def parse_lines(content: bytes, schema: pa.Schema | None) -> pa.Table:
