@@ -36,7 +36,7 @@ def demo(
         typer.Option(
             metavar="NAME",
             callback=known_encoding,
-            help="The encoding of files that are not Unicode. Default: a guess, which is shown.",
+            help="The encoding of all files that have no byte order mark. Default: UTF-8.",
         ),
     ] = None,
 ) -> None:
@@ -55,5 +55,8 @@ def demo(
             signal.signal(ending, signal.default_int_handler)  # Stop in order, as on Ctrl-C.
     if source is not None and source.startswith("~/"):  # Not every shell expands INPUT=~/path.
         source = str(Path.home()) + source[1:]
-    if not run_demo(None if source is None else Path(source), store, chaos=chaos, legacy=encoding):
+    root = None if source is None else Path(source)
+    if not run_demo(root, store, chaos=chaos, encoding=encoding):
+        None if source is None else Path(source), store, chaos=chaos, encoding=encoding
+    ):
         raise typer.Exit(1)

@@ -8,17 +8,20 @@ import itertools
 import os
 import stat
 import sysconfig
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Final, NamedTuple, TextIO
 
 from ..protocol.errors import InvalidError
-from .demo_decode import choose_decoding
+from ..protocol.text import NotTextError, decode_blocks
 
 LINE_CHARACTERS_MAX: Final = 16_384  # A longer line is cut between words into several messages.
 COUNT_LINES: Final = 512  # Counted in one call.
+BLOCK_BYTES: Final = 1 << 20
 
 
 class Remark(NamedTuple):
@@ -81,8 +84,9 @@ def find_files(root: Path, skipped: list[Remark]) -> list[Path]:
 
 
 def read_files(
-    files: list[Path], corpus: Corpus, legacy: str | None, advance: Callable[[], None]
+    files: list[Path], corpus: Corpus, encoding: str | None, advance: Callable[[], None]
 ) -> None:
+    """`encoding` is for files with no byte order mark."""
     for path in files:
         try:
             file = path.open("rb")
@@ -90,29 +94,24 @@ def read_files(
             corpus.skipped.append(Remark(path, _unreadable(error)))
         else:
             with file:
-                _read_file(path, file, corpus, legacy)
+                _read_file(path, file, corpus, encoding or "utf-8")
         advance()
 
 
-def _read_file(path: Path, file: io.BufferedReader, corpus: Corpus, legacy: str | None) -> None:
-    try:
-        decoding = choose_decoding(file, legacy)
-    except OSError as error:
-        corpus.skipped.append(Remark(path, _unreadable(error)))
-        return
-    if decoding is None:
-        corpus.skipped.append(Remark(path, "binary"))
-        return
-    file.seek(0)
+def _read_file(path: Path, file: io.BufferedReader, corpus: Corpus, encoding: str) -> None:
     cutter, before = LineCutter(), corpus.lines
-    with io.TextIOWrapper(file, decoding.encoding, "replace") as text:
+    # All is decoded before any is counted, since the one odd byte may come last.
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as text:
+        if why := _decode_into(text, file, encoding):
+            corpus.skipped.append(Remark(path, why))
+            return
+        text.seek(0)
         source = cutter.lines(text)
         while lines := list(itertools.islice(source, COUNT_LINES)):
             passage = "\n".join(lines) + "\n"
             corpus.spool.write(passage)
             corpus.counts.update(passage.split())
             corpus.lines += len(lines)
-        size = file.tell()
 
     if cutter.dropped:
         what = f"left out {cutter.dropped:,} word(s) of over {LINE_CHARACTERS_MAX:,} characters"
@@ -120,10 +119,23 @@ def _read_file(path: Path, file: io.BufferedReader, corpus: Corpus, legacy: str 
     elif corpus.lines == before:
         corpus.skipped.append(Remark(path, "empty"))
         return
-    if decoding.doubt:
-        corpus.doubts.append(Remark(path, decoding.doubt))
     corpus.files += 1
-    corpus.size += size
+    corpus.size += file.tell()
+
+
+def _decode_into(text: TextIO, file: io.BufferedReader, encoding: str) -> str:
+    """Why the file cannot be counted, if so."""
+    try:
+        text.writelines(decode_blocks(iter(partial(file.read, BLOCK_BYTES), b""), encoding))
+    except OSError as error:
+        return _unreadable(error)
+    except UnicodeError:  # A few encodings give lone surrogates.
+        return f"this is not {encoding} text: give another --encoding"
+    except NotTextError as error:
+        if error.binary:
+            return "binary, or else text to save as UTF-8"
+        return f"{error}, or give --encoding"
+    return ""
 
 
 class LineCutter:

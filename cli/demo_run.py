@@ -42,24 +42,24 @@ QUERY: Final = """
 """
 
 
-def run_demo(root: Path | None, store: str | None, *, chaos: bool, legacy: str | None) -> bool:
+def run_demo(root: Path | None, store: str | None, *, chaos: bool, encoding: str | None) -> bool:
     """Whether the three counts agree. Bad input is refused before anything is started."""
     if store is not None:
         probe_store(store)
     screen = Screen()
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool, screen.bars:
         corpus = Corpus(spool)
-        _read(root, corpus, legacy, screen)
+        _read(root, corpus, encoding, screen)
         program("java")  # If it cannot be had, say so now rather than at the last step.
         consumer, spark = _count(corpus, store, chaos, screen)
     return screen.verdict(corpus.counts, consumer, spark)
 
 
-def _read(root: Path | None, corpus: Corpus, legacy: str | None, screen: Screen) -> None:
+def _read(root: Path | None, corpus: Corpus, encoding: str | None, screen: Screen) -> None:
     started = time.monotonic()
     root, files = (root, find_files(root, corpus.skipped)) if root else standard_library()
     bar = screen.bars.add_task("Plain count", total=len(files))
-    read_files(files, corpus, legacy, lambda: screen.bars.advance(bar))
+    read_files(files, corpus, encoding, lambda: screen.bars.advance(bar))
     screen.remarks("Skipped", corpus.skipped, root)
     screen.remarks("Note on", corpus.doubts, root)
     if not corpus.counts:

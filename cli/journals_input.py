@@ -8,7 +8,6 @@ import binascii
 import codecs
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Final, Literal, NamedTuple
 
 import msgspec
@@ -21,8 +20,8 @@ from ..protocol.mappings import partitions_of
 from ..protocol.names import quote
 from ..protocol.records import RECORD_BYTES_MAX, Offsets, bounds_of
 from ..protocol.specs import CSV, JSON_LINES, JournalSpec
+from ..protocol.text import as_utf8
 from ..protocol.uuids import Flag
-from ..protocol.yaml_tree import wide_encoding
 
 Mapping = Literal["random", "modulo", "rendezvous", "direct"]
 
@@ -41,7 +40,7 @@ class Batch(NamedTuple):
 def split_lines(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
     """Lines as UTF-8, without their ends, however the text was saved."""
     rest, count = bytearray(), 0
-    for block in _as_utf8(iter(blocks)):
+    for block in as_utf8(blocks):
         whole, newline, tail = block.rpartition(b"\n")
         if newline:
             text = bytes(rest + whole + newline).replace(b"\r\n", b"\n")
@@ -59,28 +58,6 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
         yield [last.removesuffix(b"\r")] if count else last.splitlines()
 
 
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    start = b""
-    while len(start) < 4 and b"\n" not in start[1:] and (block := next(blocks, b"")):
-        start += block
-    encoding = wide_encoding(start)
-    if encoding is None:
-        yield from chain([start], blocks)
-        return
-    decoder, lines = codecs.getincrementaldecoder(encoding)(), 0
-    try:
-        for block in chain([start], blocks):
-            text = decoder.decode(block)
-            lines += text.count("\n")
-            yield text.encode()
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        raise InvalidError(
-            f"the input starts as {encoding.upper()}, but is not that from line {lines + 1} or "
-            "later: save it as UTF-8, or append its bytes with --framing none"
-        ) from None
-
-
 def line_records(
     batches: Iterable[list[bytes]],
     content_type: str,
@@ -89,7 +66,7 @@ def line_records(
     keyed: bool,
     encoded: bool = False,
 ) -> Iterator[Batch]:
-    """Records that suit `content_type`. If `keyed`, a key's line precedes each.
+    """Records that suit `content_type`. If `keyed`, a key's line, perhaps empty, precedes each.
 
     With no content type any line is taken, but input that starts as JSON lines is expected to
     stay so, and `warn` hears of the first line that does not.
@@ -103,12 +80,13 @@ def line_records(
         for line in lines:
             number += 1
             if keyed and key is None:
-                if line:
-                    key = _decode_key(line, number) if encoded else line
+                key = line.rstrip(b"\r")
+                key = _decode_key(key, number) if encoded else key
                 continue
             if not kind and line.strip():
                 kind = JSON_LINES if line.lstrip().startswith(b"{") else TEXT
             if not record and kind in (JSON_LINES, CSV) and not line.strip():
+                key = None  # It goes with its blank record, or the next key would be its record.
                 continue
             record += line + b"\n"
             if len(record) > RECORD_BYTES_MAX:
@@ -131,7 +109,7 @@ def line_records(
     if record:
         start = number - record.count(b"\n") + 1
         raise InvalidError(f'line {start}: a quote is never closed: close it, or double it as ""')
-    if key is not None:
+    if key:  # A blank last line is no key.
         raise InvalidError(
             f"the last key, {quote(key)}, has no record: give a key line before each record's"
         )

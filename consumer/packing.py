@@ -1,7 +1,6 @@
 """Making a bundle: a consumer's own source, the local files that it imports, its requirements."""
 
 import ast
-import codecs
 import inspect
 import io
 import sys
@@ -15,6 +14,7 @@ from packaging.requirements import Requirement
 
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
+from ..protocol.text import as_utf8
 from .bundles import Bundle
 from .local_modules import PROVIDED, LocalModules, Parts
 from .notebook import notebook_source
@@ -187,8 +187,7 @@ def _parse(path: Path) -> tuple[bytes, ast.Module]:
     if len(source) > BUNDLE_BYTES_MAX:
         raise _too_large(path)
     try:
-        if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            source = source.decode("utf-16").encode()
+        source = b"".join(as_utf8([source]))  # Python itself reads a `coding:` comment.
         return source, ast.parse(source, str(path))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InvalidError(f"{path} is not valid Python: {error}. Correct the file") from None

@@ -12,7 +12,8 @@ from packaging.utils import parse_wheel_filename
 
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
-from ..protocol.yaml_tree import wide_encoding
+from ..protocol.specs import within
+from ..protocol.text import decode_blocks
 
 Requirements = Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
 
@@ -71,7 +72,8 @@ def _read_text(path: Path) -> str:
             "or put a wheel's path in a list"
         )
     # Outside comments and paths all is ASCII, so a legacy encoding does no harm.
-    return content.decode(wide_encoding(content) or "utf-8", "replace").replace("\ufeff", "")
+    with within(str(path)):
+        return "".join(decode_blocks([content], errors="replace")).replace("\ufeff", "")
 
 
 def _parse(text: str, folder: Path, where: str) -> Requirement:

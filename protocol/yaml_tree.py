@@ -13,6 +13,7 @@ import yaml
 
 from .errors import InvalidError
 from .names import quote
+from .text import decode_text
 
 YAML_BYTES_MAX: Final = 16 << 20
 YAML_DEPTH_MAX: Final = 64
@@ -49,7 +50,8 @@ def load_documents(content: bytes | str) -> list[Node]:
     """The documents that are not empty."""
     if len(content) > YAML_BYTES_MAX:
         raise InvalidError(f"the YAML is over {YAML_BYTES_MAX >> 20} MiB: split it into files")
-    text = _decode(content.encode(errors="surrogatepass") if isinstance(content, str) else content)
+    text = content if isinstance(content, str) else decode_text(content)
+    text = text.replace("\n\ufeff", "\n")  # Files joined by `cat` have a mark at the start of each.
     if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise InvalidError(f"line {line}: YAML cannot hold {found.group()!r}: remove it")
@@ -78,18 +80,6 @@ def _remedy(text: str, line: int) -> str:
 
 def _too_deep(line: int) -> InvalidError:
     return InvalidError(f"line {line}: the YAML nests over {YAML_DEPTH_MAX} deep: flatten it")
-
-
-def _decode(content: bytes) -> str:
-    encoding = wide_encoding(content) or "utf-8"
-    try:
-        # Files joined by `cat` have a mark at the start of each.
-        return content.decode(encoding).lstrip("\ufeff").replace("\n\ufeff", "\n")
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InvalidError(
-            f"line {line}: this is not {encoding.upper()} text: save the file as UTF-8"
-        ) from None
 
 
 class _Composer:

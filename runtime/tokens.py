@@ -13,7 +13,7 @@ import msgspec
 
 from ..protocol.errors import InvalidError, RightsError, TokenError
 from ..protocol.labels import Labels, Selector, Term
-from ..protocol.yaml_tree import wide_encoding
+from ..protocol.text import NotTextError, decode_text
 
 KEY_BYTES: Final = 48  # Enough for HS384, which Gazette's clients may use.
 KEYS_FILE_BYTES_MAX: Final = 64 << 10
@@ -103,10 +103,11 @@ class Keys:
                 f"cannot read the file of keys: {error.strerror}. Give the path of a file that "
                 "`tidings auth new-key` wrote."
             ) from None
-        text = content.decode(wide_encoding(content) or "utf-8-sig", "replace")
-        words = text.lstrip("\ufeff").replace(",", " ").split()
         try:
+            words = decode_text(content).replace(",", " ").split()
             keys = tuple(base64.b64decode(w, validate=True) for w in words if w != ADMIT_ANYONE)
+        except NotTextError as error:
+            raise InvalidError(f"{path} does not hold keys in base64: {error}") from None
         except (binascii.Error, ValueError):
             keys = ()
         if not keys or not all(keys) or len(content) > KEYS_FILE_BYTES_MAX:

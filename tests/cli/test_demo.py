@@ -49,7 +49,7 @@ def awkward(tmp_path_factory):
         (root / name).write_bytes(content)
     (root / "loop").symlink_to("loop")
     (root / "deep/up").symlink_to("..")
-    return root, Counter((POEM * 5 + UNICODE + HOSTILE + GIANT).split())
+    return root, Counter((POEM * 4 + UNICODE + HOSTILE + GIANT).split())
 
 
 class Demo:
@@ -135,7 +135,7 @@ def test_from_a_wheel_awkward_input_is_counted_exactly_on_s3_through_kills(
         "Skipped loop: unreadable",
         "Skipped deep/up: a link to a folder",
         "Note on giant: left out 1 word",
-        "read as cp1252, a guess",
+        "Skipped latin[1]: line ",
         "messages/s",
     ]:
         assert remark in output

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import random
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -28,23 +29,22 @@ RUSSIAN = (
 JAPANESE = "吾輩は猫である。 名前はまだ無い。\nどこで生れたか とんと見当がつかぬ。\n"
 
 
-def read(root, legacy=None):
+def read(root, encoding=None):
     corpus = Corpus(io.StringIO(newline="\n"))
-    read_files(find_files(root, corpus.skipped), corpus, legacy, lambda: None)
+    read_files(find_files(root, corpus.skipped), corpus, encoding, lambda: None)
     return corpus
 
 
-def read_bytes(folder, content, legacy=None):
+def read_bytes(folder, content, encoding=None):
     (folder / "file").write_bytes(content)
-    return read(folder / "file", legacy)
+    return read(folder / "file", encoding)
 
 
 @pytest.mark.parametrize("text", [WESTERN, RUSSIAN, JAPANESE], ids=["fr", "ru", "ja"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("encoding", "mark"),
-    [(f"utf-{bits}", mark) for bits in ("8", "16-le", "16-be") for mark in ("", "\ufeff")]
-    + [("utf-32-le", "\ufeff"), ("utf-32-be", "\ufeff")],
+    [("utf-8", ""), *((f"utf-{bits}", "\ufeff") for bits in ("8", "16-le", "16-be"))],
 )
 def test_unicode_gives_the_same_lines_however_it_is_saved(tmp_path, text, newline, encoding, mark):
     corpus = read_bytes(tmp_path, (mark + text[:-1].replace("\n", newline)).encode(encoding))
@@ -58,43 +58,32 @@ def test_unicode_gives_the_same_lines_however_it_is_saved(tmp_path, text, newlin
     [(WESTERN, "cp1252"), ("naïve\n", "latin-1"), (RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")],
     ids=["cp1252", "latin-1", "cp1251", "shift_jis"],
 )
-def test_a_legacy_encoding_is_guessed_aloud(tmp_path, text, encoding):
-    corpus = read_bytes(tmp_path, text.encode(encoding))
-    assert corpus.counts == Counter(text.split())
-    assert "a guess; --encoding" in corpus.doubts[0].text
-
-
-def test_a_named_encoding_settles_it_but_leaves_unicode_alone(tmp_path):
-    (tmp_path / "old").write_bytes("żółw".encode("cp1250"))
-    (tmp_path / "new").write_bytes("żółw".encode())
-    corpus = read(tmp_path, "cp1250")
-    assert (corpus.counts, corpus.doubts) == ({"żółw": 2}, [])
-
-
-def test_a_file_may_declare_its_encoding(tmp_path):
-    corpus = read_bytes(tmp_path, "# coding: koi8-r\nда".encode("koi8-r"))
-    assert (corpus.counts["да"], corpus.doubts) == (1, [])
-
-
-@pytest.mark.parametrize("name", ["utf-16", "utf-7", "hex", "idna", "nonsense"])
-def test_a_useless_declaration_harms_no_other_file(tmp_path, name):
-    (tmp_path / "odd").write_bytes(b"# coding: %s\n+2AA- caf\xe9" % name.encode())
-    (tmp_path / "plain").write_bytes(b"kept")
+def test_a_legacy_file_is_skipped_until_its_encoding_is_named(tmp_path, text, encoding):
+    (tmp_path / "old").write_bytes(text.encode(encoding))
+    (tmp_path / "marked").write_bytes("żółw".encode("utf-16"))
     corpus = read(tmp_path)
-    assert corpus.counts["kept"] == 1
-    assert [path.name for path, _ in corpus.skipped + corpus.doubts] == ["odd"]
+    assert corpus.counts == {"żółw": 1}
+    assert [why for _, why in corpus.skipped] == [
+        "line 1: this is not UTF-8 text: save the file as UTF-8, or give --encoding"
+    ]
+    assert read(tmp_path, encoding).counts == Counter(["żółw", *text.split()])
 
 
-def test_one_legacy_byte_at_the_end_of_a_large_file(tmp_path):
-    corpus = read_bytes(tmp_path, b"plain text\n" * 200_000 + b"caf\xe9")
-    assert corpus.counts == {"plain": 200_000, "text": 200_000, "café": 1}
-
-
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", b"\xc3"), ("utf-16", b"x")])
-def test_unicode_that_was_cut_short_keeps_the_rest(tmp_path, encoding, end):
-    corpus = read_bytes(tmp_path, WESTERN.encode(encoding) + end)
-    assert corpus.counts == Counter([*WESTERN.split(), "\ufffd"])
-    assert "U+FFFD" in corpus.doubts[0].text
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"plain text\n" * 200_000 + b"caf\xe9", "line 200001: this is not UTF-8"),
+        (WESTERN.encode("utf-16") + b"x", "line 4: this is not UTF-16"),
+        (WESTERN.encode("utf-16-le"), "binary"),
+        (WESTERN.encode("utf-32"), "binary"),
+    ],
+    ids=["late", "cut", "unmarked", "utf-32"],
+)
+def test_no_part_of_a_file_that_does_not_decode_is_counted(tmp_path, content, said):
+    corpus = read_bytes(tmp_path, content)
+    assert (corpus.counts, list(corpus.messages())) == ({}, [])
+    assert corpus.skipped[0].text.startswith(said)
+    assert "as UTF-8" in corpus.skipped[0].text
 
 
 def test_all_that_is_skipped_is_named(tmp_path):
@@ -116,14 +105,14 @@ def test_all_that_is_skipped_is_named(tmp_path):
 
     corpus = read(tmp_path)
     assert (corpus.counts, corpus.files, corpus.lines) == ({"kept": 2}, 2, 2)
-    assert {path.name: why.partition(":")[0] for path, why in corpus.skipped} == {
+    assert {path.name: re.split("[:,]", why)[0] for path, why in corpus.skipped} == {
         ".git": "a hidden folder",
         "broken": "unreadable",
         "empty": "empty",
         "late": "binary",
         "loop": "unreadable",
         "mark": "empty",
-        "noise": "binary",
+        "noise": "line 1",
         "packed.gz": "binary",
         "pipe": "not a regular file",
         "up": "a link to a folder",

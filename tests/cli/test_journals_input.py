@@ -55,10 +55,8 @@ def frame(payload):
         b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(keepends=True)),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-32"),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_lines_are_the_same_however_saved_and_wherever_cut(saved, content_type):
     expected = CLEAN.encode().splitlines(keepends=True)
@@ -67,14 +65,14 @@ def test_lines_are_the_same_however_saved_and_wherever_cut(saved, content_type):
 
 
 def test_plain_text_keeps_its_blank_lines_and_its_bytes():
-    content = b"to be\n\n\xff or\rnot\n"
+    content = b"to be\n\n\xff or\r\0not\n"
     assert b"".join(records([content], "")) == b"".join(records([content], TEXT)) == content
     assert records([], "") == []
 
 
 def test_a_line_is_passed_on_before_the_next_is_read():
-    blocks = iter([b"1\n", b"2\n"])
-    assert next(split_lines(blocks)) == [b"1"]
+    blocks = iter([b"{}\n", b"2\n"])
+    assert next(split_lines(blocks)) == [b"{}"]
     assert list(blocks) == [b"2\n"]
 
 
@@ -94,11 +92,13 @@ def test_a_csv_record_is_never_split(rows, at):
         (b'{}\n"caf\xe9"\n', JSON_LINES, {}, "line 2: it is not UTF-8"),
         (b"[" * 100_000, JSON_LINES, {}, "line 1: "),
         (b'a,b\nc,"d\ne,f\n', CSV, {}, "line 2: a quote is never closed"),
-        ("ab\n".encode("utf-16")[:-1], "", {}, "starts as UTF-16"),
+        ("ab\n".encode("utf-16")[:-1], "", {}, "this is not UTF-16"),
+        ("ab\n".encode("utf-16-le"), "", {}, "save the file as UTF-8"),
+        ("ab\n".encode("utf-32"), "", {}, "save the file as UTF-8"),
         (b"key\nrecord\nkey2\n", "", {"keyed": True}, "the last key"),
         (b"not base64\nrecord\n", "", {"keyed": True, "encoded": True}, "line 1: the key"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_malformed_lines_are_refused_with_their_place(content, content_type, options, said):
     with pytest.raises(InvalidError, match=re.escape(said)):
@@ -113,6 +113,20 @@ def test_without_a_content_type_bad_json_is_appended_with_one_warning():
         b"worse\n",
     ]
     assert [warning[:18] for warning in warnings] == ["line 2 is appended"]
+
+
+@settings(deadline=None, max_examples=50)
+@given(
+    st.lists(st.tuples(st.sampled_from([b"", b" ", b"k"]), st.sampled_from([b"", b"1", b"{}"]))),
+    st.sampled_from([JSON_LINES, CSV, TEXT]),
+    st.sampled_from([b"", b"\n"]),
+)
+def test_keys_and_records_alternate_though_either_is_empty(pairs, content_type, last):
+    content = b"".join(b"%s\n%s\n" % pair for pair in pairs) + last
+    found = batches([content], content_type, keyed=True)
+    assert [pair for batch in found for pair in zip(batch.keys, batch.records, strict=True)] == [
+        (key, record + b"\n") for key, record in pairs if record or content_type == TEXT
+    ]
 
 
 def test_an_endless_record_is_refused():

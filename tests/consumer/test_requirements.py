@@ -101,7 +101,7 @@ def test_an_install_that_hangs_is_ended(tmp_path, monkeypatch):
     assert cached(tmp_path) == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     wheel = make_wheel(tmp_path / "deps/dist", "mine")
     (tmp_path / "deps/base.txt").write_text(f"-r ../all.txt\ndist/{wheel.name}[fast]")

@@ -71,9 +71,6 @@ def test_delete_is_inherited_unless_a_child_says_otherwise():
         SHOP.rstrip().encode(),
         SHOP.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + SHOP.encode("utf-16-be"),
-        SHOP.encode("utf-16-le"),
-        SHOP.encode("utf-16-be"),
-        SHOP.encode("utf-32"),
         f"---\n{SHOP}\n---\n".encode(),
         json.dumps(yaml.safe_load(SHOP), indent="\t").encode(),
     ],
@@ -147,6 +144,8 @@ name: a/four
         ("name: !!python/object/apply:os.getcwd []", "name: [] is not text"),
         ("name: a/log\n\x00", r"line 2: YAML cannot hold '\x00'"),
         ("name: a/log\ncomment: café".encode("latin-1"), "line 2: this is not UTF-8"),
+        ("name: a/log".encode("utf-16-le"), "save the file as UTF-8"),
+        ("name: a/log".encode("utf-32"), "save the file as UTF-8"),
     ],
 )
 def test_an_error_gives_the_line_the_field_and_the_remedy(text, said):
