@@ -57,6 +57,4 @@ def demo(
         source = str(Path.home()) + source[1:]
     root = None if source is None else Path(source)
     if not run_demo(root, store, chaos=chaos, encoding=encoding):
-        None if source is None else Path(source), store, chaos=chaos, encoding=encoding
-    ):
         raise typer.Exit(1)
