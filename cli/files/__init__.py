@@ -1,0 +1,1 @@
+"""Reads the files that people load, as typed Arrow tables."""
