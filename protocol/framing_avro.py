@@ -14,7 +14,7 @@ from fastavro.validation import ValidationError
 from .avro_rules import check_kept
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .framing_json import plain_value
-from .records import Draft, Offsets, convert_each, map_records
+from .records import Draft, Offsets, convert_each, map_records, without_models
 from .schema_avro import ACKNOWLEDGEMENT, Version, lead_of, parse_versions
 from .uuids import Bytes
 
@@ -46,7 +46,7 @@ class Avro(FixedFrames):
 
     def encode(self, messages: Sequence[object]) -> Draft:
         cause = "it does not fit the journal's Avro schema"
-        return self._draft(map_records(self._body, messages, _ERRORS, cause))
+        return self._draft(map_records(self._body, without_models(messages), _ERRORS, cause))
 
     def _body(self, message: object) -> bytes:
         fields = msgspec.to_builtins(message, builtin_types=_NATIVE, enc_hook=plain_value)

@@ -14,8 +14,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from .framing_json import plain_value
+from .model_readers import nullable_keys, uses_pydantic
 from .names import quote
-from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records, bounds_of, convert_each
+from .records import (
+    RECORD_BYTES_MAX,
+    Draft,
+    Offsets,
+    RecordError,
+    Records,
+    bounds_of,
+    convert_each,
+    without_models,
+)
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
 
 _NEEDS_QUOTES: Final = re.compile(r'[",\r\n]').search
@@ -36,6 +46,7 @@ class Csv:
         self._known = frozenset(columns)
 
     def encode(self, messages: Sequence[object]) -> Draft:
+        messages = without_models(messages, json=True)
         lines = [self._line(index, message) for index, message in enumerate(messages)]
         # Other readers want as many fields in every record, and there may be no schema to say.
         width = len(_unquoted(lines[-1], ord(","))) if lines else 0
@@ -183,6 +194,8 @@ def _rows(content: bytes, bounds: Offsets) -> list[list[str]]:
 @functools.lru_cache(maxsize=256)
 def _reading(type: Any) -> tuple[frozenset[str], bool]:
     """The fields for which an empty text means None, and whether a row is taken by position."""
+    if uses_pydantic(type):
+        return nullable_keys(type), False
     kinds = msgspec.inspect
     info = kinds.type_info(type)
     sequences = (kinds.ListType, kinds.TupleType, kinds.VarTupleType, kinds.NamedTupleType)

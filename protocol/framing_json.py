@@ -11,7 +11,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .records import RECORD_BYTES_MAX, Draft, Offsets, RecordError, Records, too_long
+from .model_readers import reader, uses_pydantic
+from .records import (
+    RECORD_BYTES_MAX,
+    Draft,
+    Offsets,
+    RecordError,
+    Records,
+    too_long,
+    without_models,
+)
+from .scalars import json_value
 from .scalars import plain_value as plain_value
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
 
@@ -21,7 +31,7 @@ _PADDING: Final = b" \t\r\n"
 _MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
 _ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
 DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_ENCODER: Final = msgspec.json.Encoder(enc_hook=plain_value)
+_ENCODER: Final = msgspec.json.Encoder(enc_hook=json_value)
 _FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -37,6 +47,7 @@ class JsonLines:
         self._opening = b"{" + self._name + b':"'
 
     def encode(self, messages: Sequence[object]) -> Draft:
+        messages = without_models(messages, json=True)
         try:
             lines = _ENCODER.encode_lines(messages)
         except _ENCODE_ERRORS:
@@ -176,19 +187,20 @@ class JsonLines:
         return hidden
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
-        decoder, ignores_unknown = _decoder(type)
+        decoder, ignores_unknown = (None, False) if uses_pydantic(type) else _decoder(type)
         count = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
         if count and not ignores_unknown and self.uuid_field == UUID_FIELD:
             content = bytes(self._hide_uuids(content, line_bounds(content)))
-        with contextlib.suppress(*DECODE_ERRORS):
-            messages = decoder.decode_lines(content)
-            # decode_lines takes any white space for a line end, and a line end for white space.
-            if len(messages) == count:
-                return messages
-        messages = []
+        if decoder:
+            with contextlib.suppress(*DECODE_ERRORS):
+                messages = decoder.decode_lines(content)
+                # decode_lines takes any white space for a line end, and a line end for white space.
+                if len(messages) == count:
+                    return messages
+        read, messages = decoder.decode if decoder else reader(type, "json"), []
         for index, line in enumerate(filter(_unpadded, content.split(b"\n"))):
             try:
-                messages.append(decoder.decode(line))
+                messages.append(read(line))
             except DECODE_ERRORS as error:
                 raise RecordError(explain(line, error), index) from error
         return messages

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Error, Message
 
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .protobuf_fields import json_form
-from .records import Draft, Offsets, RecordError, convert_each, map_records
+from .records import Draft, Offsets, RecordError, convert_each, map_records, without_models
 from .schema_protobuf import check_uuid_field, is_message_class, message_class, uuid_number
 from .uuids import Bytes, unpack
 
@@ -41,7 +41,9 @@ class Protobuf(FixedFrames):
             return self._without_uuid(body) if self._tag in body else body
 
         return self._draft(
-            map_records(body_of, messages, _ERRORS, "it cannot be written as Protobuf")
+            map_records(
+                body_of, without_models(messages), _ERRORS, "it cannot be written as Protobuf"
+            )
         )
 
     def _serializer(self, kind: type) -> Callable[[Any], bytes]:

@@ -1,5 +1,6 @@
 """Batches of records as a framing hands them over, and what a framing must be able to do."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeAlias, TypeVar
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidError
+from .model_readers import reader, uses_pydantic
+from .models import dump_models, hold_models
 from .uuids import Bytes, Stamps
 
 T = TypeVar("T")
@@ -112,10 +115,22 @@ def map_records(
     return results
 
 
+def without_models(messages: Sequence[object], *, json: bool = False) -> Sequence[object]:
+    """The messages with pydantic's models as plain values, which are JSON's own with `json`."""
+    if not hold_models(messages):
+        return messages
+    dump = functools.partial(dump_models, json=json)
+    errors = (TypeError, ValueError, RecursionError)
+    return map_records(dump, messages, errors, "its pydantic model cannot be written")
+
+
 def convert_each(values: list[Any], type: Any, **options: Any) -> list[Any]:
-    """Plain values as messages of `type`, by `msgspec.convert`."""
+    """Plain values as messages of `type`, by `msgspec.convert` and pydantic's validation."""
     if type is Any:
         return values
+    if uses_pydantic(type):
+        read = reader(type, "values" if options.get("strict", True) else "text")
+        return map_records(read, values, (msgspec.ValidationError,), "it is not valid")
     try:
         return list(msgspec.convert(values, list[type], **options))
     except msgspec.ValidationError:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .models import dump_model, is_pydantic
+
 
 def plain_value(value: object) -> object:
     """The `enc_hook` of every encoder.
@@ -20,6 +22,8 @@ def plain_value(value: object) -> object:
             if isinstance(value, np.ndarray):
                 return list(value) if value.ndim else plain_value(value[()])
             return _numpy_time(value)
+    elif is_pydantic(type(value)):
+        return dump_model(value)
     elif pandas := sys.modules.get("pandas"):  # Whoever has one of its values has imported it.
         if value is pandas.NA or value is pandas.NaT:
             return None
@@ -30,6 +34,11 @@ def plain_value(value: object) -> object:
                 return value.isoformat().replace("+00:00", "Z")
             return value.to_pydatetime()
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+
+
+def json_value(value: object) -> object:
+    """The `enc_hook` for JSON, in which a pydantic model has a form of its own."""
+    return dump_model(value, json=True) if is_pydantic(type(value)) else plain_value(value)
 
 
 def _numpy_time(value: Any) -> object:
