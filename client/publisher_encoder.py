@@ -9,7 +9,8 @@ import numpy as np
 from ..protocol.errors import NotFoundError
 from ..protocol.frames import APPEND_BYTES_MAX
 from ..protocol.framing import framing_for
-from ..protocol.mappings import Key, Mapping, check_mapping, keys_of, partitions_of
+from ..protocol.key_fields import stored_keys
+from ..protocol.mappings import Key, Mapping, check_mapping, partitions_of
 from ..protocol.records import RECORD_BYTES_MAX, Draft, Framing, RecordError
 from ..protocol.specs import JournalSpec
 
@@ -45,7 +46,8 @@ class Encoder:
             raise NotFoundError("there is no journal to publish to. Create one first.")
         count = len(messages)
         if key is not None:
-            partitions = partitions_of(keys_of(messages, key), [s.name for s in specs], mapping)
+            keys = stored_keys(specs[0], messages, key)
+            partitions = partitions_of(keys, [s.name for s in specs], mapping)
         elif len(specs) == 1:
             return list(_frame(specs[0], messages, range(count)))
         elif mapping == "random":

@@ -38,6 +38,17 @@ def unwrapped(field: Any) -> Any:
     return kind.fields_by_name["value"] if wraps else field
 
 
+def find_field(descriptor: Any, name: str) -> Any:
+    """By its own name, or by its name in JSON. None if there is none."""
+    return descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
+
+
+def duration(text: str) -> datetime.timedelta:
+    """From the JSON mapping's 1.5s, to the nearest microsecond."""
+    seconds = decimal.Decimal(text.removesuffix("s"))
+    return datetime.timedelta(microseconds=round(seconds.scaleb(6)))
+
+
 def integer(value: object) -> int:
     """Text is read exactly, and never by way of a float."""
     try:
@@ -56,7 +67,7 @@ def integer(value: object) -> int:
 def _message(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
     prepared = dict(fields)
     for name, value in fields.items():
-        field = descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
+        field = find_field(descriptor, name)
         try:
             prepared[name] = _field(value, field) if field else value
         except ValueError as error:
