@@ -12,6 +12,13 @@ from .type_text import Columns, parse_types, spell
 
 # Names alone are one line, so no list of them begins like this.
 _TYPED_CSV: Final = re.compile(r"\s*struct\s*<[ \t\r]*\n", re.IGNORECASE)
+# Types that also end ordinary names, such as `order date` and `query string`.
+_EVERYDAY: Final = frozenset(
+    {"date", "time", "timestamp", "string", "long", "short", "real", "binary", "byte", "void"}
+)
+_ONLY_IN_TYPES: Final = re.compile(
+    r"\w\s+(bigint\b|(decimal|varchar)\(\d)|\b(array|map|struct)<", re.IGNORECASE
+)
 
 
 def has_types(csv_schema: str) -> bool:
@@ -20,6 +27,24 @@ def has_types(csv_schema: str) -> bool:
 
 def typed_csv_text(columns: Columns) -> str:
     return "struct<\n  " + spell(columns, ",\n  ") + "\n>"
+
+
+def stored_csv_schema(text: str) -> str:
+    """What a person gave as a CSV's schema, with types in the form that cannot be names."""
+    if not text or has_types(text):
+        return text
+    lines = "\n" in text.strip()
+    try:
+        columns = typed_columns(text)
+    except InvalidError:
+        if lines or (_ONLY_IN_TYPES.search(text) and '"' not in text):
+            raise
+        return text
+    names = not lines and all(
+        len(words := each.lower().split()) == 2 and words[1] in _EVERYDAY and "<" not in each
+        for each in text.split(",")
+    )
+    return text if names else typed_csv_text(columns)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,17 +3,35 @@
 import difflib
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from enum import IntEnum
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, get_origin
 
+from msgspec.structs import replace
+
+from .class_types import columns_of_class
+from .columns import stored_csv_schema
 from .durations import parse_duration
 from .errors import InvalidError
 from .labels import label_value, make_labels
 from .names import quote
-from .specs import AVRO, PROTOBUF, Codec, Flags, FragmentSpec, JournalSpec, validate_spec, within
+from .specs import (
+    AVRO,
+    CSV,
+    JSON_LINES,
+    PROTOBUF,
+    SPEC_BYTES_MAX,
+    Codec,
+    Flags,
+    FragmentSpec,
+    JournalSpec,
+    schema_of_columns,
+    validate_spec,
+    within,
+)
 
 _INTEGER: Final = re.compile(r"([+-]?(?:0|[1-9][0-9_]{0,30}))(?: ?([KMG]iB))?")
 _UNIT_BYTES: Final = {None: 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -71,26 +89,48 @@ def _to_stores(value: object) -> tuple[str, ...]:
     return tuple(map(to_text, value)) if isinstance(value, list | tuple) else (to_text(value),)
 
 
-def _describe_schema(schema: object) -> tuple[str, str]:
-    """The text and the content type of a Protobuf class, or of Avro's schema as Python values."""
+def own_content_type(schema: object) -> str:
+    """That of a Protobuf class or an Avro schema's dict. Columns suit both JSON and CSV."""
+    if isinstance(schema, dict | list):
+        return AVRO
+    if not isinstance(schema, type):
+        return ""
+    from .schema_protobuf import is_message_class  # Few specs need this library.
+
+    return PROTOBUF if is_message_class(schema) else ""
+
+
+def _schema_text(schema: Any, content_type: str) -> str:
     if isinstance(schema, dict | list):
         try:
-            return json.dumps(schema, separators=(",", ":"), ensure_ascii=False), AVRO
+            return json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidError(f"it has no JSON form ({error}): give an Avro schema") from None
-    from .schema_protobuf import describe_class, is_message_class
+    if own_content_type(schema):
+        from .schema_protobuf import describe_class
 
-    if is_message_class(schema):
-        return describe_class(schema), PROTOBUF
-    raise InvalidError(f"{quote(schema)} is not text, a Protobuf class or an Avro schema's dict")
+        return describe_class(schema)
+    # Whoever has an Arrow schema has imported Arrow.
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(schema, arrow.Schema):
+        from .column_types import schema_text
+
+        return schema_text(schema, content_type)
+    if not isinstance(get_origin(schema) or schema, type):
+        raise InvalidError(
+            f"{quote(schema)} is not text, a Protobuf class, an Avro schema's dict, an Arrow "
+            "schema, or a class such as a dataclass: give one of those"
+        )
+    return schema_of_columns(columns_of_class(schema, open=content_type != CSV), content_type)
 
 
 def _add_schema(values: dict[str, Any], schema: object) -> None:
-    values["schema"], content_type = _describe_schema(schema)
-    labels = values.get("labels", ())
-    if (given := label_value(labels, "content-type", content_type)) != content_type:
-        raise InvalidError(f"it is for {content_type}, not {given}: leave out that label")
-    values["labels"] = make_labels([*labels, ("content-type", content_type)])
+    labels, own = values.get("labels", ()), own_content_type(schema)
+    given = label_value(labels, "content-type", own or JSON_LINES)
+    if own:
+        if given != own:
+            raise InvalidError(f"it is for {own}, not {given}: leave out that label")
+        values["labels"] = make_labels([*labels, ("content-type", own)])
+    values["schema"] = _schema_text(schema, given)
 
 
 JOURNAL_FIELDS: Final[Mapping[str, Callable[[Any], object]]] = {
@@ -125,6 +165,9 @@ def build_spec(name: str, values: Mapping[str, Any]) -> JournalSpec:
     fragment = FragmentSpec(**{key: values[key] for key in values if key in FRAGMENT_FIELDS})
     rest = {key: values[key] for key in values if key not in FRAGMENT_FIELDS}
     spec = JournalSpec(name, fragment=fragment, **rest)
+    if spec.content_type == CSV and len(spec.schema) <= SPEC_BYTES_MAX:
+        with within(f"journal {name}: schema"):
+            spec = replace(spec, schema=stored_csv_schema(spec.schema))
     validate_spec(spec)
     return spec
 
@@ -136,6 +179,7 @@ def make_spec(name: str, /, **fields: object) -> JournalSpec:
 
     The fields of `fragment` may be given beside the others, or under it as a mapping or a spec.
     A `schema` that is a Protobuf class or an Avro schema's dict also sets the content type.
+    A struct, a dataclass, a pydantic model or an Arrow schema types the columns of JSON or CSV.
     """
     readers = {**JOURNAL_FIELDS, **FRAGMENT_FIELDS, "labels": make_labels}
     values: dict[str, Any] = {}

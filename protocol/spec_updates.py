@@ -6,7 +6,7 @@ from typing import Any
 
 from .labels import make_labels
 from .names import quote
-from .spec_fields import FRAGMENT_FIELDS, JOURNAL_FIELDS, make_spec
+from .spec_fields import FRAGMENT_FIELDS, JOURNAL_FIELDS, make_spec, own_content_type
 from .specs import FragmentSpec, JournalSpec, within
 
 
@@ -28,7 +28,7 @@ def update_spec(name: str, like: Sequence[JournalSpec], fields: Mapping[str, Any
     with within(f"journal {quote(name)}: labels"):
         labels = make_labels(labels)
     replaced |= {key for key, _ in labels}
-    if not isinstance(given.get("schema"), str | None):
+    if own_content_type(given.get("schema")):
         replaced.add("content-type")  # Such a schema brings its own.
     kept = [pair for pair in _usual([spec.labels for spec in like]) if pair[0] not in replaced]
     values = dict(_usual([_values(spec) for spec in like]))
