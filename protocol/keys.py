@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from .framing_json import plain_value
-from .models import dump_model, is_model, is_pydantic, read_paths
+from .models import dump_model, is_model, is_pydantic, read_paths, with_fields
 from .records import RecordError
 
 Key: TypeAlias = str | Callable[[Any], object]  # A field's name, or a function of the message.
@@ -29,7 +29,6 @@ _DIGITS_MAX: Final = 4300  # Python prints no longer integer.
 _SETTLED: Final = frozenset(
     {type(None), bool, int, str, bytes, uuid.UUID, datetime.date, datetime.timedelta}
 )
-_KEPT: Final = (bytes, bytearray, memoryview, decimal.Decimal, datetime.datetime, datetime.time)
 _ANY_DAY: Final = datetime.date(2000, 1, 2)
 
 
@@ -88,7 +87,7 @@ def key_bytes(key: object) -> bytes:
     if isinstance(key, bytes):
         return key
     if not isinstance(key, str):
-        key = msgspec.to_builtins(key)
+        key = msgspec.to_builtins(key, enc_hook=plain_value)
     return key.encode() if isinstance(key, str) else msgspec.json.encode(key)
 
 
@@ -96,7 +95,7 @@ def _canonical(key: Any) -> Any:
     """One value for all that are equal, at any depth."""
     if (kind := type(key)) in _SETTLED:
         return key
-    if isinstance(key, tuple | list):
+    if isinstance(key, tuple):
         return tuple(map(_canonical, key))
     if isinstance(key, enum.Enum):
         return _canonical(key.value)
@@ -122,22 +121,9 @@ def _canonical(key: Any) -> Any:
     if isinstance(key, np.generic | np.ndarray) or kind.__module__.startswith("pandas"):
         return _canonical(plain_value(key))
     if isinstance(key, abc.Sequence):
-        return tuple(map(_canonical, key))
-    plain = msgspec.to_builtins(key, builtin_types=_KEPT, enc_hook=_hook, order="deterministic")
-    return _in_order(plain)
-
-
-def _in_order(plain: Any) -> Any:
-    """A struct's fields are hashed in their own order, and msgspec has sorted the dicts in it."""
-    if isinstance(plain, dict):
-        return {_canonical(name): _in_order(value) for name, value in plain.items()}
-    return tuple(map(_in_order, plain)) if isinstance(plain, list | tuple) else _canonical(plain)
-
-
-def _hook(value: object) -> object:
-    if isinstance(value, datetime.datetime) or _is_protobuf(type(value)):
-        return _canonical(value)
-    return plain_value(value)
+        return list(map(_canonical, key))
+    # A struct keeps its names and their order. msgspec spells it, or refuses what it is.
+    return with_fields(key, _canonical)
 
 
 def _protobuf_value(message: Any) -> object:

@@ -14,7 +14,7 @@ import math
 import sys
 import uuid
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeAlias
 
 import msgspec
@@ -68,13 +68,17 @@ def dump_models(value: Any, *, json: bool = False) -> Any:
         return {key: dump_models(item, json=json) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [dump_models(item, json=json) for item in value]
-    if names := _field_names(kind):
+    return with_fields(value, functools.partial(dump_models, json=json))
+
+
+def with_fields(value: Any, change: Callable[[Any], object]) -> Any:
+    """A copy of a struct, dataclass or attrs instance with each field changed. Else `value`."""
+    if names := _field_names(type(value)):
         value = copy.copy(value)
         put = msgspec.structs.force_setattr if isinstance(value, msgspec.Struct) else None
         for name in names:
             if hasattr(value, name):
-                item = dump_models(getattr(value, name), json=json)
-                (put or object.__setattr__)(value, name, item)
+                (put or object.__setattr__)(value, name, change(getattr(value, name)))
     return value
 
 
