@@ -138,7 +138,8 @@ def _fields(kind: Any) -> list[_Field]:
         hints = typing.get_type_hints(origin, include_extras=True) if required else {}
     except (NameError, TypeError):  # msgspec reports it, when it is given the type.
         return []
-    given = dict(zip(getattr(origin, "__parameters__", ()), get_args(kind), strict=False))
+    parameters = getattr(origin, "__parameters__", ()) if required else ()
+    given = dict(zip(parameters, get_args(kind), strict=False))
     return [_Field(n, n, _filled(hints.get(n, Any), given), r) for n, r in required.items()]
 
 
