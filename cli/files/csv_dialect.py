@@ -1,0 +1,126 @@
+"""How a CSV file separates, quotes and escapes its fields, and how to tell from its start."""
+
+import functools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Final
+
+import pyarrow as pa
+
+from ...protocol.errors import InvalidError
+from .cells import HEAD_ROWS, Row, pc
+
+SEPARATORS: Final = ",;\t|"
+LINE_END: Final = r"(?:\r\n|\n|\r)"
+LINE: Final = re.compile(rf"[^\r\n]*+{LINE_END}")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    escape: str = "quote"
+    spaced: bool = False  # A space follows each separator, as people type it.
+
+    @functools.cached_property
+    def _field(self) -> str:
+        ends, indent = re.escape(self.separator) + r"\r\n", " " * self.spaced
+        quoted = r'"[^"]*+(?:""[^"]*+)*+"'
+        if self.escape != "quote":
+            quoted = r'"[^"\\]*+(?:(?:\\.|"")[^"\\]*+)*+"'
+        bare = rf'[^"{indent}{ends}][^{ends}]*+'
+        if self.escape == "backslash":
+            bare = rf'(?:\\.|[^"\\{indent}{ends}])(?:\\.|[^\\{ends}])*+'
+        return rf"{' *+' * self.spaced}({quoted}|{bare}|)"
+
+    @functools.cached_property
+    def record(self) -> re.Pattern[str]:
+        field = self._field.replace("(", "(?:", 1)
+        return re.compile(rf"(?s:{field}(?:{re.escape(self.separator)}{field})*+{LINE_END})")
+
+    @functools.cached_property
+    def _fields(self) -> re.Pattern[str]:
+        return re.compile(rf"(?s:{self._field}(?:{re.escape(self.separator)}|{LINE_END}))")
+
+    def whole(self, lines: str) -> int:
+        """The length of the well-formed records at the start. Arrow's parser would take any."""
+        if '"' not in lines and self.escape != "backslash":
+            return len(lines)
+        pattern = rf"\A{self.record.pattern}*\z".replace("*+", "*")  # RE2 never backtracks.
+        if pc.match_substring_regex(pa.scalar(lines), pattern).as_py():
+            return len(lines)
+        end = 0
+        while found := self.record.match(lines, end):
+            end = found.end()
+        return end
+
+    def fields(self, record: str) -> list[str]:
+        """Each as RFC 4180 writes it, to be joined by commas. One that had quotes keeps them."""
+        return [self._standard(field) for field in self._fields.findall(record)]
+
+    def _standard(self, field: str) -> str:
+        if quoted := field.startswith('"'):
+            if self.escape == "quote":
+                return field
+            field = re.sub(r'\\([\\"\r\n])|"(")', r"\1\2", field[1:-1])
+        elif self.escape != "quote" and "\\" in field:
+            escaped = rf"\\\r\n{re.escape(self.separator)}" if self.escape == "backslash" else ""
+            field = re.sub(rf'\\(["{escaped}])', r"\1", field)
+        if quoted or re.search(r'[",\r\n]', field):
+            return '"' + field.replace('"', '""') + '"'
+        return field
+
+    def head(self, lines: str, line: int) -> list[tuple[int, list[str]]]:
+        """The first records' lines and fields. A malformed line, as a title can be, is one."""
+        rows: list[tuple[int, list[str]]] = []
+        start = 0
+        while len(rows) < HEAD_ROWS and start < len(lines):
+            record = self.record.match(lines, start)
+            found = record or LINE.match(lines, start)
+            assert found, "the text ends with a line end"
+            rows.append((line, self.fields(found[0]) if record else [found[0]]))
+            line, start = line + count_lines(found[0]), found.end()
+        return rows
+
+
+def count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def unquoted(field: str) -> str:
+    return field[1:-1].replace('""', '"') if field.startswith('"') else field
+
+
+def as_row(line: int, fields: list[str]) -> Row:
+    return Row(line, [unquoted(field).strip() for field in fields])
+
+
+def find_dialect(lines: str, line: int, separator: str | None, escape: str) -> Dialect:
+    """The separator is the one that gives the most rows the same number of fields."""
+    choices = [separator] if separator else [each for each in SEPARATORS if each in lines]
+    scores = {}
+    for choice in choices:
+        dialect = _with_spacing(Dialect(choice, escape), lines)
+        rows = [fields for _, fields in dialect.head(lines, line) if as_row(0, fields).filled]
+        widths = Counter(len(fields) for fields in rows if len(fields) > 1)
+        most = max(widths.values(), default=0)
+        # Under a line without it, a rare separator is only a character in one column's values.
+        if separator or (most and (len(rows[0]) > 1 or 2 * most >= len(rows))):
+            scores[dialect] = (most + (bool(rows) and len(rows[0]) > 1), choice == "\t")
+    best = [dialect for dialect, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        spelled = " or ".join(repr(dialect.separator) for dialect in best)
+        raise InvalidError(f"line {line} may be separated by {spelled}: give --separator")
+    return best[0] if best else Dialect(",", escape)
+
+
+def _with_spacing(dialect: Dialect, lines: str) -> Dialect:
+    """The first of the widest lines decides, since a title may come before it."""
+    mark = dialect.separator
+    bare = [
+        re.sub(r'"[^"]*(?:"|$)', '""', found[0]).rstrip(f"{mark}\r\n")
+        for found, _ in zip(LINE.finditer(lines), range(HEAD_ROWS), strict=False)
+    ]
+    widest = max(bare, key=lambda text: text.count(mark), default="")
+    spaced = mark == " " or widest.count(f"{mark} ") == widest.count(mark) > 0
+    return Dialect(mark, dialect.escape, spaced)
