@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..protocol.errors import NotFoundError
 from ..protocol.frames import APPEND_BYTES_MAX
@@ -13,6 +14,11 @@ from ..protocol.key_fields import stored_keys
 from ..protocol.mappings import Key, Mapping, check_mapping, partitions_of
 from ..protocol.records import RECORD_BYTES_MAX, Draft, Framing, RecordError
 from ..protocol.specs import JournalSpec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from ..message.arrow.target import Target
 
 DRAFT_BYTES_MAX: Final = 8 << 20  # A larger share is halved, down to a single message.
 
@@ -49,20 +55,46 @@ class Encoder:
             keys = stored_keys(specs[0], messages, key)
             partitions = partitions_of(keys, [s.name for s in specs], mapping)
         elif len(specs) == 1:
-            return list(_frame(specs[0], messages, range(count)))
-        elif mapping == "random":
-            partitions = self._random.integers(len(specs), size=count)
+            return list(frame_share(specs[0], messages, range(count)))
         else:
-            partitions = np.arange(self._turn, self._turn + count) % len(specs)
-            self._turn += count
+            partitions = self._spread(count, len(specs), mapping)
 
-        order = np.argsort(partitions.astype(np.min_scalar_type(len(specs))), kind="stable")
+        order, bounds = _shares(partitions, len(specs))
         ordered, indexes = np.fromiter(messages, object, count)[order].tolist(), order.tolist()
-        bounds = [0, *np.cumsum(np.bincount(partitions, minlength=len(specs))).tolist()]
         encoded: list[Encoded] = []
         for spec, (begin, end) in zip(specs, itertools.pairwise(bounds), strict=True):
-            encoded += _frame(spec, ordered[begin:end], indexes[begin:end])
+            encoded += frame_share(spec, ordered[begin:end], indexes[begin:end])
         return encoded
+
+    def encode_table(
+        self,
+        target: "Target",
+        table: "pa.Table",
+        key: Key | None = None,
+        mapping: Mapping = "modulo",
+    ) -> list[Encoded]:
+        """`encode` for the rows of an Arrow table. A `Declarer` gives the target."""
+        from .publisher_tables import TableFramer
+
+        check_mapping(mapping, key)
+        if not table.num_rows:
+            return []
+        framer, specs = TableFramer(target, table), target.specs
+        if key is None:
+            partitions = self._spread(table.num_rows, len(specs), mapping)
+        else:
+            partitions = framer.partitions(key, mapping)
+        order, bounds = _shares(partitions, len(specs))
+        encoded: list[Encoded] = []
+        for spec, (begin, end) in zip(specs, itertools.pairwise(bounds), strict=True):
+            encoded += framer.frame(spec, order[begin:end])
+        return encoded
+
+    def _spread(self, count: int, partitions: int, mapping: Mapping) -> NDArray[np.intp]:
+        if mapping == "random":
+            return self._random.integers(partitions, size=count)
+        self._turn += count
+        return np.arange(self._turn - count, self._turn) % partitions
 
     def encode_valid(
         self,
@@ -81,7 +113,13 @@ class Encoder:
         return [], 0, refusal
 
 
-def _frame(
+def _shares(partitions: NDArray[np.intp], count: int) -> tuple[NDArray[np.intp], list[int]]:
+    """The messages' indexes in order of partition, and where each partition's begin."""
+    order = np.argsort(partitions.astype(np.min_scalar_type(count)), kind="stable")
+    return order, [0, *np.cumsum(np.bincount(partitions, minlength=count)).tolist()]
+
+
+def frame_share(
     spec: JournalSpec, messages: Sequence[object], indexes: Sequence[int]
 ) -> Iterator[Encoded]:
     if not messages:
@@ -97,5 +135,5 @@ def _frame(
         return
     del draft
     half = len(messages) // 2
-    yield from _frame(spec, messages[:half], indexes[:half])
-    yield from _frame(spec, messages[half:], indexes[half:])
+    yield from frame_share(spec, messages[:half], indexes[:half])
+    yield from frame_share(spec, messages[half:], indexes[half:])
