@@ -97,6 +97,15 @@ class FixedFrames(ABC):
         return begins + FIXED_HEADER.size, ends
 
 
+def sound_through(content: bytes) -> tuple[int, bool]:
+    """Where the leading whole frames end, and whether what follows them can begin one."""
+    begins, _, sound, through = _scan(content)
+    if sound == len(begins):
+        return through, True
+    at = int(begins[sound])
+    return at, bool(_frame_end(content, at)) or FIXED_MAGIC.startswith(content[at:])
+
+
 def slices(content: bytes, begins: Offsets, ends: Offsets) -> list[bytes]:
     cut: Callable[[slice], bytes] = content.__getitem__
     return list(map(cut, map(slice, begins.tolist(), ends.tolist())))

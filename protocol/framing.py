@@ -19,6 +19,7 @@ __all__ = [
     "RecordError",
     "RecordFraming",
     "framing_for",
+    "has_framing",
     "register_framing",
     "uuid_field",
 ]
@@ -84,6 +85,19 @@ def framing_for(spec: JournalSpec) -> Framing:
         f"journal {spec.name} has content-type {spec.content_type!r}, which has no message "
         f"framing. Label it {' or '.join(_FRAMINGS)}, install or register a framing for it, "
         "or append and read it as plain bytes."
+    )
+
+
+def has_framing(content_type: str) -> bool:
+    return content_type in _FRAMINGS or content_type in _registered or _is_installed(content_type)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_installed(content_type: str) -> bool:
+    from importlib.metadata import entry_points
+
+    return content_type != RECOVERY_LOG and bool(
+        entry_points(group=ENTRY_POINTS, name=content_type)
     )
 
 

@@ -49,7 +49,7 @@ class Csv:
         messages = without_models(messages, json=True)
         lines = [self._line(index, message) for index, message in enumerate(messages)]
         # Other readers want as many fields in every record, and there may be no schema to say.
-        width = len(_unquoted(lines[-1], ord(","))) if lines else 0
+        width = len(unquoted(lines[-1], ord(","))) if lines else 0
         acknowledgement = functools.partial(_acknowledgement, width)
         return Draft(bytearray().join(lines), bounds_of(lines)[:-1], acknowledgement)
 
@@ -87,7 +87,7 @@ class Csv:
         return _acknowledgement(len(self._columns), uuid)
 
     def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
-        ends = _unquoted(content, ord("\n"), inside=unfinished.count(b'"') % 2)
+        ends = unquoted(content, ord("\n"), inside=unfinished.count(b'"') % 2)
         return int(ends[-1]) + 1 if len(ends) else 0
 
     def terminator(self, unfinished: bytes) -> bytes | None:
@@ -110,7 +110,7 @@ class Csv:
         heads = sliding_window_view(padded, UUID_CHARS + 1)[bounds[:-1]]
         stamped = np.isin(heads[:, -1], [*b",\r\n"])
         if self._columns:  # Or a plain row that begins with a UUID of its own could be dropped.
-            commas = np.diff(np.searchsorted(_unquoted(content, ord(",")), bounds))
+            commas = np.diff(np.searchsorted(unquoted(content, ord(",")), bounds))
             stamped &= commas == len(self._columns)
         heads[~stamped] = 0
         return from_text(np.ascontiguousarray(heads[:, :-1]))
@@ -156,7 +156,7 @@ def _cell(value: object) -> str:
     raise TypeError(f"a {type(value).__name__} does not fit in one field")
 
 
-def _unquoted(content: bytes, byte: int, inside: int = 0) -> NDArray[np.intp]:
+def unquoted(content: bytes, byte: int, inside: int = 0) -> NDArray[np.intp]:
     """Where `byte` stands outside quotes. A doubled quote leaves and enters, so parity tells."""
     array = np.frombuffer(content, np.uint8)
     found = np.flatnonzero(array == byte)
@@ -166,7 +166,7 @@ def _unquoted(content: bytes, byte: int, inside: int = 0) -> NDArray[np.intp]:
 
 
 def _bounds(content: bytes) -> Offsets:
-    return np.concatenate(([0], _unquoted(content, ord("\n")) + 1))
+    return np.concatenate(([0], unquoted(content, ord("\n")) + 1))
 
 
 def _rows(content: bytes, bounds: Offsets) -> list[list[str]]:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .joined_lines import SEAM, record_starts, seams
 from .model_readers import reader, uses_pydantic
 from .records import (
     RECORD_BYTES_MAX,
@@ -112,19 +113,24 @@ class JsonLines:
         return self._opening + to_text(uuid).tobytes() + b'"}\n'
 
     def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
-        return content.rfind(b"\n") + 1
+        if (end := content.rfind(b"\n") + 1) or SEAM not in content:
+            return end
+        last = record_starts(b"".join((unfinished, content)), self._opening)[-1]
+        return max(last - len(unfinished), 0)
 
     def terminator(self, unfinished: bytes) -> bytes | None:
         # An object ends at its brace. Anything else, such as 12, may be the start of more.
         if line := _unpadded(unfinished):
             try:
-                _FIELDS.decode(line)
+                _FIELDS.decode(line[record_starts(line, self._opening)[-1] :])
             except DECODE_ERRORS:
                 return None
         return b"\n"
 
     def split(self, content: bytes, offset: int) -> Records:
-        end = offset + len(content)
+        given, end = content, offset + len(content)
+        if content and not content.endswith(b"\n"):
+            content += b"\n"
         bounds = line_bounds(content)
         offsets = bounds[:-1] + offset
         if _MAY_BE_PADDING[np.frombuffer(content, np.uint8)[bounds[:-1]]].any():
@@ -135,12 +141,31 @@ class JsonLines:
             content = b"".join(lines)
             bounds = line_bounds(content)
             offsets = offsets[np.fromiter(map(bool, lines), bool, len(lines))]
-        return Records(content, bounds, offsets, unpack(self._find_uuids(content, bounds)), end)
+        uuids, doubtful = self._find_uuids(content, bounds)
+        if len(joints := seams(content)):
+            doubtful = np.union1d(doubtful, bounds.searchsorted(joints, "right") - 1)
+        if cuts := self._cuts(content, bounds, doubtful):
+            lines_cut = bounds.searchsorted(cuts, "right") - 1
+            # A line may have lost a byte order mark above.
+            marks = [
+                3 * given.startswith(codecs.BOM_UTF8, at) for at in offsets[lines_cut] - offset
+            ]
+            offsets = np.sort([*offsets, *(offsets[lines_cut] + marks + cuts - bounds[lines_cut])])
+            content = b"\n".join(content[a:b] for a, b in itertools.pairwise([0, *cuts, None]))
+            bounds = line_bounds(content)
+            uuids, _ = self._find_uuids(content, bounds)
+        return Records(content, bounds, offsets, unpack(uuids), end)
 
-    def _find_uuids(self, content: bytes, bounds: Offsets) -> Bytes:
-        starts = bounds[:-1]
+    def _cuts(self, content: bytes, bounds: Offsets, lines: Offsets) -> list[int]:
+        """Where records begin inside these lines."""
+        edges = zip(bounds[lines].tolist(), bounds[lines + 1].tolist(), strict=True)
+        return [a + at for a, b in edges for at in record_starts(content[a:b], self._opening)[1:]]
+
+    def _find_uuids(self, content: bytes, bounds: Offsets) -> tuple[Bytes, Offsets]:
+        """Each line's UUID, and the lines that have none but may hold a message that does."""
+        starts, doubtful = bounds[:-1], bounds[:0]
         if self._name not in content:
-            return np.zeros((len(starts), 16), np.uint8)
+            return np.zeros((len(starts), 16), np.uint8), doubtful
 
         usual, texts = self._read_first_fields(content, starts)
         if not usual.all():
@@ -150,7 +175,8 @@ class JsonLines:
                 edges = zip(starts[others].tolist(), bounds[others + 1].tolist(), strict=True)
                 found = b"".join(self._parse_uuid(content[begin:end]) for begin, end in edges)
                 texts[others] = np.frombuffer(found, np.uint8).reshape(-1, UUID_CHARS)
-        return from_text(texts)
+                doubtful = others[texts[others, 0] == 0]
+        return from_text(texts), doubtful
 
     def _read_first_fields(
         self, content: bytes, starts: Offsets

@@ -93,6 +93,11 @@ class JournalSpec(msgspec.Struct, frozen=True):
         return label_value(self.labels, "content-type", JSON_LINES)
 
     @property
+    def names_format(self) -> bool:
+        """If not, it is a log of any bytes, though messages in it are JSON lines."""
+        return bool(self.schema or label_value(self.labels, "content-type"))
+
+    @property
     def readable(self) -> bool:
         return self.flags != Flags.O_WRONLY
 
