@@ -169,7 +169,7 @@ class Coordinator:
         read_only = spec is not None and not spec.writable  # Since it was acknowledged, perhaps.
         try:
             if not read_only or await last_offset_of(self._client, name, intent) < 0:
-                await self._client.append(name, intent)
+                await self._client.append(name, intent, framed=True)
         except NotFoundError:
             log.warning("journal %s was deleted, so its acknowledgement is dropped", name)
         acknowledged.add(name)

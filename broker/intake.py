@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import BinaryIO, Final, NamedTuple
 
 from ..client.core import AsyncClient
@@ -26,6 +27,7 @@ from ..protocol.errors import (
 )
 from ..protocol.frames import APPEND_BYTES_MAX, LARGE_APPEND_BYTES_MAX, Appended, Terms
 from ..protocol.specs import JournalSpec
+from ..protocol.whole_records import WholeRecords, check_for
 from ..runtime.settings import Settings
 from ..storage import owners, staging
 from .admission import check_writable
@@ -39,7 +41,7 @@ LARGE_AT_ONCE_MAX: Final = 4
 BLOCK_BYTES: Final = 1 << 20
 BLOCK_WAIT_S: Final = 300.0  # Far above what the least rate allows: the event loop has gone.
 PAUSE_S_MAX: Final = 5.0
-HASH_INLINE_BYTES_MAX: Final = 256 << 10
+INLINE_BYTES_MAX: Final = 256 << 10  # More is hashed or checked on a thread.
 
 
 class TooLargeError(InvalidError):
@@ -63,8 +65,28 @@ class Body:
         self.delays = 0  # For the journal's rate limit.
         self._receive = receive
         self._credit_s = CREDIT_S
+        self._check: WholeRecords | None = None
+        self._completed = False  # The sender has committed, and was given a last line end.
+
+    def require_records(self, spec: JournalSpec) -> None:
+        self._check = check_for(spec, own=False)
 
     async def take(self) -> bytes:
+        chunk = b"" if self._completed else await self._next()
+        if check := self._check:
+            self._check = None  # After a refusal, the rest is only drained.
+            step = partial(check.feed, chunk) if chunk else check.finish
+            quick = len(chunk) < check.room if chunk else check.held_bytes <= INLINE_BYTES_MAX
+            lacking = step() if quick else await asyncio.to_thread(step)
+            if chunk:
+                self._check = check
+            else:
+                chunk, self._completed = lacking or b"", True
+        self.size, self.ended = self.size + len(chunk), not chunk
+        check_size(self.size)
+        return chunk
+
+    async def _next(self) -> bytes:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._credit_s):
@@ -76,8 +98,6 @@ class Body:
             ) from None
         earned_s = len(chunk) / BYTES_PER_S_MIN - (time.monotonic() - began)
         self._credit_s = min(self._credit_s + earned_s, CREDIT_S)
-        self.size, self.ended = self.size + len(chunk), not chunk
-        check_size(self.size)
         return chunk
 
 
@@ -146,6 +166,7 @@ class Intake:
         self._threads.shutdown(wait=False)
 
     async def append(self, spec: JournalSpec, body: Body, terms: Terms | None = None) -> Commit:
+        body.require_records(spec)
         with contextlib.closing(_Start(self._folder)) as start:
             try:
                 while start.size <= APPEND_BYTES_MAX and (chunk := await body.take()):
@@ -155,7 +176,7 @@ class Intake:
                     await start.add(chunk)
                 if body.ended:
                     content = await start.whole()
-                    appended = await self._client.append(spec.name, content, terms)
+                    appended = await self._client.append(spec.name, content, terms, framed=True)
                     return Commit(appended, await _sha1(content))
             finally:
                 self._held_bytes -= start.size
@@ -255,6 +276,6 @@ def _busy() -> UnavailableError:
 
 
 async def _sha1(content: bytes) -> bytes:
-    if len(content) <= HASH_INLINE_BYTES_MAX:
+    if len(content) <= INLINE_BYTES_MAX:
         return hashlib.sha1(content).digest()
     return (await asyncio.to_thread(hashlib.sha1, content)).digest()

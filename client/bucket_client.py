@@ -69,7 +69,7 @@ class BucketClient(AsyncClient):
             began, inventory = time.monotonic(), await self._inventory(journal)
 
     def start_append(
-        self, journal: str, content: bytes, terms: Terms | None = None
+        self, journal: str, content: bytes, terms: Terms | None = None, *, framed: bool = False
     ) -> asyncio.Future[Appended]:
         raise read_only(self._store)
 

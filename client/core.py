@@ -173,17 +173,23 @@ class AsyncClient:
             self._router.forget(change.name)
         return revision
 
-    async def append(self, journal: str, content: bytes, terms: Terms | None = None) -> Appended:
-        """Append atomically, once. Empty content is a barrier, and may change registers."""
+    async def append(
+        self, journal: str, content: bytes, terms: Terms | None = None, *, framed: bool = False
+    ) -> Appended:
+        """Append atomically, once. Empty content is a barrier, and may change registers.
+
+        A journal that names a format takes only whole records. `framed` vouches for that.
+        """
         if isinstance(content, bytes | bytearray | memoryview) and len(content) > APPEND_BYTES_MAX:
             return await self.append_file(journal, io.BytesIO(content), terms)
         await self.room(journal)
-        return await self.start_append(journal, content, terms)
+        return await self.start_append(journal, content, terms, framed=framed)
 
     async def append_file(
         self, journal: str, file: BinaryIO, terms: Terms | None = None
     ) -> Appended:
         """Append the rest of a seekable binary file atomically, in bounded memory."""
+        from ..protocol.whole_records import check_for
         from . import grpc_append
 
         if isinstance(file, io.TextIOBase) or not file.seekable():
@@ -201,23 +207,28 @@ class AsyncClient:
             await self.room(journal)
             return await self.start_append(journal, content, terms)
 
-        async def chunks() -> AsyncIterator[bytes]:
-            left = size
+        async def chunks(spec: JournalSpec) -> AsyncIterator[bytes]:
+            left, check = size, check_for(spec)
             file.seek(start)
             while left:
                 chunk = await asyncio.to_thread(file.read, min(left, grpc_append.CHUNK_BYTES))
                 if not chunk:
                     raise InvalidError("the file shrank as it was read, and nothing was written")
                 left -= len(chunk)
+                if check:
+                    check.feed(chunk)
                 yield chunk
+            if check and (lacking := check.finish()):
+                yield lacking
 
         connection, terms = self._connection, _checked(terms) if terms else None
 
         async def attempt(found: Journal, _revision: int, _tries: int) -> Appended:
+            content = partial(chunks, found.spec)
             if not found.linked:
-                return await self._router.gazette.append(found.spec, chunks, terms)
+                return await self._router.gazette.append(found.spec, content, terms)
             first = grpc_append.first_message(journal, terms)
-            reply = await grpc_append.send(connection, found.spec, first, chunks)
+            reply = await grpc_append.send(connection, found.spec, first, content)
             return grpc_append.outcome(journal, reply)
 
         # This waits for our earlier appends, and finds a journal that takes none before we send.
@@ -240,7 +251,7 @@ class AsyncClient:
             await writer.wait_for_progress()
 
     def start_append(
-        self, journal: str, content: bytes, terms: Terms | None = None
+        self, journal: str, content: bytes, terms: Terms | None = None, *, framed: bool = False
     ) -> asyncio.Future[Appended]:
         """Appends commit in call order. If one fails, unless it is refused, so do those behind."""
         if type(content) is not bytes:
@@ -262,7 +273,7 @@ class AsyncClient:
                 raise TidingsError("this client is closed: connect again")
             writer = Writer(self._router, journal, partial(self._writers.pop, journal))
             self._writers[journal] = writer
-        return writer.submit(content, terms)
+        return writer.submit(content, terms, framed)
 
     def read(
         self, journal: str, offset: int = 0, *, end: int | None = None, block: bool = False

@@ -46,7 +46,7 @@ class _Appends:
             await self._progress.wait()
 
     def start(self, client: AsyncClient, journal: str, content: bytes) -> None:
-        append = client.start_append(journal, content)
+        append = client.start_append(journal, content, framed=True)
         self._open.add(append)
         self._open_bytes += len(content)
         append.add_done_callback(functools.partial(self._settle, journal, len(content)))

@@ -14,7 +14,7 @@ from ..protocol.errors import (
 from ..protocol.frames import Frame
 from ..protocol.labels import Selector, Term
 from ..protocol.routes import Journal, Listing, Peer
-from ..protocol.specs import validate_name
+from ..protocol.specs import JournalSpec, validate_name
 from ..runtime.credentials import Caller
 from ..runtime.dialer import Dialer
 from ..runtime.link import Body, Link, SilenceError
@@ -65,6 +65,10 @@ class Router:
             self._known.clear()
         for journal in listing.journals:
             self._known[journal.name] = journal, listing.revision, now
+
+    def last_known(self, name: str) -> JournalSpec | None:
+        known = self._known.get(name)
+        return known[0].spec if known else None
 
     def forget(self, name: str) -> None:
         self._known.pop(name, None)

@@ -8,8 +8,9 @@ from functools import partial
 from itertools import islice
 from typing import Final
 
-from ..protocol.errors import RefusedError, TidingsError, UnavailableError
+from ..protocol.errors import InvalidError, RefusedError, TidingsError, UnavailableError
 from ..protocol.frames import (
+    APPEND_BYTES_MAX,
     APPENDS_IN_FLIGHT_MAX,
     Append,
     Appended,
@@ -21,6 +22,7 @@ from ..protocol.frames import (
     Terms,
 )
 from ..protocol.routes import Journal, Peer
+from ..protocol.specs import JournalSpec
 from ..runtime.link import Body, Link, expect
 from ..runtime.tasks import Signal
 from .router import CHECK_S, SILENCE_S, Backoff, Router
@@ -41,6 +43,7 @@ class Pending:
     content: bytes
     terms: Terms | None
     outcome: asyncio.Future[Appended]
+    framed: bool  # The content is known to suit the journal's format.
 
 
 @dataclass(slots=True)
@@ -65,6 +68,7 @@ class Writer:
         self._queue: deque[Pending] = deque()
         self._queued_bytes = 0
         self._seq = 0
+        self._spec: JournalSpec  # Known before anything is sent.
         self._session: Session | None = None
         self._doubtful = 0  # Appends up to this number have been sent, so they may have landed.
         self._known_end = 0  # If they did, it was at or past this offset.
@@ -80,7 +84,7 @@ class Writer:
     async def wait_for_progress(self) -> None:
         await self._room.wait(SILENCE_S)
 
-    def submit(self, content: bytes, terms: Terms | None) -> asyncio.Future[Appended]:
+    def submit(self, content: bytes, terms: Terms | None, framed: bool) -> asyncio.Future[Appended]:
         if self._queued_bytes > QUEUE_BYTES_MAX or len(self._queue) >= QUEUE_APPENDS_MAX:
             raise UnavailableError(
                 f"too many appends to {self._journal} are waiting: await room() before each"
@@ -91,7 +95,7 @@ class Writer:
                 self._break(self._session, UnavailableError("the writer was idle"))
             self._backoff.since = now
         self._seq += 1
-        pending = Pending(self._seq, content, terms, self._loop.create_future())
+        pending = Pending(self._seq, content, terms, self._loop.create_future(), framed)
         self._queue.append(pending)
         self._queued_bytes += len(content)
         if self._session:
@@ -103,6 +107,8 @@ class Writer:
         for pending in islice(queue, session.sent, APPENDS_IN_FLIGHT_MAX):
             if session.sent_bytes >= IN_FLIGHT_BYTES:
                 return
+            if not pending.framed:
+                self._frame(pending)
             session.sent += 1
             session.sent_bytes += len(pending.content)
             self._doubtful = max(self._doubtful, pending.seq)
@@ -111,6 +117,24 @@ class Writer:
                 (pending.content,) if pending.content else (),
                 partial(self._on_reply, session, pending),
             )
+
+    def _frame(self, pending: Pending) -> None:
+        """An append that is refused keeps its turn as an empty one, so those behind it go on."""
+        self._spec = self._router.last_known(self._journal) or self._spec
+        if not (pending.content and self._spec.names_format):
+            return
+        from ..protocol.whole_records import made_whole  # It loads NumPy.
+
+        try:
+            content = made_whole(self._spec, pending.content)
+            if len(content) > APPEND_BYTES_MAX:
+                raise InvalidError("the append has no room for its last line end: split it")
+        except InvalidError as error:
+            content, pending.terms = b"", None
+            if not pending.outcome.done():
+                pending.outcome.set_exception(error)
+        self._queued_bytes += len(content) - len(pending.content)
+        pending.content, pending.framed = content, True
 
     def _on_reply(self, session: Session, pending: Pending, reply: Frame, _: Body) -> None:
         if session is not self._session:
@@ -142,6 +166,7 @@ class Writer:
                 try:
                     fresh_s = 0 if self._backoff.failures else None
                     journal, revision = await self._router.resolve(self._journal, fresh_s)
+                    self._spec = journal.spec
                     if journal.linked:
                         await self._supervise(await self._open(journal, revision))
                     else:
@@ -173,6 +198,9 @@ class Writer:
             if group[0].terms or pending.terms or size > GROUP_BYTES:
                 break
             group.append(pending)
+        for pending in group:
+            if not pending.framed:
+                self._frame(pending)
         chunks = in_chunks(b"".join(pending.content for pending in group))
         answer: Appended | RefusedError
         try:

@@ -33,7 +33,7 @@ class MemoryClient:
         for _ in range(self._random.randrange(5)):  # Lets tasks overtake each other.
             await asyncio.sleep(0)
 
-    def start_append(self, journal, content):
+    def start_append(self, journal, content, framed):
         assert len(content) <= APPEND_BYTES_MAX
         future = asyncio.get_running_loop().create_future()
         if self.failure or journal not in self.content:

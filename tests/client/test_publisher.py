@@ -91,7 +91,7 @@ async def test_stalled_brokers_stop_an_endless_generator(monkeypatch):
     monkeypatch.setattr("tidings.client.publisher.IN_FLIGHT_BYTES_MAX", 100_000)
     client, appends = MemoryClient(*NAMES), []
 
-    def never_answer(journal, content):
+    def never_answer(journal, content, framed):
         appends.append(len(content))
         return asyncio.get_running_loop().create_future()
 
