@@ -29,6 +29,7 @@ _DIGITS_MAX: Final = 4300  # Python prints no longer integer.
 _SETTLED: Final = frozenset(
     {type(None), bool, int, str, bytes, uuid.UUID, datetime.date, datetime.timedelta}
 )
+_ENCODE: Final = msgspec.json.Encoder(enc_hook=plain_value).encode
 _ANY_DAY: Final = datetime.date(2000, 1, 2)
 
 
@@ -81,20 +82,25 @@ def _is_protobuf(kind: type) -> bool:
 
 def key_bytes(key: object) -> bytes:
     """Text as UTF-8 and anything else as JSON, so that 42, 42.0 and "42" are one key."""
-    if type(key) is tuple and _SETTLED.issuperset(map(type, key)):
-        return msgspec.json.encode(key)
-    key = _canonical(key)
+    if type(key) is not tuple or not _SETTLED.issuperset(map(type, key)):
+        key = _canonical(key)
+    if type(key) in (tuple, int, float):
+        return _ENCODE(key)
     if isinstance(key, bytes):
         return key
     if not isinstance(key, str):
         key = msgspec.to_builtins(key, enc_hook=plain_value)
-    return key.encode() if isinstance(key, str) else msgspec.json.encode(key)
+    return key.encode() if isinstance(key, str) else _ENCODE(key)
 
 
 def _canonical(key: Any) -> Any:
     """One value for all that are equal, at any depth."""
     if (kind := type(key)) in _SETTLED:
         return key
+    if kind is float:  # The usual kinds come first, and their subclasses below.
+        return int(key) if key.is_integer() else key if math.isfinite(key) else None
+    if kind is datetime.datetime:
+        return key if key.utcoffset() is None else key.astimezone(datetime.UTC)
     if isinstance(key, tuple):
         return tuple(map(_canonical, key))
     if isinstance(key, enum.Enum):
