@@ -1,7 +1,5 @@
 """Avro's rules that fastavro applies late or not at all. Types are those of `Version.tree`."""
 
-import datetime
-import math
 from typing import Any, Final
 
 from fastavro.read import LOGICAL_READERS
@@ -54,6 +52,12 @@ def _short(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def logical_type(kind: Any) -> str:
+    """Empty if it has none, or one whose values are read as those of the type beneath it."""
+    known = f"{kind['type']}-{kind.get('logicalType')}" in LOGICAL_READERS
+    return kind["logicalType"] if known else ""
+
+
 def native_default(value: Any, kind: Any) -> Any:
     """A default's JSON as the Python value that a reader gives for the type."""
     if isinstance(kind, list):
@@ -70,27 +74,9 @@ def native_default(value: Any, kind: Any) -> Any:
             )
             for field in kind["fields"]
         }
+    if name in ("float", "double") and value in ("NaN", "Infinity", "-Infinity"):
+        return float(value)
     if name in ("bytes", "fixed") and isinstance(value, str):
         value = value.encode("latin-1")
     read: Any = LOGICAL_READERS.get(f"{name}-{kind.get('logicalType')}")
     return read(value, kind, None) if read and type(value) in (int, str, bytes) else value
-
-
-def check_kept(given: Any, read: Any) -> None:
-    """Refuse what was written as something else. Rounding to a type's precision is expected."""
-    if isinstance(given, dict) and isinstance(read, dict):
-        for name, value in given.items():
-            check_kept(value, read.get(name))
-    elif isinstance(given, list | tuple) and isinstance(read, list):
-        for pair in zip(given, read, strict=True):
-            check_kept(*pair)
-    elif (
-        (isinstance(given, datetime.datetime) and not isinstance(read, datetime.datetime))
-        or (isinstance(given, datetime.date) and not isinstance(read, datetime.date))
-        or (isinstance(given, int) and isinstance(read, float) and given != read)
-        or (isinstance(given, float) and math.isfinite(given) and read in (math.inf, -math.inf))
-    ):
-        raise ValueError(
-            f"{quote(given)} would be stored as {quote(read)}. Convert it, or widen the field's "
-            "type. In a union, list the wider type first"
-        )

@@ -4,14 +4,14 @@ import datetime
 import decimal
 import io
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import fastavro
 import msgspec
-from fastavro.validation import ValidationError
 
-from .avro_rules import check_kept
+from .avro_values import checker, explicit_schema
+from .avro_versions import upgrader
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .framing_json import plain_value
 from .records import Draft, Offsets, convert_each, map_records, without_models
@@ -20,9 +20,8 @@ from .uuids import Bytes
 
 _NATIVE: Final = (
     *(bytes, bytearray, decimal.Decimal, uuid.UUID),
-    *(datetime.datetime, datetime.date, datetime.time),
+    *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta),
 )
-_TUPLES_ARE_ARRAYS: Final[dict[str, Any]] = {"disable_tuple_notation": True}
 _ERRORS: Final = (Exception,)  # fastavro raises whatever a malformed value runs into.
 
 
@@ -32,7 +31,9 @@ class Avro(FixedFrames):
     def __init__(self, schema: str) -> None:
         versions = parse_versions(schema)
         self._newest = versions[0]
-        self._lossy = any(word in schema for word in ('"logicalType"', '"float"', '"double"'))
+        self._check = checker(self._newest.tree)
+        self._explicit = explicit_schema(self._newest.tree)
+        self._readers: dict[bytes, Callable[[io.BytesIO], object]] = {}  # By lead, once met.
         super().__init__(self._newest.stamped_lead, lead_of(ACKNOWLEDGEMENT))
         self._stamped = [self._acknowledgement_lead, *(each.stamped_lead for each in versions)]
         self.identity = f"avro {b''.join(sorted(self._stamped)).hex()}"
@@ -51,19 +52,8 @@ class Avro(FixedFrames):
     def _body(self, message: object) -> bytes:
         fields = msgspec.to_builtins(message, builtin_types=_NATIVE, enc_hook=plain_value)
         if not isinstance(fields, dict):
-            raise TypeError("give a dict, a dataclass or a msgspec.Struct")
-        schema, body = self._newest.parsed, io.BytesIO()
-        try:  # The writer alone would take 1.5 for a long, and anything for a boolean.
-            fastavro.validate(fields, schema, **_TUPLES_ARE_ARRAYS)
-        except ValidationError as error:
-            raise ValueError(str(error.errors[0])[:300]) from None
-        fastavro.schemaless_writer(
-            body, schema, fields, strict_allow_default=True, **_TUPLES_ARE_ARRAYS
-        )
-        if self._lossy:  # A time out of range, too, is written but would stop each reader.
-            check_kept(
-                fields, fastavro.schemaless_reader(io.BytesIO(body.getvalue()), schema, None)
-            )
+            raise TypeError("give a dict, a dataclass, a msgspec.Struct or a pydantic model")
+        fastavro.schemaless_writer(body := io.BytesIO(), self._explicit, self._check(fields))
         return body.getvalue()
 
     def _find_uuids(self, content: bytes, begins: Offsets, ends: Offsets) -> Bytes:
@@ -89,8 +79,16 @@ class Avro(FixedFrames):
         version, begin = self._writers[lead]
         body = io.BytesIO(payload)
         body.seek(begin)
-        newest = None if version is self._newest else self._newest.parsed
-        message = fastavro.schemaless_reader(body, version.parsed, newest)
+        if lead not in self._readers:
+            self._readers[lead] = _reader(version, self._newest)
+        message = self._readers[lead](body)
         if body.tell() != len(payload):
             raise ValueError("it does not end where its frame does")
         return message
+
+
+def _reader(version: Version, newest: Version) -> Callable[[io.BytesIO], object]:
+    if version is newest:
+        return lambda body: fastavro.schemaless_reader(body, newest.parsed, None)
+    schema, upgrade = explicit_schema(version.tree), upgrader(version.tree, newest.tree)
+    return lambda body: upgrade(fastavro.schemaless_reader(body, schema, None))

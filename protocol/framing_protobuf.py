@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError, Error, Message
 
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .protobuf_fields import json_form
+from .protobuf_readers import field_reader
+from .protobuf_versions import check_class
 from .records import Draft, Offsets, RecordError, convert_each, map_records, without_models
 from .schema_protobuf import check_uuid_field, is_message_class, message_class, uuid_number
 from .uuids import Bytes, unpack
@@ -23,6 +25,7 @@ class Protobuf(FixedFrames):
     """A `Framing`. The UUID is written first: only there can it be found without parsing."""
 
     def __init__(self, schema: str = "", uuid_field: str = "") -> None:
+        self._schema = schema
         self._class = message_class(schema) if schema else None
         self._number = uuid_number(uuid_field, self._class)
         self._envelope = _envelope(self._number)
@@ -50,9 +53,10 @@ class Protobuf(FixedFrames):
         if issubclass(kind, bytes | bytearray | memoryview):
             return self._checked
         if issubclass(kind, Message):
-            if self._class:
-                _check_same(kind, self._class)
+            uneven = self._class and check_class(self._schema, kind)
             check_uuid_field(kind, self._number)
+            if uneven:
+                return lambda message: self._agreed(kind, message.SerializeToString())
             return kind.SerializeToString
         if self._class is None:
             raise TypeError("give a Protobuf message or its bytes, or give the journal a schema")
@@ -60,6 +64,20 @@ class Protobuf(FixedFrames):
 
     def _checked(self, body: bytes) -> bytes:
         (self._class or self._envelope).FromString(body := bytes(body))
+        return body
+
+    def _agreed(self, kind: type[Message], body: bytes) -> bytes:
+        """Protobuf would cut a value short where one version's field is narrower."""
+        assert self._class
+        ours, theirs = self._class.FromString(body), kind.FromString(body)
+        if (
+            self._class.FromString(theirs.SerializeToString()) != ours
+            or kind.FromString(ours.SerializeToString()) != theirs
+        ):
+            raise ValueError(
+                "a value in it fits only one of the class and the journal's schema. "
+                "Use the later version for both"
+            )
         return body
 
     def _without_uuid(self, body: bytes) -> bytes:
@@ -107,21 +125,17 @@ class Protobuf(FixedFrames):
             raise RecordError(
                 "the journal has no schema: read it as a generated class, or as bytes"
             )
-        if self._class:
-            map_records(lambda own: _check_same(kind, own), [self._class], _ERRORS, "wrong type")
+        if generated and self._class:
+            check = functools.partial(check_class, self._schema)
+            if all(map_records(check, [kind], _ERRORS, "wrong type")):
+                map_records(functools.partial(self._agreed, kind), payloads, _ERRORS, "wrong type")
         cause = f"the record is not a {kind.DESCRIPTOR.full_name}"
         messages = map_records(kind.FromString, payloads, _ERRORS, cause)
         if generated or type is Any:
             return messages
         plain = map_records(_to_fields, messages, _ERRORS, "the record has no JSON form")
-        return convert_each(plain, type, strict=False, str_keys=True)
-
-
-def _check_same(kind: type[Message], own: type[Message]) -> None:
-    """Any message's bytes are likely to parse as any other's, with its fields mistaken."""
-    given, expected = kind.DESCRIPTOR.full_name, own.DESCRIPTOR.full_name
-    if given != expected:
-        raise TypeError(f"the journal's schema is {expected}, not {given}")
+        typed = map_records(field_reader(type, kind.DESCRIPTOR), plain, _ERRORS, cause)
+        return convert_each(typed, type, strict=False, str_keys=True)
 
 
 def _from_fields(kind: type[Message], message: object) -> bytes:

@@ -17,12 +17,11 @@ import msgspec
 import numpy as np
 
 from .keys import Key, keys_of, stored_names
+from .scalars import FLOAT32_MAX
 from .specs import AVRO, PROTOBUF, JournalSpec, declared_columns
 
 # By the type of a value that needs it, what turns that into the value read back.
 Spellings: TypeAlias = dict[type, Callable[[Any], object]]
-
-_FLOAT32_MAX: Final = float(np.finfo(np.float32).max)
 
 
 def _from_text(kind: type) -> Spellings:
@@ -31,7 +30,7 @@ def _from_text(kind: type) -> Spellings:
 
 def _float32(value: Any) -> float:
     real = float(value)
-    return float(np.float32(real)) if abs(real) <= _FLOAT32_MAX else real
+    return float(np.float32(real)) if abs(real) <= FLOAT32_MAX else real
 
 
 def _bytes(text: str) -> bytes:

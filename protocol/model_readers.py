@@ -17,7 +17,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, TypeAlias, get_ar
 import msgspec
 
 from .errors import InvalidError
-from .models import is_model, is_pydantic, read_paths
+from .models import faults_of, is_model, is_pydantic, read_paths
 
 Reader: TypeAlias = Callable[[Any], Any]
 # JSON text, values of their own types, or values that may be spelled as text, as in CSV.
@@ -33,7 +33,6 @@ _SPELLED: Final = frozenset(
         *("tuple_type", "set_type", "frozen_set_type", "deque_type"),
     }
 )
-_ERRORS_SHOWN: Final = 3
 
 
 class _Field(NamedTuple):
@@ -62,21 +61,30 @@ def undecodable(kind: Any, cause: object) -> InvalidError:
     )
 
 
+def alternatives(kind: Any) -> list[Any]:
+    """The members of a union, or the one type, without aliases and annotations."""
+    if get_origin(kind := _bare(kind)) in _UNIONS:
+        return [each for member in get_args(kind) for each in alternatives(member)]
+    if getattr(kind, "__pydantic_root_model__", False):
+        return alternatives(kind.__pydantic_fields__["root"].annotation)
+    return [kind]
+
+
+def field_types(kind: Any) -> dict[str, Any]:
+    """By the key that each field of a record type is read from. Empty for any other type."""
+    if not is_model(kind):
+        return {field.key: field.type for field in _fields(kind)}
+    paths, fields = read_paths(kind), kind.__pydantic_fields__
+    return {str(p[0]): fields[name].annotation if len(p) == 1 else Any for name, p in paths.items()}
+
+
 def nullable_keys(kind: Any) -> frozenset[str]:
     """The keys of the fields that may be None, in a record type or in any of a union of them."""
-    kind = _bare(kind)
-    if get_origin(kind) in _UNIONS:
-        return frozenset().union(*map(nullable_keys, get_args(kind)))
-    if is_model(kind):
-        paths = read_paths(kind)
-        typed = [(str(paths[n][0]), f.annotation) for n, f in kind.__pydantic_fields__.items()]
-    else:
-        typed = [(field.key, field.type) for field in _fields(kind)]
-    unions = [(key, _bare(each)) for key, each in typed if get_origin(_bare(each)) in _UNIONS]
-    return frozenset(key for key, union in unions if type(None) in get_args(union))
+    typed = (pair for each in alternatives(kind) for pair in field_types(each).items())
+    return frozenset(key for key, each in typed if type(None) in alternatives(each))
 
 
-def _cached(function: Callable[..., Any]) -> Callable[..., Any]:
+def cached_by_type(function: Callable[..., Any]) -> Callable[..., Any]:
     """Unions that differ only in order are equal, and pydantic's metadata may have no hash."""
     remembered = functools.lru_cache(maxsize=1024)(lambda _, *given: function(*given))
 
@@ -90,7 +98,7 @@ def _cached(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@_cached
+@cached_by_type
 def _uses_pydantic(kind: Any) -> bool:
     waiting, seen = [kind], []
     while waiting:
@@ -172,7 +180,7 @@ def _msgspec_reader(kind: Any, source: Source) -> Reader:
     return functools.partial(msgspec.convert, type=kind, strict=source != "text", str_keys=True)
 
 
-@_cached
+@cached_by_type
 def _reader(kind: Any, source: Source) -> Reader:
     return _Builder(source).build(kind)
 
@@ -312,10 +320,8 @@ def _validator(kind: Any, source: Source) -> Reader:
     def read(value: Any) -> Any:
         try:
             return validate(value)
-        except pydantic.ValidationError as error:  # Its own text shows the input, secrets too.
-            faults = error.errors()[:_ERRORS_SHOWN]
-            causes = (f"{'.'.join(map(str, f['loc'])) or error.title}: {f['msg']}" for f in faults)
-            raise msgspec.ValidationError("; ".join(causes)) from None
+        except pydantic.ValidationError as error:
+            raise msgspec.ValidationError(faults_of(error)) from None
         except TypeError as error:  # From a validator. msgspec takes it so from __post_init__.
             raise msgspec.ValidationError(str(error)) from error
 

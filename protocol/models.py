@@ -22,7 +22,9 @@ import msgspec
 Path: TypeAlias = tuple[str | int, ...]
 
 _DEPTH_MAX: Final = 64
+_FAULTS_SHOWN: Final = 3
 _SCALARS: Final = frozenset({type(None), bool, int, float, str, bytes})
+_UNTOUCHED: Final = _SCALARS - {float}
 _SEQUENCES: Final = (list, tuple, set, frozenset, deque)
 _NATIVE: Final = (
     *(str, int, float, bytes, bytearray, decimal.Decimal, uuid.UUID, enum.Enum),
@@ -42,33 +44,56 @@ def is_pydantic(kind: type) -> bool:
     )
 
 
-def dump_model(model: Any, *, json: bool = False) -> Any:
+def dump_model(model: Any, *, json: bool = False, check: bool = False) -> Any:
     """The plain values that validate as `model` again. Raises ValueError if there are none.
 
     Fields have the names that validation looks for, secrets their values, and computed fields are
     left out. With `json`, values are in the model's JSON form, and otherwise dates, decimals,
-    bytes and the like stay as they are.
+    bytes and the like stay as they are. With `check` they are validated, since an instance may
+    have been changed or constructed without that.
     """
     if not is_model(type(model)):
         return _readable(model, model, json)
     dumped = model.__pydantic_serializer__.to_python(
         model, mode="json" if json else "python", by_alias=True, round_trip=True, warnings=False
     )
-    return _readable(model, dumped, json)
+    plain = _readable(model, dumped, json)
+    if check:
+        _validate(model.__pydantic_validator__, plain, json)
+    return plain
 
 
-def dump_models(value: Any, *, json: bool = False) -> Any:
+def _validate(validator: Any, plain: Any, json: bool) -> None:
+    from pydantic_core import ValidationError
+
+    try:
+        if json:
+            validator.validate_json(msgspec.json.encode(plain))
+        else:  # On a copy, which a validator may change.
+            validator.validate_python(dump_models(plain), strict=False)
+    except ValidationError as error:
+        raise ValueError(f"it would not be valid when read: {faults_of(error)}") from None
+
+
+def faults_of(error: Any) -> str:
+    """The first few of a ValidationError. Its own text shows the input, secrets too."""
+    faults = error.errors()[:_FAULTS_SHOWN]
+    return "; ".join(f"{'.'.join(map(str, f['loc'])) or error.title}: {f['msg']}" for f in faults)
+
+
+def dump_models(value: Any, *, json: bool = False, check: bool = False) -> Any:
     """`value`, with each model in it dumped. What holds one is copied."""
     kind = type(value)
     if kind in _SCALARS:
         return value
     if is_pydantic(kind):
-        return dump_model(value, json=json)
+        return dump_model(value, json=json, check=check)
+    dump = functools.partial(dump_models, json=json, check=check)
     if isinstance(value, dict):
-        return {key: dump_models(item, json=json) for key, item in value.items()}
+        return {key: dump(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [dump_models(item, json=json) for item in value]
-    return with_fields(value, functools.partial(dump_models, json=json))
+        return list(map(dump, value))
+    return with_fields(value, dump)
 
 
 def with_fields(value: Any, change: Callable[[Any], object]) -> Any:
@@ -194,7 +219,8 @@ def _readable_fields(model: Any, dumped: dict[str, Any], json: bool) -> dict[str
             fields[key] = _readable(extra.get(key, part), part, json)
             continue
         name, path = layout[key]
-        part = _readable(getattr(model, name, part), part, json)
+        if type(value := getattr(model, name, part)) not in _UNTOUCHED:
+            part = _readable(value, part, json)
         if len(path) == 1:
             fields[str(path[0])] = part
         else:

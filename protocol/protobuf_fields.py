@@ -7,10 +7,11 @@ import math
 from typing import Annotated, Any, Final
 
 import msgspec
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from .framing_json import plain_value
 from .names import quote
+from .scalars import FLOAT32_MAX, plain_value
 
 EXACT_FLOAT_MAX: Final = 1 << 53
 INTEGERS: Final = (
@@ -76,6 +77,11 @@ def _message(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
 
 
 def _field(value: Any, field: Any) -> object:
+    if value is None and not field.has_presence:
+        raise ValueError(
+            "it cannot be unset, so None would be read back as a zero or an empty value. "
+            "Give that or leave the field out, or add a field that is `optional`"
+        )
     if not field.is_repeated:
         return _single(value, field)
     if isinstance(value, dict) and field.message_type and field.message_type.GetOptions().map_entry:
@@ -97,7 +103,7 @@ def _single(value: Any, field: Any) -> object:
     if field.cpp_type in INTEGERS:
         return integer(value)
     if field.type in (Field.TYPE_FLOAT, Field.TYPE_DOUBLE):
-        return _real(value)
+        return _real(value, field)
     return value
 
 
@@ -112,10 +118,13 @@ def _bytes(value: object) -> bytes | bytearray:
     raise ValueError(f"{quote(value)} is neither bytes nor base64")
 
 
-def _real(value: Any) -> object:
+def _real(value: Any, field: Any) -> object:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"{quote(value)} is not a number")
     if math.isfinite(number := float(value)):
+        narrow = field.type == Field.TYPE_FLOAT and abs(number) <= FLOAT32_MAX
+        if isinstance(value, int) and value != (float(np.float32(number)) if narrow else number):
+            raise ValueError(f"{quote(value)} would be rounded. Store it as an integer or as text")
         return number
     if isinstance(value, str) and any(map(str.isdigit, value)):
         raise ValueError(f"{quote(value)} is out of range")
@@ -128,7 +137,19 @@ def _nested(value: Any, kind: Any) -> object:
         return value.upper().replace(" ", "T")
     if kind.full_name == "google.protobuf.Duration" and isinstance(value, datetime.timedelta):
         return f"{decimal.Decimal(value // datetime.timedelta(microseconds=1)).scaleb(-6):f}s"
-    special = kind.file.name in ("google/protobuf/struct.proto", "google/protobuf/any.proto")
-    if isinstance(value, dict) and not special:
+    if kind.full_name == "google.protobuf.Duration" and str(value).startswith(("PT", "-PT")):
+        return value.replace("PT", "").lower()  # As `plain_value` spells nanoseconds.
+    if kind.file.name == "google/protobuf/struct.proto":
+        _check_numbers(value)
+    elif isinstance(value, dict) and kind.full_name != "google.protobuf.Any":
         return _message(value, kind)
     return msgspec.to_builtins(value)
+
+
+def _check_numbers(value: object) -> None:
+    """A Struct holds every number as a double, and has no JSON form for one that is not finite."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_numbers(item)
+    elif isinstance(value, int | float) and not (math.isfinite(value) and float(value) == value):
+        raise ValueError(f"a Struct cannot hold {quote(value)}. Store it as text")

@@ -119,7 +119,7 @@ def without_models(messages: Sequence[object], *, json: bool = False) -> Sequenc
     """The messages with pydantic's models as plain values, which are JSON's own with `json`."""
     if not hold_models(messages):
         return messages
-    dump = functools.partial(dump_models, json=json)
+    dump = functools.partial(dump_models, json=json, check=True)
     errors = (TypeError, ValueError, RecursionError)
     return map_records(dump, messages, errors, "its pydantic model cannot be written")
 

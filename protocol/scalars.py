@@ -2,11 +2,13 @@
 
 import datetime
 import sys
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from .models import dump_model, is_pydantic
+
+FLOAT32_MAX: Final = float(np.finfo(np.float32).max)
 
 
 def plain_value(value: object) -> object:
@@ -23,7 +25,7 @@ def plain_value(value: object) -> object:
                 return list(value) if value.ndim else plain_value(value[()])
             return _numpy_time(value)
     elif is_pydantic(type(value)):
-        return dump_model(value)
+        return dump_model(value, check=True)
     elif pandas := sys.modules.get("pandas"):  # Whoever has one of its values has imported it.
         if value is pandas.NA or value is pandas.NaT:
             return None
@@ -38,7 +40,9 @@ def plain_value(value: object) -> object:
 
 def json_value(value: object) -> object:
     """The `enc_hook` for JSON, in which a pydantic model has a form of its own."""
-    return dump_model(value, json=True) if is_pydantic(type(value)) else plain_value(value)
+    if is_pydantic(type(value)):
+        return dump_model(value, json=True, check=True)
+    return plain_value(value)
 
 
 def _numpy_time(value: Any) -> object:

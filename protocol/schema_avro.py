@@ -140,8 +140,8 @@ class _Expansion:
 
     def _field(self, field: dict[str, Any], within: tuple[str, ...]) -> dict[str, Any]:
         kind = self.expand(field["type"], within)
-        if "default" in field:  # In place, since fastavro uses a default as it finds it.
-            field["default"] = native_default(field["default"], kind)
+        if "default" in field:
+            return {**field, "type": kind, "default": native_default(field["default"], kind)}
         return {**field, "type": kind}
 
 

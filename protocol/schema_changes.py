@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from .columns import parse_columns
 from .errors import InvalidError
+from .labels import label_value
 from .names import quote
 from .specs import AVRO, CSV, PROTOBUF, JournalSpec, validate_spec
 
@@ -24,10 +25,15 @@ def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
         fault = _moved_column(parse_columns(before.schema), parse_columns(after.schema))
     elif after.content_type == AVRO:
         after = replace(after, schema=_with_versions(before.schema, after.schema))
+        validate_spec(after)
+        fault = _misread_as_avro(before.schema, after.schema)
     elif after.content_type == PROTOBUF:
-        from .schema_protobuf import changed_field  # Few specs need this library.
+        from .protobuf_versions import next_version  # Few specs need this library.
 
-        fault = changed_field(before.schema, after.schema)
+        schema, fault = next_version(before.schema, after.schema)
+        after = replace(after, schema=schema)
+    if not fault and after.content_type == PROTOBUF:
+        fault = _moved_uuid(before, after)
     if fault:
         raise InvalidError(
             f"journal {before.name}: {fault}, and its records would be misread otherwise: keep "
@@ -44,6 +50,23 @@ def _moved_column(old: tuple[str, ...], new: tuple[str, ...]) -> str:
         if name in new and new[place] != name:
             return f"its column {place + 1} is {quote(name)}"
     return ""
+
+
+def _moved_uuid(before: JournalSpec, after: JournalSpec) -> str:
+    from .schema_protobuf import message_class, uuid_number
+
+    old, new = (
+        uuid_number(label_value(spec.labels, "uuid-field"), message_class(spec.schema))
+        for spec in (before, after)
+    )
+    return "" if old == new else f"its message UUIDs are in field {old}"
+
+
+def _misread_as_avro(old: str, new: str) -> str:
+    from .avro_versions import misread
+    from .schema_avro import parse_versions
+
+    return misread([each.tree for each in parse_versions(old)], parse_versions(new)[0].tree)
 
 
 def _with_versions(old: str, new: str) -> str:

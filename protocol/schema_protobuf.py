@@ -1,4 +1,7 @@
-"""A Protobuf journal's `schema`: a message's full name, a colon, and a base64 FileDescriptorSet."""
+"""A Protobuf journal's `schema`: a message's full name, a colon, and a base64 FileDescriptorSet.
+
+Once a field has been removed, a semicolon and what `protobuf_versions` remembers of it follow.
+"""
 
 import base64
 import functools
@@ -15,11 +18,6 @@ FIELD_NUMBER_MAX: Final = (1 << 29) - 1
 UUID_NUMBER: Final = FIELD_NUMBER_MAX  # No message is likely to use it, so readers pass over it.
 
 _RESERVED_NUMBERS: Final = range(19_000, 20_000)
-_WIDENINGS: Final = (
-    (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64),
-    (FieldDescriptor.TYPE_UINT32, FieldDescriptor.TYPE_UINT64),
-    (FieldDescriptor.TYPE_SINT32, FieldDescriptor.TYPE_SINT64),
-)
 
 
 def is_message_class(kind: object) -> TypeGuard[type[Message]]:
@@ -43,7 +41,7 @@ def describe_class(kind: type[Message]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def message_class(schema: str) -> type[Message]:
-    name, _, encoded = schema.strip().partition(":")
+    name, _, encoded = schema.partition(";")[0].strip().partition(":")
     try:
         packed = base64.b64decode("".join(encoded.split()), validate=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(packed).file
@@ -62,30 +60,6 @@ def message_class(schema: str) -> type[Message]:
             f"it is not `package.Message:<base64 FileDescriptorSet>` ({error}): give the generated "
             "class, or encode what `protoc --include_imports --descriptor_set_out` writes"
         ) from None
-
-
-def changed_field(old: str, new: str) -> str:
-    """What of the old schema the new one gives another meaning, or nothing."""
-    roots: tuple[Any, Any] = message_class(old).DESCRIPTOR, message_class(new).DESCRIPTOR
-    if roots[0].full_name != roots[1].full_name:
-        return f"its messages are {roots[0].full_name}"
-    waiting, seen = [roots], {roots}
-    while waiting:
-        before, after = waiting.pop()
-        for field in before.fields:
-            if not (other := after.fields_by_number.get(field.number)):
-                continue
-            kinds = (field.type, other.type)
-            narrowed = field.is_repeated and not other.is_repeated
-            if narrowed or (kinds[0] != kinds[1] and kinds not in _WIDENINGS):
-                return f"its field {field.number} of {before.full_name} has another type"
-            if (
-                field.message_type
-                and (pair := (field.message_type, other.message_type)) not in seen
-            ):
-                seen.add(pair)
-                waiting.append(pair)
-    return ""
 
 
 def uuid_number(label: str, kind: type[Message] | None) -> int:

@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor
 
+from ...protocol.avro_rules import logical_type
 from ...protocol.labels import label_value
 from ...protocol.schema_avro import parse_versions
 from ...protocol.schema_protobuf import message_class, uuid_number
@@ -119,6 +120,12 @@ def _avro(kind: Any) -> Column:
         return Column(pa.decimal128(kind["precision"], kind.get("scale", 0)))
     if f"{base} {logical}" in _AVRO_TEXTS:
         return Column(pa.string(), str)
+    if logical_type(kind) == "duration":
+        return Column(pa.duration("us"))
+    if logical_type(kind).endswith("timestamp-millis"):
+        # A version that had a plain long here gives its count, which Arrow takes for microseconds.
+        type = _AVRO_TYPES[f"{base} {logical}"]
+        return Column(type, lambda at: at * 1000 if isinstance(at, int) else at)
     return Column(_AVRO_TYPES.get(f"{base} {logical}", _AVRO_TYPES[base]))
 
 

@@ -11,6 +11,7 @@ from google.protobuf import (
     descriptor_pool,
     duration_pb2,
     message_factory,
+    struct_pb2,
     text_format,
     timestamp_pb2,
     wrappers_pb2,
@@ -42,7 +43,7 @@ Order = message_factory.GetMessageClass(_pool.FindMessageTypeByName("shop.Order"
 def protobuf_class(**kinds):
     """Each kind is a scalar's name, or that of a well-known type."""
     pool, file = descriptor_pool.DescriptorPool(), descriptor_pb2.FileDescriptorProto(name="a")
-    for known in (duration_pb2, timestamp_pb2, wrappers_pb2):
+    for known in (duration_pb2, struct_pb2, timestamp_pb2, wrappers_pb2):
         file.dependency.append(pool.AddSerializedFile(known.DESCRIPTOR.serialized_pb).name)
     message = file.message_type.add(name="Message")
     for number, (name, kind) in enumerate(kinds.items(), 1):

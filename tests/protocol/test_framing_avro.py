@@ -148,7 +148,7 @@ INSTANT = MILLIS["fields"][0]["type"]
 
 @pytest.mark.parametrize(
     ("kind", "value"),
-    [([DAY, INSTANT], NOON), (DAY, NOON), ("double", (1 << 53) + 1), (["null", "float"], 1e300)],
+    [([DAY, "bytes"], NOON), (DAY, NOON), ("double", (1 << 53) + 1), (["null", "float"], 1e300)],
 )
 def test_a_value_that_would_be_stored_as_another_is_refused(kind, value):
     with pytest.raises(RecordError, match="does not fit"):
