@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar, get_args, get_origin
 
-import msgspec
-
 from ..protocol.errors import InvalidError
+from ..protocol.model_readers import reader
 from ..protocol.names import quote
 from .api import QUERY_MARK, Consumer
 from .state import Values
@@ -77,9 +76,9 @@ def shape_of(consumer: object) -> Shape:
     if isinstance(message_type, TypeVar):
         message_type = Any
     try:
-        msgspec.json.Decoder(message_type)
-    except (TypeError, NameError) as error:
-        raise InvalidError(f"{name}'s message type cannot be decoded: {error}") from None
+        reader(message_type, "json")
+    except InvalidError as error:
+        raise InvalidError(f"{name}'s {error}") from None
     return Shape(consumer, message_type, Values(consumer.state_type), tuple(queries))
 
 
