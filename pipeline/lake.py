@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 
-from ..message.arrow.decode import merge_schemas
+from ..message.arrow.schemas import merge_schemas
 from ..protocol.errors import InvalidError
 from ..protocol.framing import uuid_field
 from ..protocol.framing_json import UUID_FIELD

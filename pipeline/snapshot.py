@@ -4,8 +4,8 @@ from functools import partial
 
 import pyarrow as pa
 
-from ..message.arrow.decode import merge_schemas
 from ..message.arrow.inference import Shape
+from ..message.arrow.schemas import merge_schemas
 from ..protocol.errors import GapError, InvalidError
 from .options import ReadOptions
 from .places import POSITIONS, Places

@@ -12,8 +12,8 @@ from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
 
 from ..client.starts import look_back
-from ..message.arrow.decode import merge_schemas
 from ..message.arrow.inference import Shape, merge_shapes
+from ..message.arrow.schemas import merge_schemas
 from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec

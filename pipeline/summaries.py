@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from ..message.arrow.decode import shape_of
 from ..message.arrow.inference import Shape, merge_shapes
+from ..message.arrow.schemas import shape_of
 from ..protocol.records import OverlongError, Records
 from ..protocol.sequencer_rules import (
     NOTHING_PENDING,

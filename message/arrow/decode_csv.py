@@ -3,12 +3,13 @@
 import io
 from typing import Any, Final
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...protocol.framing_csv import Csv
-from ...protocol.records import RecordError
+from ...protocol.records import RecordError, Records
 
 # Digits with a leading zero are a code, and too many for a bigint an id. Both stay text.
 _INTEGER: Final = r"-?(0|[1-9]\d{0,17})"
@@ -23,15 +24,19 @@ def position_name(index: int) -> str:
     return f"_c{index}"
 
 
-def read_texts(framing: Csv, content: bytes, width: int, null: str) -> pa.Table:
-    """Columns named by position. `width` is 0 without a schema. Raises RecordError."""
-    stamped = framing.split(content, 0).stamps.clocks != 0
-    if width and (stamped.all() or not stamped.any()):
-        names = [position_name(index) for index in range(width)]
-        table = _parse(content, ["uuid"] * bool(stamped.any()) + names, null)
-        if table is not None and table.num_rows == len(stamped):
-            return table.select(names)
+def read_texts(content: bytes, width: int, null: str, *, typed: bool = False) -> pa.Table:
+    """Columns named by position. `width` is 0 without a schema. Raises RecordError.
+
+    If the journal is `typed`, quotes tell the empty string from null.
+    """
+    names = [position_name(index) for index in range(width)]
+    framing = Csv(tuple(names))
+    records = framing.split(content, 0)
+    if width and (table := _parse_records(records, names, null, typed)) is not None:
+        return table
     rows = framing.decode(content, list[str])
+    if typed:
+        raise RecordError("the record is not CSV: quote any field that has a line end or a quote")
     if not width and any(not row for row in rows):
         raise RecordError("it has nothing but a UUID")
     columns = {
@@ -44,7 +49,25 @@ def read_texts(framing: Csv, content: bytes, width: int, null: str) -> pa.Table:
     return pa.table(columns)
 
 
-def _parse(content: bytes, names: list[str], null: str) -> pa.Table | None:
+def _parse_records(records: Records, names: list[str], null: str, typed: bool) -> pa.Table | None:
+    """Arrow wants rows of one width, so those with a UUID are parsed apart from the others."""
+    stamped, tables = records.stamps.clocks != 0, []
+    for chosen, first in ((~stamped, []), (stamped, ["uuid"])):
+        if count := np.count_nonzero(chosen):
+            content: Any = records.content
+            if count < len(chosen):
+                wanted = np.repeat(chosen, np.diff(records.bounds))
+                content = np.frombuffer(content, np.uint8)[wanted].tobytes()
+            table = _parse(content, first + names, null, typed)
+            if table is None or table.num_rows != count:
+                return None
+            tables.append(table.select(names))
+    if len(tables) < 2:
+        return tables[0] if tables else None
+    return pa.concat_tables(tables).take(np.argsort(np.argsort(stamped, kind="stable")))
+
+
+def _parse(content: bytes, names: list[str], null: str, typed: bool) -> pa.Table | None:
     try:
         return pyarrow.csv.read_csv(
             io.BytesIO(content),
@@ -56,6 +79,7 @@ def _parse(content: bytes, names: list[str], null: str) -> pa.Table | None:
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=["", null],
                 strings_can_be_null=True,
+                quoted_strings_can_be_null=not typed,
             ),
         )
     except pa.ArrowInvalid:

@@ -1,31 +1,27 @@
-"""JSON lines as Arrow tables. Arrow parses them; Python steps in only for a batch it refuses."""
+"""JSON lines as Arrow tables. Arrow parses them, and msgspec whatever Arrow cannot."""
 
-import io
+import contextlib
 import re
+from collections.abc import Iterable
 from typing import Any, Final
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from ...protocol.errors import InvalidError
 from ...protocol.framing_json import DECODE_ERRORS, explain
 from ...protocol.records import Offsets, RecordError
+from .conform import MISFITS, check_nulls, conform, misfit, whole
+from .decode_texts import LONG_NUMBER, roomy
+from .json_values import Object, respell, take_apart, values_of
+from .readings import Reading, plan_fields
 
-CAUSE_CHARS_MAX: Final = 300  # Arrow quotes the value, which may be huge.
-
-_OBJECT: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ARRAY: Final = msgspec.json.Decoder(list[msgspec.Raw])
-_BELOW_MICROSECONDS: Final = re.compile(rb"(?<=\.\d{6})\d+")
-_SCALAR_TESTS: Final = (
-    pa.types.is_boolean,
-    pa.types.is_integer,
-    pa.types.is_floating,
-    pa.types.is_decimal,
-    pa.types.is_string,
-    pa.types.is_timestamp,
-)
+_OBJECT: Final = msgspec.json.Decoder(Object)
+_LONG_NUMBER: Final = rf'[:,\[]\s*"?{LONG_NUMBER}"?\s*[,\]}}]'
+_NUMBER_TESTS: Final = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating)
 
 
 def begin_with_braces(content: bytes, starts: Offsets) -> bool:
@@ -39,108 +35,124 @@ def parse_lines(content: bytes, schema: pa.Schema | None) -> pa.Table:
         explicit_schema=schema, unexpected_field_behavior="infer" if schema is None else "ignore"
     )
     # One block, since a record cannot be longer than a block.
-    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-    return pyarrow.json.read_json(io.BytesIO(content), whole, options)
+    one = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    file: Any = pa.BufferReader(content)  # A BytesIO would be copied.
+    return pyarrow.json.read_json(file, one, options)
 
 
 class JsonTables:
     """Reads records into one schema. A field that it lacks is left out, and a missing one is null.
 
-    A string column takes any other value as its JSON text.
+    A string column takes any other value as its JSON text, unless it is declared a string.
+    With `any_case`, a record that lacks a field may have it in another case.
     """
 
-    def __init__(self, schema: pa.Schema) -> None:
-        self._schema = schema
-        self._parsed = pa.schema([field.with_type(_parsed_type(field)) for field in schema])
-        self._record = pa.struct(self._parsed)
-        self._has_decimals = "decimal" in str(self._record)
+    def __init__(
+        self, schema: pa.Schema, declared: pa.Schema | None = None, *, any_case: bool = False
+    ) -> None:
+        self._schema, self._any_case = schema, any_case
+        self._readings = plan_fields(schema, declared or ())
+        # Arrow's parser has no maps.
+        self._direct = [r for r in self._readings if all(x.kind != "map" for x in r.walk())]
+        self._parsed = pa.schema([(r.name, _parsed_type(r)) for r in self._direct])
+        self._has_decimals = "decimal" in str(pa.struct(self._parsed))
 
     def read(self, content: bytes) -> pa.Table:
         """One row for each line. Raises RecordError if any is malformed; `sift` finds which."""
+        columns: dict[str, Any] = {}
+        with contextlib.suppress(*MISFITS):
+            columns = self._parse(content)
+        if left := [each for each in self._readings if each.name not in columns]:
+            objects = _objects(content)
+            if self._any_case:
+                objects = respell(objects, [each.name for each in self._readings])
+            columns |= {each.name: self._column(objects, each) for each in left}
+        elif not columns:
+            _objects(content)
+        return pa.Table.from_arrays([columns[r.name] for r in self._readings], schema=self._schema)
+
+    def _parse(self, content: bytes) -> dict[str, Any]:
+        """The columns that Arrow reads rightly."""
         array = np.frombuffer(content, np.uint8)
         ends = np.flatnonzero(array == ord("\n"))
-        # Arrow does not go by lines: it takes `null` for a row, and two objects for two.
-        if content.startswith(b"{") and (array[ends[:-1] + 1] == ord("{")).all():
-            try:
-                if (table := self._parse(content)).num_rows == len(ends):
-                    return table
-            except pa.ArrowInvalid:
-                pass
-        lines = list(map(self._rewrite, content.split(b"\n")[:-1]))
-        try:
-            return self._parse(b"\n".join(lines))
-        except pa.ArrowInvalid as error:
-            cause = self._explain(lines[0], error) if len(lines) == 1 else "a record is malformed"
-            raise RecordError(cause) from error
-
-    def _parse(self, content: bytes) -> pa.Table:
+        if not (self._direct and content[:1] == b"{" and begin_with_braces(content, ends[:-1] + 1)):
+            return {}
+        if self._has_decimals and _contains(content, _LONG_NUMBER):
+            return {}
         table = parse_lines(content, self._parsed)
-        if self._has_decimals:  # Arrow's parser lets too many digits through.
-            table.validate(full=True)
-        return table if self._parsed == self._schema else table.cast(self._schema)
+        if table.num_rows != len(ends):  # It takes two objects on a line for two rows.
+            return {}
+        columns, absent = {}, set[str]()
+        for reading, column in zip(self._direct, table.columns, strict=True):
+            values = whole(column)
+            for name, part in _walk(reading.name, values):
+                if part.type == pa.float32() and pc.any(pc.is_inf(part)).as_py():
+                    return {}  # It was too large for the type.
+                if self._any_case and part.null_count:
+                    absent.add(name)
+            columns[reading.name] = conform(values, reading)
+            check_nulls(values, reading)
+        return {} if absent and _contains(content, _in_another_case(absent)) else columns
 
-    def _rewrite(self, line: bytes) -> bytes:
+    def _column(self, objects: list[Object], reading: Reading) -> Any:
+        values = values_of(objects, reading.name)
         try:
-            line.decode()
-            return msgspec.json.encode(_fit_fields(_OBJECT.decode(line), self._record))
-        except DECODE_ERRORS as error:
-            raise RecordError(explain(line, error)) from error
-
-    def _explain(self, line: bytes, error: pa.ArrowInvalid) -> str:
-        for field in self._schema:
-            alone = JsonTables(pa.schema([field]))
-            try:
-                alone._parse(line)
-            except pa.ArrowInvalid:
-                value = bytes(_OBJECT.decode(line).get(field.name, b"nothing")).decode()
-                return (
-                    f"field {field.name!r} holds {value[:CAUSE_CHARS_MAX]}, which cannot be read "
-                    f"as {field.type}. As a string, the column would take any value"
-                )
-        return str(error)[:CAUSE_CHARS_MAX]
+            array = conform(take_apart(values, reading, any_case=self._any_case), reading)
+            check_nulls(array, reading)
+        except InvalidError:
+            raise
+        except MISFITS as error:
+            raise misfit(reading, bytes(values[0]).decode()) from error
+        return array
 
 
-def _parsed_type(field: Any) -> pa.DataType:
-    """The type for Arrow to parse a field as, which can be cast to the field's own."""
-    type: pa.DataType = field.type
-    if pa.types.is_struct(type):
-        return pa.struct([child.with_type(_parsed_type(child)) for child in field.type])
-    if pa.types.is_list(type):
-        item = field.type.value_field
-        return pa.list_(item.with_type(_parsed_type(item.with_name(field.name))))
-    if pa.types.is_date(type):
-        return pa.string()
-    if any(test(type) for test in _SCALAR_TESTS):
-        return type
-    raise InvalidError(
-        f"field {field.name!r} has type {type}, which is not read from JSON directly. Declare it "
-        "a string, which gives its JSON text, and convert that with from_json or unbase64."
-    )
+def _objects(content: bytes) -> list[Object]:
+    lines, objects = content.split(b"\n")[:-1], list[Object]()
+    try:
+        content.decode()
+        objects.extend(map(_OBJECT.decode, lines))
+    except DECODE_ERRORS as error:
+        raise RecordError(explain(lines[len(objects)], error)) from error
+    return objects
 
 
-def _fit_fields(fields: dict[str, msgspec.Raw], type: Any) -> dict[str, object]:
-    return {
-        name: _fit(value, type.field(index).type)
-        for name, value in fields.items()
-        if (index := type.get_field_index(name)) >= 0
-    }
+def _parsed_type(reading: Reading) -> pa.DataType:
+    """The type for Arrow to parse a column as. Whatever it would misread is left as text."""
+    if reading.kind == "struct":
+        return pa.struct([(part.name, _parsed_type(part)) for part in reading.parts])
+    if reading.kind == "list":
+        return pa.list_(_parsed_type(reading.parts[0]))
+    type: pa.DataType = reading.stored
+    if pa.types.is_decimal(type):
+        return roomy(type) or pa.string()
+    loose_time = pa.types.is_timestamp(type) and not reading.declared
+    return type if loose_time or any(test(type) for test in _NUMBER_TESTS) else pa.string()
 
 
-def _fit(value: msgspec.Raw, type: Any) -> object:
-    """The value as Arrow can read it into `type`, if that loses nothing but nanoseconds."""
-    text = bytes(value)
-    if pa.types.is_string(type) and not text.startswith((b'"', b"null")):
-        return text.decode()
-    if pa.types.is_struct(type) and text.startswith(b"{"):
-        return _fit_fields(_OBJECT.decode(text), type)
-    if pa.types.is_list(type) and text.startswith(b"["):
-        item_type = type.value_type
-        return [_fit(item, item_type) for item in _ARRAY.decode(text)]
-    if text.removeprefix(b"-").isdigit():  # Arrow refuses an integer of more than 64 bits.
-        if pa.types.is_decimal(type):
-            return text.decode()
-        if pa.types.is_floating(type):
-            return msgspec.Raw(text + b".0")
-    if pa.types.is_timestamp(type) and text.startswith(b'"'):
-        return msgspec.Raw(_BELOW_MICROSECONDS.sub(b"", text))
-    return value
+def _walk(name: str, array: Any) -> Iterable[tuple[str, Any]]:
+    yield name, array
+    if pa.types.is_struct(array.type):
+        for field, values in zip(array.type, array.flatten(), strict=True):
+            yield from _walk(field.name, values)
+    elif pa.types.is_list(array.type):
+        yield from _walk(name, array.values)
+
+
+def _in_another_case(names: Iterable[str]) -> str:
+    """A pattern for keys that may be these names, spelled otherwise."""
+    spellings = [r'[^"]*\\u[^"]*']
+    for name in sorted(names):
+        spellings += [
+            f"{re.escape(name[:at])}{letter.swapcase()}(?i:{re.escape(name[at + 1 :])})"
+            for at, letter in enumerate(name)
+            if letter.swapcase() != letter
+        ]
+    return rf'"({"|".join(spellings)})"\s*:'
+
+
+def _contains(content: bytes, pattern: str) -> bool:
+    """By Arrow's RE2, which is many times as fast as `re`."""
+    offsets = pa.py_buffer(np.array([0, len(content)], np.int64))
+    buffers: Any = [None, offsets, pa.py_buffer(content)]
+    text: Any = pa.Array.from_buffers(pa.large_string(), 1, buffers)
+    return bool(pc.match_substring_regex(text, pattern)[0].as_py())

@@ -155,7 +155,7 @@ def test_malformed_records_follow_the_mode(cluster, name, form, lines):
 def test_an_empty_name_is_a_field_and_too_many_digits_are_malformed(cluster, name):
     selector = journal(cluster, name, b'{"":1.5}\n{"":12345}\n')
     assert load(cluster.address, selector)[""].to_pylist() == [1.5, 12345]
-    with pytest.raises(InvalidError, match=r"at offset 9: field '' holds .12345"):
+    with pytest.raises(InvalidError, match=r"at offset 9: field '' holds 12345"):
         load(cluster.address, selector, {"": pa.decimal128(5, 2)})
 
 

@@ -35,6 +35,12 @@ def read_inferred(content):
     [
         ([1, None, 2.5], [1.0, None, 2.5]),
         ([1, 2**64 - 1], [Decimal(1), Decimal(2**64 - 1)]),
+        ([2**53, 0.5], [2.0**53, 0.5]),
+        ([2**53 + 1, 0.1], [Decimal(2**53 + 1), Decimal("0.1")]),
+        ([[-(2**63), 1e-9]], [[Decimal(-(2**63)), Decimal("1e-9")]]),
+        ([2**64 + 1, 0.1], [Decimal(2**64 + 1), Decimal("0.1")]),
+        ([2**53 + 1, 1e-30], ["9007199254740993", "1e-30"]),
+        ([10**30 + 1, 0.5], [str(10**30 + 1), "0.5"]),
         (["2030-01-02"], ["2030-01-02"]),
         (["a", 1, True, [1], None], ["a", "1", "true", "[1]", None]),
         ([{"x": 1}, {"y": [1, "b"]}], [{"x": 1, "y": None}, {"x": None, "y": ["1", "b"]}]),
@@ -47,7 +53,7 @@ def test_a_column_widens_to_hold_every_value(values, expected):
 
 
 values = st.recursive(
-    st.sampled_from([None, True, 0, -7, 2**70, 1.5, "", "é\n", "2030-01-02"]),
+    st.sampled_from([None, True, 0, -7, 2**53 + 1, 2**70, 1.5, 1e300, "", "é\n", "2030-01-02"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("xy"), inner),
     max_leaves=6,
 )
@@ -133,5 +139,5 @@ def test_the_first_malformed_record_is_named(bad, cause):
 
 
 def test_a_type_that_json_cannot_give_is_refused_with_a_way_round():
-    with pytest.raises(InvalidError, match=r"'tags' has type map.*from_json"):
-        JsonTables(pa.schema({"tags": pa.map_(pa.string(), pa.string())}))
+    with pytest.raises(InvalidError, match=r"'gap' has type month_day_nano.*Declare it a string"):
+        JsonTables(pa.schema({"gap": pa.month_day_nano_interval()}))

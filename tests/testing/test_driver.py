@@ -8,6 +8,7 @@ import pytest
 
 import tidings
 from tests.consumer.apps import Line, Relay, WordCount
+from tests.protocol.formats import protobuf_class
 from tidings.consumer.runner import UndecodableError
 from tidings.protocol.errors import InvalidError, NotFoundError, QueryError
 from tidings.testing import Driver
@@ -88,20 +89,29 @@ class Columns(tidings.Consumer):
         txn.publish("name=copies", batch)
 
 
-@pytest.mark.parametrize("fields", [{}, {"schema": COUNT}], ids=["json", "avro"])
-def test_arrow_batches_go_in_and_out(fields):
-    with Driver(Columns, journals={"input": fields}) as driver:
-        driver.consume({"n": n} for n in range(3))
-        assert driver.published["name=copies"] == [{"n": n, "tag": None} for n in range(3)]
+AS_CSV = {"labels": {"content-type": "text/csv"}}
+COUNTS = {
+    "json": {},
+    "typed json": {"schema": "n int"},
+    "csv": {"schema": "n", **AS_CSV},
+    "typed csv": {"schema": "struct<\n n int>", **AS_CSV},
+    "avro": {"schema": COUNT},
+    "protobuf": {"schema": protobuf_class(n="int32")},
+}
 
 
-def test_arrow_names_a_record_of_another_type_and_a_format_that_it_lacks():
-    csv = {"labels": {"content-type": "text/csv"}, "schema": "n"}
-    with Driver(Columns, journals={"rows": csv}) as driver:
-        with pytest.raises(UndecodableError, match=r"offset [1-9]"):
-            driver.consume([{"n": 1}, {"n": "one"}])
-        with pytest.raises(InvalidError, match="only from JSON lines and Avro"):
-            driver.consume([{"n": 1}], source="rows")
+@pytest.mark.parametrize("form", COUNTS)
+def test_arrow_batches_go_in_and_out(form):
+    with Driver(Columns, journals={"input": COUNTS[form]}) as driver:
+        driver.consume({"n": n} for n in range(1, 4))
+        assert driver.published["name=copies"] == [{"n": n, "tag": None} for n in range(1, 4)]
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_arrow_names_a_record_of_another_type(form):
+    refusal = pytest.raises(UndecodableError, match=r"offset [1-9].*field 'n' holds .one")
+    with Driver(Columns, journals={"input": COUNTS[form]}) as driver, refusal:
+        driver.consume([{"n": 1}, {"n": "one"}])
 
 
 def test_a_finished_transaction_cannot_be_used():

@@ -1,0 +1,101 @@
+"""Brings a column, as some parser left it, to the type that is wanted."""
+
+from typing import Any, Final
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...protocol.column_types import type_text
+from ...protocol.errors import InvalidError
+from ...protocol.records import RecordError
+from .decode_texts import from_texts
+from .json_values import take_apart
+from .readings import Reading, kind_of, match_names
+
+CAUSE_CHARS_MAX: Final = 300  # A value may be huge.
+MISFITS: Final = (ValueError, msgspec.DecodeError, RecursionError)  # ArrowInvalid is the first.
+
+
+def conform(array: Any, reading: Reading) -> Any:
+    """Raises one of MISFITS for a value that does not fit, and InvalidError for a type."""
+    type = reading.field.type
+    if array.type == type:
+        return array
+    if reading.kind == "scalar":
+        return _scalars(array, reading)
+    if pa.types.is_string(array.type):
+        texts = array.fill_null("null").cast(pa.binary()).to_pylist()
+        array = take_apart(texts, reading, any_case=True)
+    if kind_of(array.type) != reading.kind:
+        raise _unreadable(array, reading)
+    nulls = array.is_null()
+    if reading.kind == "struct":
+        present = dict(zip(array.type.names, array.flatten(), strict=True))
+        names = match_names([part.name for part in reading.parts], list(present))
+        arrays = [
+            pa.nulls(len(array), part.field.type) if name is None else conform(present[name], part)
+            for part, name in zip(reading.parts, names, strict=True)
+        ]
+        for part, values in zip(reading.parts, arrays, strict=True):
+            check_nulls(values, part, array.null_count)
+        return pa.StructArray.from_arrays(arrays, fields=list(type), mask=nulls)
+    if reading.kind == "list":
+        items = conform(array.values, reading.parts[0])
+        return pa.ListArray.from_arrays(array.offsets, items, mask=nulls).cast(type)
+    keys, items = map(conform, (array.keys, array.items), reading.parts)
+    check_nulls(keys, reading.parts[0])
+    return pa.MapArray.from_arrays(array.offsets, keys, items, type, mask=nulls)
+
+
+def whole(column: Any) -> Any:
+    """A table's column as one array. `combine_chunks` would copy even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def check_nulls(array: Any, reading: Reading, allowed: int = 0) -> None:
+    if not reading.field.nullable and array.null_count > allowed:
+        raise ValueError("a field that is not nullable is null")
+
+
+def misfit(reading: Reading, value: str) -> RecordError:
+    """`value` is the batch's first, so this is exact once `sift` has narrowed it to a record."""
+    type, holds = reading.field.type, f"field {reading.name!r} holds {value[:CAUSE_CHARS_MAX]}"
+    if reading.declared and reading.stored == type:
+        return RecordError(f"{holds}, and the journal declares it {type_text(type)}")
+    required = "" if reading.field.nullable else " not null"
+    return RecordError(f"{holds}, which cannot be read as {type}{required}")
+
+
+def _scalars(array: Any, reading: Reading) -> Any:
+    type = reading.field.type
+    if pa.types.is_string(array.type):
+        array = from_texts(array, reading.stored, declared=reading.declared)
+    elif pa.types.is_decimal256(array.type):  # As `roomy` gives.
+        array = array.cast(reading.stored)
+    if array.type == type:
+        return array
+    if pa.types.is_integer(array.type) and pa.types.is_decimal(type):
+        array = array.cast(pa.string())  # Arrow would want room for any integer of that width.
+    elif _is_fraction(array.type) and _is_fraction(type):
+        if pa.types.is_decimal(array.type) or pa.types.is_decimal(type):
+            array = array.cast(pa.string())  # Arrow's own cast rounds.
+        elif pc.any(pc.xor(pc.is_inf(array), pc.is_inf(array.cast(type)))).as_py():
+            raise ValueError("a number is too large for the type")
+    try:
+        if pa.types.is_string(array.type) and not pa.types.is_binary(type):
+            array = from_texts(array, reading.nearest, declared=False)
+        return array.cast(type)
+    except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise _unreadable(array, reading) from error
+
+
+def _is_fraction(type: Any) -> bool:
+    return pa.types.is_floating(type) or pa.types.is_decimal(type)
+
+
+def _unreadable(array: Any, reading: Reading) -> InvalidError:
+    return InvalidError(
+        f"field {reading.name!r} has type {array.type}, and cannot be read as "
+        f"{reading.field.type}. Declare it as it is, and convert it afterwards."
+    )
