@@ -262,9 +262,11 @@ def _check_schema(spec: JournalSpec) -> None:
     elif spec.content_type == CSV:
         parse_columns(spec.schema)
     elif spec.content_type == PROTOBUF:
-        from .schema_protobuf import message_class, uuid_number  # Few specs need these libraries.
+        from .protobuf_versions import removed_fields  # Few specs need these libraries.
+        from .schema_protobuf import message_class, uuid_number
 
         uuid_number(label_value(spec.labels, "uuid-field"), message_class(spec.schema))
+        removed_fields(spec.schema)
     elif spec.content_type == AVRO:
         from .schema_avro import parse_versions
 

@@ -271,3 +271,12 @@ def test_a_class_of_another_width_serves_until_a_value_would_be_cut():
     assert error.value.index == 1
     with pytest.raises(RecordError, match="fits only one"):
         framing_for(spec(narrow)).encode([wide(a=1 << 32)])
+
+
+def test_a_listed_schema_can_be_applied_elsewhere_unless_its_history_is_damaged():
+    present = history(proto("a=1:int32"), proto(""))
+    copy = spec(present.schema, labels=present.labels)
+    with pytest.raises(InvalidError, match="holds 'a'"):
+        carry_schema(copy, spec(proto("b=1:int32")))
+    with pytest.raises(InvalidError, match="damaged"):
+        spec(present.schema[:-1], labels=present.labels)
