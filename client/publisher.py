@@ -7,13 +7,15 @@ import time
 from collections import abc
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
-from typing import Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
+from ..message.tables import is_table
 from ..protocol.errors import InvalidError, NotFoundError, UnavailableError
 from ..protocol.frames import Appended
 from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
+from ..protocol.records import RecordError
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.forks import abandon, renew_in_children
@@ -23,7 +25,12 @@ from .core import AsyncClient
 from .publisher_encoder import Encoded, Encoder
 from .publisher_feed import Pace, Pump, Source, batches
 
+if TYPE_CHECKING:
+    from .declaring import Declarer
+
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 ACKNOWLEDGE_WAIT_S: Final = 120.0  # For the commit of the transaction before.
 # The client bounds each journal's share. This bounds the sum, however many partitions there are.
@@ -96,6 +103,7 @@ class Publisher:
         # A message outside a transaction rolls back its producer's open one, so each has its own.
         self._outside, self._inside = Producer.new(), Producer.new()
         self._encoder = Encoder()
+        self._declarer: Declarer | None = None  # Only a publisher of tables imports Arrow.
         self._specs: dict[str, JournalSpec] = {}
         self._sent = _Appends()
         self._in_transaction: dict[str, Callable[[Bytes], bytes]] = {}  # Acknowledgements' forms.
@@ -115,7 +123,7 @@ class Publisher:
         Messages with one key go to one journal, in order; without a key they take turns.
         If a message is refused or the source raises, all before it is published and none after.
         """
-        _check_messages(messages)
+        messages = _checked(messages)
         return await self._publish(selector, messages, key, mapping)
 
     def publish_blocking(
@@ -128,7 +136,7 @@ class Publisher:
         mapping: Mapping = "modulo",
     ) -> dict[str, int]:
         """`publish` from outside the client's loop. The calling thread iterates over `messages`."""
-        _check_messages(messages)
+        messages = _checked(messages)
         if isinstance(messages, list | tuple | AsyncIterable):
             return loop.run(self._publish(selector, messages, key, mapping))
         pump = Pump(messages)
@@ -167,7 +175,7 @@ class Publisher:
 
         Pending messages join the open transaction, and stay unseen until `acknowledge`.
         """
-        _check_messages(messages)
+        messages = _checked(messages)
         check_mapping(mapping, key)
         if isinstance(to, str):
             if to not in self._specs:
@@ -254,6 +262,14 @@ class Publisher:
         pace, written = Pace(), 0
         async with aclosing(batches(source, pace)) as gathered:
             async for batch in gathered:
+                if is_table(batch[0]):
+                    pace.count = 1  # Each may be large.
+                    for frame in batch:
+                        specs, rows = await self._write_table(
+                            specs, frame, key, mapping, appends, pending, written
+                        )
+                        written += rows
+                    continue
                 writes, count, refusal = self._encoder.encode_valid(specs, batch, key, mapping)
                 for write in writes:
                     await self._write(write, appends, pending)
@@ -265,6 +281,43 @@ class Publisher:
                     ) from refusal.__cause__
                 pace.observe(count, sum(len(write.draft.content) for write in writes))
                 await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
+
+    async def _write_table(
+        self,
+        specs: Sequence[JournalSpec],
+        frame: object,
+        key: Key | None,
+        mapping: Mapping,
+        appends: _Appends,
+        pending: bool,
+        before: int,
+    ) -> tuple[Sequence[JournalSpec], int]:
+        """Returns the specs as they now are, and the number of rows."""
+        from ..message.arrow.data_frames import as_table
+        from .declaring import Declarer
+        from .publisher_tables import check_key, encode_slices
+
+        table, written = await asyncio.to_thread(as_table, frame), 0
+        if not table.num_rows:
+            return specs, 0
+        check_key(key, table.column_names)
+        self._declarer = self._declarer or Declarer(self._client)
+        try:
+            target = await self._declarer.declare(specs, table)
+            self._specs |= {spec.name: spec for spec in target.specs if spec.name in self._specs}
+            parts = encode_slices(self._encoder, target, table, key, mapping)
+            while part := await asyncio.to_thread(next, parts, None):
+                for write in part[1]:
+                    await self._write(write, appends, pending)
+                written += part[0]
+        except RecordError as error:
+            done = before + written
+            outcome = f"Only the first {done:,} rows were" if done else "Nothing was"
+            raise InvalidError(
+                f"the row at index {before + error.index} was refused: {error}. "
+                f"{outcome} published."
+            ) from error.__cause__
+        return target.specs, written
 
     async def _write(self, write: Encoded, appends: _Appends, pending: bool) -> None:
         await appends.room()
@@ -298,10 +351,14 @@ class Publisher:
             ) from None
 
 
-def _check_messages(messages: object) -> None:
+def _checked(messages: T) -> T | list[object]:
+    """A data frame goes on as a series of one."""
+    if is_table(messages):
+        return [messages]
     iterable = isinstance(messages, Iterable | AsyncIterable)
     if not iterable or isinstance(messages, str | bytes | abc.Mapping):
         raise InvalidError(
             f"messages must be a list or another iterable of them, not a "
             f"{type(messages).__name__}. To publish one message, put it in a list."
         )
+    return messages

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 
 from ..message.arrow.encode import Lines
 from ..message.arrow.encode_text import TEXT, bytes_of
-from ..message.arrow.parts import one_array
+from ..message.arrow.parts import one_array, slices
 from ..message.arrow.target import Form, Target, form_of, rows_of, storable_columns
 from ..protocol.errors import InvalidError
 from ..protocol.framing import framing_for, uuid_field
 from ..protocol.key_fields import respelled, stored_keys
 from ..protocol.mappings import Key, Mapping, partitions_of, partitions_of_joined
 from ..protocol.names import quote
+from ..protocol.records import RecordError
 from ..protocol.specs import CSV, JSON_LINES, JournalSpec
-from .publisher_encoder import DRAFT_BYTES_MAX, Encoded, frame_share
+from .publisher_encoder import DRAFT_BYTES_MAX, Encoded, Encoder, frame_share
 
 
 class TableFramer:
@@ -72,6 +73,18 @@ class TableFramer:
             raise InvalidError(f"the key {quote(key)} is where the journal keeps message UUIDs")
         name = key if key in alike else alike[0]
         return name, one_array(table[name])
+
+
+def encode_slices(
+    encoder: Encoder, target: Target, table: pa.Table, key: Key | None, mapping: Mapping
+) -> Iterator[tuple[int, list[Encoded]]]:
+    """The records of a table of any size, a part at a time, each with its number of rows."""
+    for begin, part in slices(table):
+        try:
+            yield len(part), encoder.encode_table(target, part, key, mapping)
+        except RecordError as error:
+            error.index += begin
+            raise
 
 
 def check_key(key: Key | None, columns: Sequence[str]) -> None:

@@ -1,12 +1,14 @@
 """The `txn` that `consume` is given. State and outputs wait in memory until it commits."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Final, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias
 
 from ..client.core import AsyncClient
 from ..client.publisher_encoder import Encoded, Encoder
+from ..message.tables import is_table
 from ..protocol.errors import InvalidError, NotFoundError
 from ..protocol.framing import RecordError
 from ..protocol.names import quote
@@ -15,6 +17,14 @@ from .logged import LoggedSession, no_batch
 from .sources import find_sources
 from .state import BufferedState
 from .store import StoreSession
+
+if TYPE_CHECKING:  # Only a consumer that publishes tables imports Arrow.
+    import pyarrow as pa
+
+    from ..client.declaring import Declarer
+    from ..message.arrow.target import Target
+
+Declare: TypeAlias = Callable[[Sequence[JournalSpec], "pa.Table"], "Target"]
 
 # A transaction takes no more batches once it has passed one of these.
 TXN_KEYS_MAX: Final = 200_000
@@ -26,18 +36,29 @@ SELECTORS_KEPT_MAX: Final = 1024
 class Outputs:
     """The journals behind each selector. `find` blocks, and its answers are kept for a moment."""
 
-    def __init__(self, find: Callable[[str], list[JournalSpec]]) -> None:
+    def __init__(self, find: Callable[[str], list[JournalSpec]], declare: Declare) -> None:
         self.encoder = Encoder()
-        self._find = find
+        self._find, self._declare = find, declare
         self._known: dict[str, tuple[float, list[JournalSpec]]] = {}
 
     @classmethod
     def of(cls, client: AsyncClient) -> Self:
         """Call it on the client's loop, and use the result from another thread."""
         loop = asyncio.get_running_loop()
-        return cls(
-            lambda text: asyncio.run_coroutine_threadsafe(find_sources(client, text), loop).result()
-        )
+
+        @functools.cache
+        def declarer() -> "Declarer":
+            from ..client.declaring import Declarer
+
+            return Declarer(client)
+
+        def find(text: str) -> list[JournalSpec]:
+            return asyncio.run_coroutine_threadsafe(find_sources(client, text), loop).result()
+
+        def declare(specs: Sequence[JournalSpec], table: "pa.Table") -> "Target":
+            return asyncio.run_coroutine_threadsafe(declarer().declare(specs, table), loop).result()
+
+        return cls(find, declare)
 
     def find(self, selector: str) -> list[JournalSpec]:
         expiry, specs = self._known.get(selector, (0.0, []))
@@ -48,6 +69,21 @@ class Outputs:
                 self._known.clear()
             self._known[selector] = time.monotonic() + PARTITIONS_KEPT_S, specs
         return specs
+
+    def encode_table(
+        self, selector: str, frame: object, key: str | Callable[[Any], Any] | None
+    ) -> list[Encoded]:
+        from ..client.publisher_tables import check_key, encode_slices
+        from ..message.arrow.data_frames import as_table
+
+        specs, table = self.find(selector), as_table(frame)
+        if not table.num_rows:
+            return []
+        check_key(key, table.column_names)
+        target = self._declare(specs, table)
+        self._known[selector] = self._known[selector][0], list(target.specs)
+        parts = encode_slices(self.encoder, target, table, key, "modulo")
+        return [write for _, writes in parts for write in writes]
 
 
 class OpenTransaction:
@@ -103,13 +139,19 @@ class OpenTransaction:
         key: str | Callable[[Any], Any] | None = None,
     ) -> None:
         partitions = self._require_open()
-        if hasattr(messages, "to_pylist"):  # An Arrow batch or table.
+        is_frame = is_table(messages)
+        if not is_frame and hasattr(messages, "to_pylist"):  # An Arrow array of structs.
             messages = messages.to_pylist()
-        if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
+        if not (is_frame or isinstance(messages, Iterable)) or isinstance(
+            messages, str | bytes | Mapping
+        ):
             raise InvalidError(f"messages must be a list, not {quote(messages)}: put it in one")
         try:
             # Encoded now, since the consumer may go on to change the objects.
-            encoded = partitions.encoder.encode(partitions.find(selector), list(messages), key)
+            if is_frame:
+                encoded = partitions.encode_table(selector, messages, key)
+            else:
+                encoded = partitions.encoder.encode(partitions.find(selector), list(messages), key)
         except RecordError as error:
             raise InvalidError(f"the message at index {error.index} was refused: {error}") from None
         self.outputs += encoded

@@ -5,11 +5,11 @@ import secrets
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..client.committed import Batch, Position
 from ..consumer.api import Consumer
@@ -24,6 +24,11 @@ from ..protocol.labels import Selector
 from ..protocol.spec_fields import make_spec
 from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Flag, Producer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from ..message.arrow.target import Target
 
 
 class Driver:
@@ -43,12 +48,18 @@ class Driver:
         self._shape, self._journals = shape_of(consumer), journals or {}
         self._producer, self._commits = Producer.new(), 0
         self._selectors: dict[str, str] = {}  # By the name of its one journal.
+        self._declared: dict[str, JournalSpec] = {}  # By name, once a table has typed it.
         check_params(self._shape, params or {})
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tidings-test-")))
             # As in a shard, and so that async methods work beneath an async test.
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "consume"))
-            arguments = ("test/input", self._shape, params or {}, Outputs(self._find))
+            arguments = (
+                "test/input",
+                self._shape,
+                params or {},
+                Outputs(self._find, self._declare),
+            )
             self._runner = self._call(Runner, *arguments)
             stack.callback(self._call, self._runner.close)
             self._call(self._runner.open_store, f"test/{secrets.token_hex(8)}", folder)
@@ -127,4 +138,15 @@ class Driver:
         Selector.parse(selector)
         name = f"output/{hashlib.sha256(selector.encode()).hexdigest()}"
         self._selectors[name] = selector
-        return [make_spec(name, **self._journals.get(selector, {}))]
+        return [self._declared.get(name) or make_spec(name, **self._journals.get(selector, {}))]
+
+    def _declare(self, specs: Sequence[JournalSpec], table: "pa.Table") -> "Target":
+        from ..message.arrow.target import Target
+        from ..message.arrow.widening import plan_specs
+
+        (spec,) = specs
+        empty = not self.published.get(self._selectors[spec.name])
+        target = Target(tuple(plan_specs(specs, table, empty)))
+        target.check(table)
+        self._declared[spec.name] = target.specs[0]
+        return target

@@ -1,0 +1,19 @@
+"""Tells a table from messages, without importing any library that the user has not."""
+
+import sys
+from typing import Final
+
+_CLASSES: Final = (
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+)
+
+
+def is_table(value: object) -> bool:
+    return any(is_instance(value, library, name) for library, name in _CLASSES)
+
+
+def is_instance(value: object, library: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
