@@ -57,12 +57,12 @@ class Journals(DataSource):
 
     def writer(self, schema: StructType, overwrite: bool) -> BatchSink:
         self._snapshot = None
-        return BatchSink(self._parse(WriteOptions), schema.names, overwrite)
+        return BatchSink(self._parse(WriteOptions), schema, overwrite)
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamSink:
         self._snapshot = None
         checkpoint = self.options.get("checkpointlocation", "")
-        return StreamSink(self._parse(WriteOptions), schema.names, overwrite, checkpoint)
+        return StreamSink(self._parse(WriteOptions), schema, overwrite, checkpoint)
 
     def _parse(self, kind: type[T]) -> T:
         options = parse_options(self.options, kind)

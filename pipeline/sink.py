@@ -11,27 +11,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
-import msgspec
+import numpy as np
+import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import (
     DataSourceArrowWriter,
     DataSourceStreamArrowWriter,
     WriterCommitMessage,
 )
+from pyspark.sql.types import StructType
 from xxhash import xxh3_64_intdigest
 
 from ..client.commits import Commits
+from ..client.declaring import Declarer
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoder
+from ..client.publisher_tables import check_key
+from ..message.arrow.encode import Lines
+from ..message.arrow.parts import slices
+from ..message.arrow.target import storable_columns
 from ..protocol.commits import Commit
 from ..protocol.errors import InvalidError
-from ..protocol.framing import framing_for
 from ..protocol.mappings import check_mapping
 from ..protocol.names import check_word
 from ..protocol.records import RecordError
-from ..protocol.specs import CSV, PROTOBUF
+from ..protocol.specs import PROTOBUF
 from .commits import JOB, QUERY, commit_once
 from .options import WriteOptions
+from .sink_columns import SinkColumns
 from .sources import client_for
 
 JOB_ID_BYTES_MAX: Final = 200
@@ -50,36 +57,35 @@ class Written(WriterCommitMessage):
 class _Sink:
     _repeats = True  # Whether Spark or the user may run a committed write again.
 
-    def __init__(self, options: WriteOptions, columns: Sequence[str], overwrite: bool) -> None:
+    def __init__(self, options: WriteOptions, schema: StructType, overwrite: bool) -> None:
         if overwrite:
             raise InvalidError('a journal can only be added to: use the mode "append" or "update".')
         check_mapping(options.mapping, options.key)
-        if options.key is not None and options.key not in columns:
-            raise InvalidError(f"the key {options.key!r} is none of the columns {list(columns)}.")
-        if twice := [name for name in columns if columns.count(name) > 1]:
-            raise InvalidError(f"two columns are named {twice[0]!r}: rename one.")
-        self._options = options
-        self._specs = [each.spec for each in client_for(options.address).select(options.selector)]
-        for spec in self._specs:
-            framing_for(spec)
-            if spec.content_type in (CSV, PROTOBUF) and not spec.schema:
+        check_key(options.key, schema.names)
+        self._options, client = options, client_for(options.address)
+        specs = [each.spec for each in client.select(options.selector)]
+        for spec in specs:
+            if spec.content_type == PROTOBUF and not spec.schema:
                 raise InvalidError(f"journal {spec.name} cannot take rows: give it a `schema`.")
+        self._columns = SinkColumns(schema, specs, options.key)
+        self._target = client.run(Declarer(client.core).declare(specs, self._columns.schema))
 
     def write(self, iterator: Iterator[Any]) -> WriterCommitMessage:
         options, client = self._options, client_for(self._options.address)
         publisher, encoder = Publisher(client.core), Encoder()
-        count, digest, encode = 0, 0, msgspec.msgpack.Encoder(enc_hook=repr).encode
+        count, digest = 0, 0
         for batch in iterator:
-            rows = batch.to_pylist(maps_as_pydicts="strict")
-            try:
-                writes = encoder.encode(self._specs, rows, options.key, options.mapping)
-            except RecordError as error:
-                row = repr(rows[error.index])[:200]
-                raise InvalidError(f"the row {row} was refused: {error}.") from None
-            client.run(publisher.send_encoded(writes, pending=True))
-            count += len(rows)
+            whole = pa.Table.from_batches([batch])
+            for _, table in slices(self._columns.select(whole)):
+                try:
+                    writes = encoder.encode_table(self._target, table, options.key, options.mapping)
+                except RecordError as error:
+                    row = _shown(table, error.index)
+                    raise InvalidError(f"{row} was refused: {error}.") from None
+                client.run(publisher.send_encoded(writes, pending=True))
+            count += len(whole)
             if self._repeats:
-                digest += sum(map(xxh3_64_intdigest, map(encode, rows)))
+                digest += _digest(whole)
         ends = client.run(publisher.flush())
         task = TaskContext.get()
         query = task.getLocalProperty("sql.streaming.queryId") if task else None
@@ -99,15 +105,15 @@ class _Sink:
         rows, digest = sum(task.rows for task in tasks), f"{sum(task.digest for task in tasks):x}"
         options, client = self._options, client_for(self._options.address)
         commit = Commit(writer, batch, intents, ends, options.selector, rows, digest, plan)
-        commits = Commits(client.core, self._specs)
+        commits = Commits(client.core, self._target.specs)
         client.run(commit_once(client.core, commits, commit, options.deterministic))
 
 
 class BatchSink(_Sink, DataSourceArrowWriter):
-    def __init__(self, options: WriteOptions, columns: Sequence[str], overwrite: bool) -> None:
+    def __init__(self, options: WriteOptions, schema: StructType, overwrite: bool) -> None:
         if options.job_id:
             check_word(options.job_id, "option jobId", 1, JOB_ID_BYTES_MAX)
-        super().__init__(options, columns, overwrite)
+        super().__init__(options, schema, overwrite)
         self._repeats = bool(options.job_id)
 
     def commit(self, messages: list[WriterCommitMessage | None]) -> None:
@@ -116,14 +122,14 @@ class BatchSink(_Sink, DataSourceArrowWriter):
 
 class StreamSink(_Sink, DataSourceStreamArrowWriter):
     def __init__(
-        self, options: WriteOptions, columns: Sequence[str], overwrite: bool, checkpoint: str
+        self, options: WriteOptions, schema: StructType, overwrite: bool, checkpoint: str
     ) -> None:
         if options.job_id:
             raise InvalidError(
                 "a stream is known by its checkpoint, and a new one writes its rows again whatever "
                 "the jobId: leave that option out, and keep the checkpoint."
             )
-        super().__init__(options, columns, overwrite)
+        super().__init__(options, schema, overwrite)
         self._checkpoint = checkpoint
 
     def commit(self, messages: list[Any], batchId: int) -> None:
@@ -140,3 +146,19 @@ class StreamSink(_Sink, DataSourceStreamArrowWriter):
             return hashlib.sha256(planned.read_bytes()).hexdigest()
         except OSError:  # The checkpoint is not on this machine.
             return ""
+
+
+def _digest(table: pa.Table) -> int:
+    """Of the rows as Spark gave them, so that it does not depend on the journals' schema."""
+    digest = 0
+    for _, part in slices(table):
+        for draft in Lines.json(pa.table(storable_columns(part)), "").drafts(np.arange(len(part))):
+            digest += sum(map(xxh3_64_intdigest, bytes(draft.content).splitlines()))
+    return digest
+
+
+def _shown(table: pa.Table, index: int) -> str:
+    try:
+        return f"the row {repr(table.slice(index, 1).to_pylist()[0])[:200]}"
+    except (ValueError, OverflowError):  # Python has no such date, for one.
+        return "a row"

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from ...protocol.column_types import from_arrow, to_arrow
 from ...protocol.type_text import INTEGER_BITS, Columns, Type
+from .decode_texts import from_texts
 from .encode_text import texts_of
 from .parts import as_list, offsets_of, with_items
 
@@ -16,7 +17,6 @@ VOID: Final = Type("void")
 NUMBERS: Final = frozenset({*INTEGER_BITS, "float", "double", "decimal"})
 
 _TIMES: Final = frozenset({"date", "timestamp", "timestamp_ntz", "time"})
-_JSON_NUMBER: Final = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?$"
 _EPOCH: Final = datetime.date(1970, 1, 1)
 _DAYS: Final = range((datetime.date.min - _EPOCH).days, (datetime.date.max - _EPOCH).days + 1)
 _DAY_US: Final = 86_400_000_000
@@ -71,19 +71,14 @@ def cast(array: Any, declared: Type) -> Any:
     if given.name == name == "map":
         entries = as_list(array)
         return _map(entries, *map(cast, entries.flatten().flatten(), declared.parts))
-    try:
+    with contextlib.suppress(ValueError):
         if given.name in NUMBERS and name in NUMBERS:
             return _numbers(array, to_arrow(declared))
-        if given.name == "string" and name == "decimal":
-            _require(pc.match_substring_regex(array, _JSON_NUMBER))
-            return _numbers(array, to_arrow(declared))
-        if given.name == "string" and name in _TIMES - {"time"}:
-            return storable(array.cast(to_arrow(declared)))
+        if given.name == "string" and name in ("decimal", *_TIMES):  # Their stored forms.
+            return from_texts(array, to_arrow(declared), declared=True)
         if {given.name, name} == {"date", "timestamp_ntz"}:  # pandas has only the latter.
             _require(pc.equal(array.cast(to_arrow(declared)).cast(array.type), array))
             return array.cast(to_arrow(declared))
-    except pa.ArrowInvalid:
-        pass
     raise UnfitError
 
 
@@ -146,27 +141,26 @@ def _map(entries: Any, keys: Any, values: Any) -> Any:
 
 
 def _numbers(array: Any, type: Any) -> Any:
-    """A float stands for the shortest decimal that gives it, as in a stored record."""
-    if pa.types.is_decimal(type):
-        wide = pa.decimal256(76, 38)
-        return (array if pa.types.is_decimal(array.type) else _parsed(array, wide)).cast(type)
+    """A float stands for the shortest decimal that gives it. Raises ValueError or UnfitError."""
+    if pa.types.is_decimal(array.type) and pa.types.is_decimal(type):
+        return array.cast(pa.decimal256(76, 38)).cast(type)  # In which no scaling overflows.
     if pa.types.is_integer(type) or (array.type, type) == (pa.float32(), pa.float64()):
         return array.cast(type)
-    floats = _parsed(array, type)
-    if pa.types.is_floating(array.type):
-        same = pc.or_(*(pc.equal(x, array) for x in (floats, _parsed(floats, array.type))))
+    numbers = _respelled(array, type)
+    if pa.types.is_floating(type) and pa.types.is_floating(array.type):
+        same = pc.or_(*(pc.equal(x, array) for x in (numbers, _respelled(numbers, array.type))))
         _require(pc.or_(same, pc.is_nan(array)))
-    else:
-        _require(pc.equal(_numbers(floats, wide := _decimal_for(array)), _numbers(array, wide)))
-    return floats
+    elif pa.types.is_floating(type):
+        exact = array.type if pa.types.is_decimal(array.type) else pa.decimal128(20, 0)
+        _require(pc.equal(_respelled(numbers, exact), _respelled(array, exact)))
+    return numbers
 
 
-def _decimal_for(array: Any) -> Any:
-    return array.type if pa.types.is_decimal(array.type) else pa.decimal128(20, 0)
-
-
-def _parsed(array: Any, type: Any) -> Any:
-    return array.cast(pa.string()).cast(type)
+def _respelled(numbers: Any, type: Any) -> Any:
+    """By way of text, since Arrow's own casts round, and can overflow unnoticed."""
+    if numbers.type == type:
+        return numbers
+    return from_texts(texts_of(numbers).cast(pa.string()), type, declared=False)
 
 
 def _plain_numbers(array: Any, there: str) -> Any:
@@ -176,7 +170,7 @@ def _plain_numbers(array: Any, there: str) -> Any:
             _require(pc.is_finite(array))
         elif pa.types.is_decimal(array.type) and array.type.scale:
             _numbers(array, pa.float64())
-    except pa.ArrowInvalid:
+    except ValueError:
         raise UnfitError from None
     if there in INTEGER_BITS:  # In pandas, one missing value turns integers into floats.
         with contextlib.suppress(pa.ArrowInvalid):

@@ -54,7 +54,7 @@ class Lines:
     def csv(cls, table: pa.Table) -> Self:
         return cls(table, csv_of, "", "", [","] * table.num_columns, "\n")
 
-    def drafts(self, rows: NDArray[np.intp], bytes_max: int) -> Iterator[Draft]:
+    def drafts(self, rows: NDArray[np.intp], bytes_max: int = RECORD_BYTES_MAX) -> Iterator[Draft]:
         """Each has at most `bytes_max`, or one record. Raises RecordError for too long a one."""
         content, bounds = bytes_of(self._pieces.take(self._places[rows].reshape(-1)))
         bounds = bounds[:: self._places.shape[1]]

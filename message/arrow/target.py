@@ -17,6 +17,7 @@ from ...protocol.specs import CSV, JSON_LINES, JournalSpec, declared_columns, sc
 from ...protocol.type_text import Columns, Type
 from ...protocol.uuids import UUID_CHARS, from_text, unpack
 from .casts import NUMBERS, VOID, UnfitError, find, fit, storable
+from .data_frames import DECIMAL_DIGITS_MIN
 from .encode_text import TEXT, bytes_of, texts_of
 from .parts import one_array, slices
 from .widening import given_columns, needed_type, wider
@@ -96,6 +97,8 @@ class Target:
             needed = given if given.name != "boolean" else there  # Its stored form is text.
         elif not found and there.name in NUMBERS and given.name == "decimal":
             needed = wider(given, there)
+        if not found and needed.name == "decimal":  # The stored values may be larger.
+            needed = needed._replace(precision=max(needed.precision, DECIMAL_DIGITS_MIN))
         if self.obstacle:
             remedy += f", since the schema could not be changed ({self.obstacle})"
         elif needed != there or (not found and given.name in NUMBERS and there.name in NUMBERS):

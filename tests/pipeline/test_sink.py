@@ -120,5 +120,8 @@ def test_a_sink_refuses_what_it_cannot_write(cluster, name):
     selector = cluster.create(name, schema="other", labels={"content-type": "text/csv"})
     with pytest.raises(InvalidError, match="the key 'user' is none of the columns"):
         sink(cluster, selector, key="user")
-    with pytest.raises(InvalidError, match=r"the row \{'n': 1\} was refused.*no column"):
-        attempt(sink(cluster, selector), 1)
+    with pytest.raises(InvalidError, match="has no column 'n'"):
+        sink(cluster, selector)
+    narrow = cluster.create(f"{name}-narrow", schema="n tinyint")
+    with pytest.raises(InvalidError, match=r"the row \{'n': 300\} was refused.*schema 'n bigint'"):
+        attempt(sink(cluster, narrow), 1, 300)
