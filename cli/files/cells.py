@@ -47,7 +47,7 @@ class Cells(NamedTuple):
 class Grid(Protocol):
     unit: str  # What the user calls a line.
     separator: str
-    head: list[Row]
+    head: list[Row]  # The first rows that are not empty.
     notes: list[str]
     quotes_text: bool  # Whether the writer put all text in quotes, and nothing else.
     pointed: set[int]  # Columns whose fractions were stored as numbers, not spelled by a person.

@@ -4,7 +4,6 @@ Each way to read a column is tried on all its texts, and is dropped at the first
 read. If two are left that give different values, the file's other columns decide, or the user must.
 """
 
-import dataclasses
 import re
 from collections.abc import Callable, Collection
 from typing import Any, Final, NamedTuple
@@ -14,15 +13,18 @@ import pyarrow as pa
 from ...protocol.column_types import type_text
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
-from .cells import MISSING, QUOTED, pc, trimmed
+from .cells import MISSING, pc, trimmed
 from .numbers import Numbers
 from .options import DATE_ORDERS, DECIMAL_MARKS, ReadOptions
 from .times import YEARS_FROM, Times
+
+LISTS: Final = "lists"
 
 _TRUE: Final = ("true", "t", "yes", "y", "1")
 _FALSE: Final = ("false", "f", "no", "n", "0")
 # A number with a unit or a sign of currency, or what is nearly a date.
 _NUMBER_LIKE: Final = r"^(?:[^\pL\d]{0,3}|[A-Z]{3} )\d[-\d.,:/ T+]*[^\d]{0,5}$"
+_DATE_NAME: Final = re.compile(r"date|(?:^|[ _])(?:day|time|timestamp|at|on)$", re.IGNORECASE)
 
 
 class Booleans(NamedTuple):
@@ -63,8 +65,8 @@ class Column:
 
     def __init__(self, name: str, options: ReadOptions, unit: str) -> None:
         self.name, self._options, self._unit = name, options, unit
-        self.missing_words = MISSING if options.null is None else options.null
-        self._missing = pa.array(["", *self.missing_words])
+        self._missing = pa.array(["", *MISSING, *(options.null or ())])
+        self._mark = options.decimal
         marks = [options.decimal] if options.decimal else DECIMAL_MARKS
         orders = [options.dates] if options.dates else DATE_ORDERS
         self.readings: list[Reading] = [
@@ -84,9 +86,11 @@ class Column:
         spelled = column.dictionary
         texts = trimmed(spelled)
 
-        def example(text: Any) -> Example:
-            row = pc.index(column.indices, pc.index(texts, text).as_py()).as_py()
-            return Example(int(lines[row]), text.as_py())
+        def example(text: Any, among: Any = None) -> Example:
+            entry = pc.index(texts, text) if among is None else pc.index(among, True)
+            return Example(
+                int(lines[pc.index(column.indices, entry.as_py()).as_py()]), text.as_py()
+            )
 
         absent = pc.is_in(texts, self._missing)
         self.words.update(spelled.filter(absent).to_pylist())
@@ -109,28 +113,36 @@ class Column:
             capitals = pc.and_(pc.ascii_is_upper(present), pc.ascii_is_alpha(present))
             self.has_codes = capitals.true_count > 0
         if not self.padded and not self.readings:
-            spaced = pc.and_not(pc.not_equal(pc.ascii_trim(spelled, " " + QUOTED), spelled), absent)
+            spaced = pc.and_not(pc.not_equal(pc.ascii_trim(spelled, " "), spelled), absent)
             if spaced.true_count:
-                self.padded = example(texts.filter(spaced)[0])
+                line = example(texts.filter(spaced)[0], spaced).line
+                self.padded = Example(line, spelled.filter(spaced)[0].as_py())
 
-    def use_point(self) -> None:
-        self._options = dataclasses.replace(self._options, decimal=".")
-        self.readings = [r for r in self.readings if not isinstance(r, Numbers) or r.mark == "."]
+    def fix_mark(self) -> None:
+        """For a column whose numbers were spelled by us, with a point unless the user says."""
+        self._mark = self._mark or "."
+        kept = [r for r in self.readings if not isinstance(r, Numbers) or r.mark == self._mark]
+        self.nearly_typed |= bool(self.readings and not kept)
+        self.readings = kept
 
     def sure_of(self) -> str | None:
-        """The decimal mark or the order of dates that these values prove, if any."""
-        readings = [each for each in self.readings if each.matters and not each.doubt()]
-        if len(readings) != 1:
+        """The decimal mark or the order of dates that these values prove, if any.
+
+        That is LISTS for commas that might only separate numbers, as in 1,2.
+        """
+        readings = [each for each in self.readings if each.matters]
+        if len(readings) != 1 or readings[0].doubt():
             return None
         if isinstance(reading := readings[0], Numbers):
             lists = reading.mark == "," and not any(s.zero_led or s.group for s in reading.shapes)
-            return ",?" if lists else reading.mark
+            return LISTS if lists else reading.mark
         return reading.order if isinstance(reading, Times) else None
 
     def reading(self, wanted: Any, habits: Collection[str], separator: str) -> Reading | None:
         """None for text. `habits` are what the file's columns are sure of."""
         if wanted is None:
-            readings = [r for r in self.readings if not r.doubt() and r.type() is not None]
+            likely = {type(r) for r in self.readings if not r.doubt() and r.type() is not None}
+            readings = [r for r in self.readings if type(r) in likely and r.type() is not None]
         elif not (readings := [r for r in self.readings if isinstance(r, reading_class(wanted))]):
             raise self.misfit(self.misfits[reading_class(wanted)], wanted)
         if not readings or not self.first:
@@ -143,12 +155,12 @@ class Column:
         self, readings: list[Any], wanted: Any, habits: Collection[str], separator: str
     ) -> Reading | None:
         reading: Numbers = readings[0]
-        if self._options.decimal or not reading.matters:
+        if self._mark or not reading.matters:
             return reading
-        marks = {habit[0] for habit in habits if habit in (".", ",", ",?")}
+        marks = {"," if habit == LISTS and separator != "," else habit for habit in habits}
+        marks &= set(DECIMAL_MARKS)
         if len(readings) == 1:
-            # Between commas, "1,2" is as likely to be a list.
-            if self.sure_of() != ",?" or separator != "," or wanted is not None or "," in habits:
+            if self.sure_of() != LISTS or wanted is not None or "," in marks:
                 return reading
             if "." in marks:
                 return None
@@ -156,7 +168,9 @@ class Column:
             whole = [each for each in readings if not each.scale]
             if wanted is not None and pa.types.is_integer(wanted) and whole:
                 marks = {whole[0].mark}
-            elif len(marks) != 1 and reading.scale and separator != ";":
+            elif separator == ";":  # A sign of decimal commas, which a version 1.2 cannot undo.
+                marks = marks if reading.scale else marks - {"."}
+            elif len(marks) != 1 and reading.scale:
                 marks = {"."}
             if len(marks) == 1:
                 return reading if reading.mark in marks else readings[1]
@@ -198,10 +212,13 @@ class Column:
         found = []
         if isinstance(reading, Times) and "short" in reading.marks and not reading.years_from:
             found.append(f"has years of two digits, read as from {YEARS_FROM}: see --years-from")
-        if reading is None and inferred and self.first:
+        if isinstance(reading, Numbers) and inferred and _DATE_NAME.search(self.name):
+            if {shape.whole for shape in reading.shapes} == {5}:
+                found.append("is numbers: if they are a spreadsheet's dates, save them as dates")
+        elif reading is None and inferred and self.first:
             if self.nearly_typed:
                 line, text = max(self.misfits.values())
-                found.append(f"is text, since {self._unit} {line} has {quote(text)}")
+                found.append(f"is text, since {self._unit} {line} has {quote(text)}: see --null")
             elif self.readings and not isinstance(last := self.readings[0], Booleans):
                 why = last.doubt() or ("lists" if last.type() else "more digits than a type holds")
                 found.append(f"is text, since it has {why}")
@@ -238,20 +255,6 @@ def first_misfit(attempt: Callable[[Any], object], texts: Any) -> int:
         except ValueError:
             bad = middle
     return good
-
-
-def kind_of(text: str) -> type | None:
-    """The class that reads this one text, if any."""
-    if text.lower() in ("true", "false"):
-        return Booleans
-    if re.search("[0-9]", text):
-        texts = pa.array([text])
-        for reading in (*map(Numbers, DECIMAL_MARKS), *map(Times, DATE_ORDERS)):
-            try:
-                return type(reading.including(texts))
-            except ValueError:
-                continue
-    return None
 
 
 def _has_marks(texts: Any) -> Any:

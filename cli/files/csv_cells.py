@@ -16,7 +16,7 @@ import pyarrow.csv
 from ...protocol.errors import InvalidError
 from ...protocol.records import RECORD_BYTES_MAX
 from .cells import MISSING, QUOTED, Cells, pc
-from .csv_dialect import LINE, LINE_END, as_row, count_lines, find_dialect, unquoted
+from .csv_dialect import LINE, LINE_END, Dialect, as_row, count_lines, find_dialect, unquoted
 from .options import ReadOptions
 from .text import open_text
 
@@ -24,6 +24,7 @@ BATCH_CHARS: Final = 4 << 20
 
 _HINT: Final = re.compile(rf'\s*"?sep=([^"\r\n])"?[ \t,;]*{LINE_END}', re.IGNORECASE)  # Excel's.
 _QUOTED_MISSING: Final = re.compile(f'"({"|".join(map(re.escape, MISSING))})"')
+_WORD: Final = re.compile(r"(?!(?:true|false|nan|inf)$)[^\W\d]", re.IGNORECASE)
 _TEXTS: Final = pa.dictionary(pa.int32(), pa.string())
 
 
@@ -45,23 +46,30 @@ class CsvGrid:
         self.notes: list[str] = []
         self.pointed: set[int] = set()
         separator, line = options.separator, 1
-        start = next(self._lines(line), "")
-        if hint := _HINT.match(start):
+        if hint := _HINT.match(next(self._lines(line), "")):
             separator, line = separator or hint[1], line + count_lines(hint[0])
-        if (line := options.header_line or line) > 1:
-            start = next(self._lines(line), "")
-        self._dialect = find_dialect(start, line, separator, escape)
+        line = options.header_line or line
+        for start in self._lines(line):
+            self._dialect = find_dialect(start, line, separator, escape)
+            if head := self._dialect.head(start, line):
+                break
+            line += count_lines(start)
+        else:
+            self._dialect, head = Dialect(","), []
         self.separator = self._dialect.separator
-        head = self._dialect.head(start, line)
         self.head = [as_row(*each) for each in head]
-        quoted = [
-            all(field.startswith('"') for field in fields if field)
-            for (_, fields), row in zip(head, self.head, strict=True)
-            if row.filled
-        ]
+        bare = [[field for field in fields if not field.startswith('"')] for _, fields in head]
         # Where even numbers have quotes, they say nothing about what stands in them.
-        self._quotes_all = all(quoted)
-        self.quotes_text = not self._quotes_all and quoted[0]
+        self._quotes_all = not any(bare)
+        self.quotes_text = (
+            any(bare)
+            and not any(bare[0])
+            and any(
+                len(each) < len(row.cells)
+                for each, row in zip(bare[1:], self.head[1:], strict=True)
+            )
+            and not any(_WORD.match(f) and f not in MISSING for fields in bare for f in fields)
+        )
 
     def cells(self, line: int, width: int, least: int) -> Iterator[Cells]:
         rest = ""
@@ -77,7 +85,7 @@ class CsvGrid:
         if rest:
             raise MalformedError(
                 f"line {line}: a field in quotes does not end at a separator. Close each quote, "
-                'and write one inside a field as ""',
+                'and write one inside a field as "", or give --escape none if quotes are only text',
                 line,
             )
 
@@ -111,8 +119,7 @@ class CsvGrid:
     def _parse(self, text: str, line: int, width: int, least: int) -> tuple[Cells, int]:
         """Also how many lines that was."""
         dialect, ragged, columns = self._dialect, {}, None
-        escaped = dialect.escape != "quote" and "\\" in text
-        if dialect.separator.isascii() and not dialect.spaced and not escaped:
+        if dialect.is_standard(text):
             columns = self._columns(text, dialect.separator, width)
         if columns is None:
             text, ragged = self._rewritten(text, line, width, least)

@@ -1,6 +1,7 @@
 """How a CSV file separates, quotes and escapes its fields, and how to tell from its start."""
 
 import functools
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ...protocol.errors import InvalidError
 from .cells import HEAD_ROWS, Row, pc
 
 SEPARATORS: Final = ",;\t|"
+SPACING_CHARS: Final = 1 << 16
 LINE_END: Final = r"(?:\r\n|\n|\r)"
 LINE: Final = re.compile(rf"[^\r\n]*+{LINE_END}")
 
@@ -31,6 +33,8 @@ class Dialect:
         bare = rf'[^"{indent}{ends}][^{ends}]*+'
         if self.escape == "backslash":
             bare = rf'(?:\\.|[^"\\{indent}{ends}])(?:\\.|[^\\{ends}])*+'
+        if self.escape == "none":
+            quoted = bare = rf"[^{indent}{ends}][^{ends}]*+"
         return rf"{' *+' * self.spaced}({quoted}|{bare}|)"
 
     @functools.cached_property
@@ -54,16 +58,21 @@ class Dialect:
             end = found.end()
         return end
 
+    def is_standard(self, lines: str) -> bool:
+        """Whether Arrow's parser reads them rightly as they are."""
+        special = {"quote": "", "none": '"'}.get(self.escape, "\\")
+        return self.separator.isascii() and not self.spaced and not (special and special in lines)
+
     def fields(self, record: str) -> list[str]:
         """Each as RFC 4180 writes it, to be joined by commas. One that had quotes keeps them."""
         return [self._standard(field) for field in self._fields.findall(record)]
 
     def _standard(self, field: str) -> str:
-        if quoted := field.startswith('"'):
+        if quoted := field.startswith('"') and self.escape != "none":
             if self.escape == "quote":
                 return field
             field = re.sub(r'\\([\\"\r\n])|"(")', r"\1\2", field[1:-1])
-        elif self.escape != "quote" and "\\" in field:
+        elif self.escape in ("spark", "backslash") and "\\" in field:
             escaped = rf"\\\r\n{re.escape(self.separator)}" if self.escape == "backslash" else ""
             field = re.sub(rf'\\(["{escaped}])', r"\1", field)
         if quoted or re.search(r'[",\r\n]', field):
@@ -71,14 +80,19 @@ class Dialect:
         return field
 
     def head(self, lines: str, line: int) -> list[tuple[int, list[str]]]:
-        """The first records' lines and fields. A malformed line, as a title can be, is one."""
+        """The first records that are not empty, with their lines.
+
+        A malformed line, as a title can be, is one field.
+        """
         rows: list[tuple[int, list[str]]] = []
         start = 0
         while len(rows) < HEAD_ROWS and start < len(lines):
             record = self.record.match(lines, start)
             found = record or LINE.match(lines, start)
             assert found, "the text ends with a line end"
-            rows.append((line, self.fields(found[0]) if record else [found[0]]))
+            fields = self.fields(found[0]) if record else [found[0]]
+            if any(unquoted(field).strip() for field in fields):
+                rows.append((line, fields))
             line, start = line + count_lines(found[0]), found.end()
         return rows
 
@@ -101,12 +115,13 @@ def find_dialect(lines: str, line: int, separator: str | None, escape: str) -> D
     scores = {}
     for choice in choices:
         dialect = _with_spacing(Dialect(choice, escape), lines)
-        rows = [fields for _, fields in dialect.head(lines, line) if as_row(0, fields).filled]
-        widths = Counter(len(fields) for fields in rows if len(fields) > 1)
-        most = max(widths.values(), default=0)
-        # Under a line without it, a rare separator is only a character in one column's values.
-        if separator or (most and (len(rows[0]) > 1 or 2 * most >= len(rows))):
-            scores[dialect] = (most + (bool(rows) and len(rows[0]) > 1), choice == "\t")
+        widths = [len(fields) for _, fields in dialect.head(lines, line)] or [1]
+        table = list(itertools.dropwhile(lambda width: width == 1, widths))
+        most = max(Counter(width for width in table if width > 1).values(), default=0)
+        # Under a line without it, an irregular one is only a character in one column's values.
+        regular = most > 1 and 3 * most >= 2 * len(table)
+        if separator or widths[0] > 1 or regular:
+            scores[dialect] = (most + (widths[0] > 1), choice == "\t")
     best = [dialect for dialect, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
         spelled = " or ".join(repr(dialect.separator) for dialect in best)
@@ -117,10 +132,8 @@ def find_dialect(lines: str, line: int, separator: str | None, escape: str) -> D
 def _with_spacing(dialect: Dialect, lines: str) -> Dialect:
     """The first of the widest lines decides, since a title may come before it."""
     mark = dialect.separator
-    bare = [
-        re.sub(r'"[^"]*(?:"|$)', '""', found[0]).rstrip(f"{mark}\r\n")
-        for found, _ in zip(LINE.finditer(lines), range(HEAD_ROWS), strict=False)
-    ]
-    widest = max(bare, key=lambda text: text.count(mark), default="")
+    start = re.sub(r'"[^"]*(?:"|$)', '""', lines[:SPACING_CHARS])
+    bare = [text.rstrip(mark) for text in re.split(LINE_END, start)]
+    widest = max(bare, key=lambda text: text.count(mark))
     spaced = mark == " " or widest.count(f"{mark} ") == widest.count(mark) > 0
     return Dialect(mark, dialect.escape, spaced)

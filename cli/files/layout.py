@@ -16,8 +16,9 @@ from ...protocol.columns import COLUMNS_MAX
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
 from .cells import MISSING, Grid, Row
-from .columns import kind_of
+from .numbers import is_number
 from .options import ReadOptions
+from .times import is_time
 
 TITLE_ROWS_MAX: Final = 30
 JUDGED_ROWS: Final = 12  # Under a row, to see what kinds of values its columns have.
@@ -30,6 +31,7 @@ _USUAL_NAME: Final = re.compile(
 _UNIT: Final = re.compile(
     r"[(\[].*[)\]]|.*[%°$€£¥µ²³].*|[A-Z]{3}|[kcm]?[glms](?:/[a-z]+)?|h|min|pcs|units?"
 )
+_ADDRESS: Final = re.compile(r"https?://|[\w.+-]+@[\w-]+\.\w")
 _YEAR: Final = re.compile(r"(?:19|20)\d\d")
 
 
@@ -61,7 +63,7 @@ def shown(row: Row) -> str:
 
 def find_layout(grid: Grid, options: ReadOptions, known: Sequence[str]) -> Layout:
     """`known` are the names that the columns are likely to have."""
-    rows = [row for row in grid.head if row.filled]
+    rows = grid.head
     if options.header_line and (not rows or rows[0].line != options.header_line):
         raise InvalidError(f"{grid.unit} {options.header_line} is empty: correct --header-line")
     if not rows:
@@ -70,6 +72,10 @@ def find_layout(grid: Grid, options: ReadOptions, known: Sequence[str]) -> Layou
     at = signs.header() if options.headed and not options.header_line else 0
     header, body = (rows[at], rows[at + 1 :]) if options.headed else (None, rows)
     place, notes = f"{grid.unit} {rows[at].line}", []
+    if at and signs.follows_data(at):
+        raise InvalidError(
+            f"both {grid.unit} {rows[0].line} and {place} may be the header: give --header-line"
+        )
     if at:
         notes.append(f"passed over what is above the header on {place}: {shown(rows[0])}")
     if header and len(header.filled) == 1 and body and body[0].cells[0].startswith('{"'):
@@ -86,20 +92,26 @@ def find_layout(grid: Grid, options: ReadOptions, known: Sequence[str]) -> Layou
         names = header.cells[: max(header.filled) + 1]
     if index := bool(header and not options.columns and not names[0]):
         taken = {folded(name) for name in names}
-        names[0] = next(n for n in map("index".__add__, _suffixes()) if n not in taken)
+        choices = ["index", *(f"index_{number + 1}" for number in range(len(names)))]
+        names[0] = next(name for name in choices if name not in taken)
     names = [name and spelled_as(name, known) for name in names]
     _check_names(names, "--columns" if options.columns else place, known, options.text)
-    if options.skip_first is None and not options.text and signs.is_units(at + bool(header)):
+    skipped = options.skip_first or 0
+    if options.skip_first != 0 and not options.text and signs.is_units(at + bool(header) + skipped):
+        row = body[skipped]
         raise InvalidError(
-            f"{grid.unit} {body[0].line} has units or names where the rows under it have values: "
-            f"{shown(body[0])}. Give --skip-first 1 to leave it out, --header-line {body[0].line} "
-            "if it is the header, or --skip-first 0 if it is data"
+            f"{grid.unit} {row.line} has units or names where the rows under it have values: "
+            f"{shown(row)}. Give --skip-first {skipped + 1} to leave it out, --header-line "
+            f"{row.line} if it is the header, or --skip-first 0 if it is data"
         )
     return Layout(names, header, rows[at].line, max(width, len(names)), index, notes)
 
 
-def _suffixes() -> "itertools.chain[str]":
-    return itertools.chain([""], (f"_{number}" for number in itertools.count(1)))
+def _kind(text: str) -> str:
+    """Empty for words."""
+    if text.lower() in ("true", "false"):
+        return "boolean"
+    return "number" if is_number(text) else "time" if is_time(text) else ""
 
 
 def _check_names(names: list[str], place: str, known: Sequence[str], text: bool) -> None:
@@ -118,7 +130,7 @@ class _Signs:
 
     def __init__(self, rows: list[Row], known: Sequence[str]) -> None:
         self._rows, self._known = rows, {folded(name) for name in known}
-        self._kind = functools.cache(kind_of)
+        self._kind = functools.cache(_kind)
         self._typed = functools.cache(self._typed_under)
 
     def header(self) -> int:
@@ -146,18 +158,36 @@ class _Signs:
                 break
         return 0
 
+    def follows_data(self, at: int) -> bool:
+        """Whether it could as well be the header of a second table."""
+        kinds = self._typed(at).items()
+        above = [row.cells for row in self._rows[1:at] if row.filled >= self._rows[at].filled]
+        return self._covers(0) and any(
+            all(self._kind(cells[index]) == kind for index, kind in kinds) for cells in above
+        )
+
     def is_data(self, at: int) -> bool:
         """Whether it has values like those under it, and no name above a column of values."""
         row, typed = self._rows[at], self._typed(at)
         if self._is_known(at) or self._heads(at):
             return False
+        if row.cells == ["", *map(str, range(len(row.cells) - 1))]:
+            return False  # pandas numbers the columns that have no names.
         for index, cell in enumerate(row.cells):
             under = self._under(at, index)
             if _YEAR.fullmatch(cell) and under and not all(map(_YEAR.fullmatch, under)):
                 return False  # A column for each year.
+        others = [each for each in self._rows[at + 1 :] if each.cells != row.cells]
+        recurs = any(
+            cell and cell == name
+            for each in others
+            for cell, name in zip(each.cells, row.cells, strict=False)
+        )
+        if (recurs and not self._usual(at)) or any(map(_ADDRESS.match, row.cells)):
+            return True
         alone = at == len(self._rows) - 1
         kinds = {index: self._kind(row.cells[index]) for index in row.filled}
-        return any(kind and (alone or typed.get(index) is kind) for index, kind in kinds.items())
+        return any(kind and (alone or typed.get(index) == kind) for index, kind in kinds.items())
 
     def is_units(self, at: int) -> bool:
         """Whether it has words above values, and no value of its own."""
@@ -172,13 +202,13 @@ class _Signs:
         cells = [row.cells[index] for row in rows if index < len(row.cells)]
         return [cell for cell in cells if cell and cell not in MISSING]
 
-    def _typed_under(self, at: int) -> dict[int, type]:
+    def _typed_under(self, at: int) -> dict[int, str]:
         found = {}
         for index in self._rows[at].filled:
             cells = self._under(at, index)
             kind = self._kind(cells[0]) if cells else None
             # One other may be the label of a total.
-            if kind and sum(self._kind(cell) is not kind for cell in cells) <= (len(cells) > 2):
+            if kind and sum(self._kind(cell) != kind for cell in cells) <= (len(cells) > 2):
                 found[index] = kind
         return found
 
@@ -209,4 +239,7 @@ class _Signs:
         return sum(bool(_USUAL_NAME.search(cell)) for cell in self._rows[at].cells)
 
     def _set_apart(self, at: int) -> bool:
-        return at < len(self._rows) and self._rows[at].line > self._rows[at - 1].line + 1
+        """Whether an empty line is above it, in a file that has none after each row."""
+        lines = [row.line for row in self._rows[at - 1 : at + 2]]
+        gaps = [below > above + 1 for above, below in itertools.pairwise(lines)]
+        return gaps in ([True], [True, False])

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ...message.arrow.decode_texts import from_texts
 from ...protocol.type_text import DECIMAL_DIGITS_MAX
 from .cells import pc
 
@@ -45,9 +46,7 @@ class Numbers(NamedTuple):
 
     def including(self, texts: Any) -> "Numbers":
         """Raises ValueError if one is no number."""
-        _shape(
-            re.sub("(?<=[0-9])0|[1-9]", "9", texts[0].as_py()), self.mark
-        )  # Most text ends here.
+        _shape(_shape_of(texts[0].as_py()), self.mark)  # Most text ends here.
         shapes = {_shape(text, self.mark) for text in pc.unique(_shapes(texts)).to_pylist()}
         new = self._replace(shapes=self.shapes | shapes)
         if new.fits_double and any(s.exponent or s.whole + s.scale > DOUBLE_DIGITS for s in shapes):
@@ -123,13 +122,8 @@ class Numbers(NamedTuple):
             return values
         if self.holds(type):
             return plain.cast(type)
-        # Arrow's parser of decimals can overflow unnoticed, and Python's cannot.
-        exact = [text and Decimal(text) for text in plain.to_pylist()]
-        if not all(x is None or (x.is_finite() and abs(x.adjusted()) < 77) for x in exact):
-            raise ValueError("no decimal holds this")
         wide = type if pa.types.is_decimal(type) else pa.decimal128(DECIMAL_DIGITS_MAX, 0)
-        spelled = [x if x is None else Decimal(_without_zeros(x)) for x in exact]
-        return pa.array(spelled, wide).cast(type)
+        return from_texts(plain, wide, declared=False).cast(type)
 
     def _plain(self, texts: Any) -> Any:
         """As Arrow reads numbers."""
@@ -152,9 +146,14 @@ def decimal_for(whole: int, scale: int) -> Any:
     )
 
 
-def _without_zeros(number: Decimal) -> str:
-    text = f"{number:f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
+def is_number(text: str) -> bool:
+    shape = _shape_of(text)
+    found = (_pattern(mark).fullmatch(shape) for mark in ".,")
+    return any(each and (each["whole"] or each["fraction"]) for each in found)
+
+
+def _shape_of(text: str) -> str:
+    return re.sub("(?<=[0-9])0|[1-9]", "9", text[: NUMBER_CHARS_MAX + 1])
 
 
 def _shapes(texts: Any) -> Any:

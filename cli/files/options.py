@@ -9,7 +9,7 @@ from ...protocol.errors import InvalidError
 from ...protocol.names import quote
 from ...protocol.type_text import parse_types
 
-ESCAPES: Final = ("quote", "spark", "backslash")
+ESCAPES: Final = ("quote", "spark", "backslash", "none")
 DECIMAL_MARKS: Final = (".", ",")
 DATE_ORDERS: Final = ("dmy", "mdy")
 

@@ -1,10 +1,8 @@
 """The rows that hold a table's data, without its header, its empty rows and any that flags skip."""
 
 import functools
-import re
 from collections import deque
 from collections.abc import Iterator
-from typing import Final
 
 import numpy as np
 
@@ -13,11 +11,6 @@ from .cells import Cells, Grid, blank, pc, trimmed
 from .csv_cells import MalformedError
 from .layout import Layout
 from .options import ReadOptions
-
-TOTAL: Final = re.compile(
-    r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|somme|gesamt\w*|итого|合计|合計)\b",
-    re.IGNORECASE,
-)
 
 
 class Rows:
@@ -90,6 +83,8 @@ class Rows:
     def _ragged(self, line: int, fields: int) -> InvalidError:
         separator = self._grid.separator
         quoting = f"quote a field that holds a {separator!r}, or " if separator else ""
+        if separator and len(self._layout.names) == 1:
+            quoting += "give another --separator if there is one column, or "
         return MalformedError(
             f"{self._grid.unit} {line} has {fields} fields for {len(self._layout.names)} columns: "
             f"{quoting}give --header-line for a title above the header, or --skip-last for a note "

@@ -123,7 +123,7 @@ class Times(NamedTuple):
                 marks.add("clock")
             clocks = _clock(_parts(texts, _TIME))
             return _join("1970-01-01", clocks).cast(LOCAL).cast(TIME), marks
-        if not any(re.match(layout, first) for layout in _LAYOUTS):
+        if not is_time(first):
             raise ValueError("not a date")
         iso = texts if _all_match(texts, _ISO) else self._as_iso(texts, marks)
         if pc.max(pc.binary_length(iso)).as_py() == len("2030-01-02"):
@@ -162,6 +162,11 @@ class Times(NamedTuple):
             marks |= {"short", "old"} if pc.max(digits).as_py() > SHORT_YEAR_MAX else {"short"}
             year = pc.if_else(short, _years(start or YEARS_FROM).take(digits), year)
         return _join(year, "-", month, "-", day)
+
+
+def is_time(text: str) -> bool:
+    """Whether it is spelled like a date or a time, be it one or not."""
+    return any(re.match(layout, text) for layout in (*_LAYOUTS, _TIME))
 
 
 @functools.cache

@@ -16,12 +16,13 @@ import pyarrow as pa
 
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
-from .cells import HEAD_ROWS, Cells, Row, encoded
+from .cells import HEAD_ROWS, QUOTED, Cells, Row, encoded
 from .options import ReadOptions
 
 BATCH_CELLS: Final = 1 << 18
 # Calamine holds a sheet's whole rectangle in memory, at 32 bytes a cell.
 CELLS_MAX: Final = 50_000_000
+NOTE_ROWS_MAX: Final = 20
 SCAN_BYTES: Final = 1 << 20
 
 _ZIP: Final = b"PK\x03\x04"
@@ -46,7 +47,8 @@ class SheetGrid:
     quotes_text = False
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self._path = path
+        self._path, self._mark = path, options.decimal or "."
+        self._sheet: Any = None  # Let go after one reading, since it is large.
         self.notes: list[str] = []
         self.pointed: set[int] = set()
         self._errors: dict[str, dict[int, dict[int, str]]] = {}  # By sheet, row and column.
@@ -58,10 +60,8 @@ class SheetGrid:
                 "spreadsheet program, and save it"
             )
         rows = self._rows(self._name, options.header_line or 1)
-        self.head = [
-            Row(line, [_text(cell).strip() for cell in cells])
-            for line, cells in itertools.islice(rows, HEAD_ROWS)
-        ]
+        texts = (Row(line, [self._text(cell).strip() for cell in cells]) for line, cells in rows)
+        self.head = list(itertools.islice((row for row in texts if row.filled), HEAD_ROWS))
 
     def cells(self, line: int, width: int, least: int) -> Iterator[Cells]:
         rows = self._rows(self._name, line)
@@ -70,11 +70,26 @@ class SheetGrid:
             for index, cells in enumerate(zip(*(cells for _, cells in batch), strict=True)):
                 if any(type(cell) is float and not cell.is_integer() for cell in cells):
                     self.pointed.add(index)
-                columns.append(encoded(pa.array([_text(c) or None for c in cells], pa.string())))
+                texts = [self._text(cell) or None for cell in cells]
+                columns.append(encoded(pa.array(texts, pa.string())))
             lines = np.array([line for line, _ in batch])
             ragged = dict.fromkeys(lines.tolist(), len(columns)) if len(columns) < least else {}
             columns += [encoded(pa.nulls(len(batch), pa.string()))] * (width - len(columns))
             yield Cells(columns, lines, ragged)
+        self._sheet = None
+
+    def _text(self, cell: Any) -> str:
+        if isinstance(cell, str):
+            if QUOTED in cell:
+                raise InvalidError(f"the cell {quote(cell)} has a zero byte: remove it")
+            return cell
+        if isinstance(cell, float):
+            whole = cell.is_integer() and abs(cell) < 2**53
+            return str(int(cell)) if whole else repr(cell).replace(".", self._mark)
+        if isinstance(cell, datetime.timedelta):
+            micros = abs(cell) // datetime.timedelta(microseconds=1)
+            return f"{'-' * (cell.days < 0)}PT{micros // 10**6}.{micros % 10**6:06}S"
+        return str(cell).lower()
 
     def _choose(self, wanted: str | None) -> str:
         with self._open() as book:
@@ -90,7 +105,8 @@ class SheetGrid:
         if not visible:
             raise InvalidError(f"it shows no sheet of cells: give --sheet one of {listed}")
         sizes = {name: self._inspect(name) for name in visible}
-        tables = [name for name, size in sizes.items() if min(size) > 1]
+        # A sheet of notes has one row or one column, and a long list is none.
+        tables = [name for name, size in sizes.items() if min(size) > 1 or size[0] > NOTE_ROWS_MAX]
         tables = tables or [name for name, size in sizes.items() if min(size)] or visible[:1]
         if len(tables) > 1:
             raise InvalidError(f"several sheets have rows: give --sheet one of {listed}")
@@ -120,12 +136,13 @@ class SheetGrid:
     def _rows(self, name: str, first: int) -> Iterator[tuple[int, list[Any]]]:
         from python_calamine import CalamineError
 
-        with self._open() as book:
-            try:
-                sheet = book.get_sheet_by_name(name)
-            except CalamineError as error:
-                raise _damaged(error) from None
-        if sheet.start is None:
+        if self._sheet is None:
+            with self._open() as book:
+                try:
+                    self._sheet = book.get_sheet_by_name(name)
+                except CalamineError as error:
+                    raise _damaged(error) from None
+        if (sheet := self._sheet).start is None:
             return
         errors, left = self._errors[name], sheet.start[1]
         for line, cells in enumerate(sheet.iter_rows(), 1):
@@ -191,16 +208,3 @@ def _damaged(error: Exception) -> InvalidError:
 
 def _column(letters: bytes) -> int:
     return sum((letter - ord("@")) * 26**at for at, letter in enumerate(letters[::-1])) - 1
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell.replace("\0", "\ufffd") if "\0" in cell else cell
-    if isinstance(cell, float):
-        return str(int(cell)) if cell.is_integer() and abs(cell) < 2**53 else repr(cell)
-    if isinstance(cell, bool):
-        return "true" if cell else "false"
-    if isinstance(cell, datetime.timedelta):
-        micros = abs(cell) // datetime.timedelta(microseconds=1)
-        return f"{'-' * (cell.days < 0)}PT{micros // 10**6}.{micros % 10**6:06}S"
-    return str(cell)

@@ -1,0 +1,165 @@
+"""Settles each column's type, from its values and from the types that are asked for."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ...protocol.errors import InvalidError
+from ...protocol.names import quote
+from ...protocol.type_text import DECIMAL_DIGITS_MAX
+from .cells import MISSING, QUOTED, SPACES, Cells, Grid, pc
+from .columns import Column, Example, Reading, first_misfit, reading_class
+from .layout import spelled_as
+from .numbers import Numbers, decimal_for
+from .options import ReadOptions
+from .times import LOCAL
+
+
+class Plan(NamedTuple):
+    """How one column's texts become values."""
+
+    position: int
+    column: Column
+    name: str
+    type: Any = pa.string()
+    reading: Reading | None = None
+    given: bool = False  # Whether the user asked for the type.
+    nulls: tuple[str, ...] = ()  # In a column of text.
+    verbatim: bool = False  # Whether an empty field is the empty string.
+
+    def values(self, cells: Cells) -> Any:
+        column = cells.columns[self.position]
+        texts = column.dictionary
+        if self.type != pa.string():
+            if not self.reading or not self.column.first:
+                return pa.nulls(len(column), self.type)
+            values = self.reading.convert(self.column.values(texts), self.type, self.given)
+            return values.take(column.indices)
+        values = pc.replace_substring(texts, QUOTED, "")
+        if self.nulls:
+            values = pc.if_else(pc.is_in(texts, pa.array(self.nulls)), None, values)
+        if self.verbatim and column.null_count:
+            indices = column.indices.cast(pa.int32()).fill_null(len(values))
+            return pa.concat_arrays([values, pa.array([""])]).take(indices)
+        return values.take(column.indices)
+
+
+def common_type(one: Any, other: Any) -> Any:
+    """One that holds the values of both."""
+    types = {one, other} - {pa.null()}
+    if len(types) < 2:
+        return types.pop() if types else pa.null()
+    if types == {pa.date32(), LOCAL}:
+        return LOCAL
+    if any(reading_class(type) is not Numbers for type in types):
+        return pa.string()
+    if any(map(pa.types.is_floating, types)):
+        return pa.float64()
+    if not (decimals := [type for type in types if pa.types.is_decimal(type)]):
+        return pa.int64()
+    whole = max(t.precision - t.scale if t in decimals else DECIMAL_DIGITS_MAX for t in types)
+    return decimal_for(whole, max(type.scale for type in decimals))
+
+
+class Planner:
+    """`cells` reads the rows again, for a type that may not hold them all."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        options: ReadOptions,
+        columns: Mapping[int, Column],
+        cells: Callable[[], Iterable[Cells]],
+    ) -> None:
+        self._grid, self._options, self._columns, self._cells = grid, options, columns, cells
+        self.notes: list[str] = []
+
+    def plans(self, schema: pa.Schema, known: pa.Schema) -> list[Plan]:
+        """`schema` is the user's, and comes first."""
+        present, spellings = tuple(c.name for c in self._columns.values()), tuple(known.names)
+        given = {spelled_as(field.name, present): field.type for field in schema}
+        if present and (absent := [name for name in given if name not in present]):
+            raise InvalidError(f"--schema has {quote(absent[0])}, and the file has no such column")
+        types = {field.name: field.type for field in known if field.type != pa.null()}
+        drafts, text = [], self._options.text
+        for at, column in self._columns.items():
+            name, asked = spelled_as(column.name, spellings), column.name in given
+            wanted = given.get(column.name, pa.string() if text else types.get(name))
+            drafts.append(Plan(at, column, name, wanted, given=asked, verbatim=text))
+        spelled = [
+            p for p in drafts if p.type != pa.string() and p.position not in self._grid.pointed
+        ]
+        habits = {habit for plan in spelled if (habit := plan.column.sure_of())}
+        plans = [self._typed(draft, habits) for draft in drafts]
+        for draft, plan in zip(drafts, plans, strict=True):
+            if not text:
+                self.notes += plan.column.remarks(plan.reading, inferred=draft.type is None)
+        used = {"\\N"}.union(*(p.column.words for p in plans if p.reading and p.column.first))
+        return [self._with_nulls(plan, used) for plan in plans]
+
+    def _typed(self, plan: Plan, habits: set[str]) -> Plan:
+        column, wanted = plan.column, plan.type
+        if wanted is not None and not reading_class(wanted):
+            return plan._replace(type=pa.string())
+        if plan.position in self._grid.pointed:
+            column.fix_mark()
+        reading = column.reading(wanted, habits, self._grid.separator)
+        if not column.first:
+            return plan._replace(type=pa.null() if wanted is None else wanted)
+        if reading is None:
+            return plan._replace(type=pa.string())
+        plan = plan._replace(type=reading.type() if wanted is None else wanted, reading=reading)
+        numbers = reading if isinstance(reading, Numbers) and not plan.given else None
+        if numbers and any(shape.padded for shape in numbers.shapes):
+            raise column.misfit(self._misfit(plan, _refuse_padded) or column.first, wanted)
+        if reading.holds(plan.type) or not (misfit := self._misfit(plan, reading.convert)):
+            return plan
+        if numbers and (own := numbers.type()) is not None:
+            wider = plan._replace(type=common_type(wanted, own))
+            if not self._misfit(wider, reading.convert):
+                return wider
+        raise column.misfit(misfit, plan.type)
+
+    def _misfit(self, plan: Plan, convert: Any) -> Example | None:
+        attempt = functools.partial(convert, type=plan.type, rounding=plan.given)
+        for cells in self._cells():
+            column = cells.columns[plan.position]
+            texts = plan.column.values(column.dictionary)
+            try:
+                attempt(texts)
+            except ValueError:
+                at = first_misfit(attempt, texts)
+                row = pc.index(column.indices, at).as_py()
+                return Example(int(cells.lines[row]), texts[at].as_py())
+        return None
+
+    def _with_nulls(self, plan: Plan, used: set[str]) -> Plan:
+        """Among text, a word such as NA is missing only if the file shows that it writes so.
+
+        `used` are the words that stand among its numbers and dates.
+        """
+        column, asked = plan.column, self._options.null
+        if plan.type not in (pa.string(), pa.null()):
+            return plan
+        if asked is not None or plan.verbatim:
+            nulls = {word + end for word in asked or () for end in ("", QUOTED)}
+        else:
+            words = column.words & set(MISSING)
+            nulls = words & used
+            if self._grid.quotes_text or "NA" + QUOTED in column.words:
+                nulls |= words & {"NA"}
+            elif column.has_codes:
+                nulls -= {"NA"}
+            for word in sorted(nulls | (words & used)):
+                how = "missing" if word in nulls else "text, like its other codes"
+                self.notes.append(f"column {quote(plan.name)} takes {word} for {how}: see --null")
+        if {word for word in column.words if word.strip(SPACES)} - nulls:
+            plan = plan._replace(type=pa.string())
+        return plan._replace(nulls=tuple(nulls))
+
+
+def _refuse_padded(texts: Any, type: Any, rounding: bool) -> None:
+    if pc.match_substring_regex(texts, r"^\D?0\d").true_count:
+        raise ValueError("a number would lose its leading zeros")
