@@ -21,8 +21,10 @@ from ..protocol.errors import GapError, InvalidError, NotFoundError
 from ..protocol.fragments import OFFSET_MAX
 from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
+from ..protocol.not_finite import spell_reals
 from ..protocol.routes import Journal
-from ..protocol.specs import PROTOBUF
+from ..protocol.specs import PROTOBUF, declared_columns
+from ..protocol.typed.framings import as_json
 from .output import warn
 
 OFFSETS_BYTES_MAX: Final = 64 << 20  # Of a pipe or a device.
@@ -224,8 +226,13 @@ class _Reader:
         messages = decode_batch(
             self._spec, batch, dict if self._spec.content_type == PROTOBUF else Any
         )
+        if columns := declared_columns(self._spec):
+            messages = as_json(columns, messages)
         try:
-            return msgspec.json.Encoder().encode_lines(messages)
+            lines = msgspec.json.Encoder().encode_lines(messages)
+            if b"null" in lines:  # Which msgspec also writes for NaN.
+                return msgspec.json.Encoder().encode_lines(spell_reals(messages))
+            return lines
         except TypeError as error:
             raise InvalidError(f"journal {self._name}: {error}: leave out --json") from None
 

@@ -16,7 +16,7 @@ from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
 from ..protocol.records import RecordError
-from ..protocol.specs import JournalSpec
+from ..protocol.specs import JournalSpec, declared_columns
 from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.forks import abandon, renew_in_children
 from ..runtime.loop import LoopThread
@@ -260,6 +260,11 @@ class Publisher:
         for spec in specs:
             framing_for(spec)  # Refused now, not when the first message happens to map to it.
         pace, written = Pace(), 0
+        listed = isinstance(source, list | tuple) and not any(map(is_table, source[:1]))
+        if listed and any(map(declared_columns, specs)):
+            for write in await self._encode_whole(specs, source, key, mapping):
+                await self._write(write, appends, pending)
+            return
         async with aclosing(batches(source, pace)) as gathered:
             async for batch in gathered:
                 if is_table(batch[0]):
@@ -281,6 +286,24 @@ class Publisher:
                     ) from refusal.__cause__
                 pace.observe(count, sum(len(write.draft.content) for write in writes))
                 await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
+
+    async def _encode_whole(
+        self, specs: Sequence[JournalSpec], source: Source, key: Key | None, mapping: Mapping
+    ) -> list[Encoded]:
+        """So that a list with a value that contradicts its column can be mended and sent again."""
+        pace, writes, done = Pace(), list[Encoded](), 0
+        async for batch in batches(source, pace):
+            encoded, count, refusal = self._encoder.encode_valid(specs, batch, key, mapping)
+            if refusal is not None:
+                raise InvalidError(
+                    f"the message at index {done + count} was refused: {refusal}. "
+                    "None was published."
+                ) from refusal.__cause__
+            writes += encoded
+            done += count
+            pace.observe(count, sum(len(write.draft.content) for write in encoded))
+            await asyncio.sleep(0)
+        return writes
 
     async def _write_table(
         self,

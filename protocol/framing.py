@@ -12,7 +12,17 @@ from .framing_json import UUID_FIELD, JsonLines
 from .labels import label_value, make_labels
 from .names import quote
 from .records import Framing, RecordError
-from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, RECOVERY_LOG, JournalSpec, check_labels
+from .specs import (
+    AVRO,
+    CSV,
+    JSON_LINES,
+    PROTOBUF,
+    RECOVERY_LOG,
+    JournalSpec,
+    check_labels,
+    declared_columns,
+)
+from .typed.framings import TypedCsv, TypedJson
 
 __all__ = [
     "Framing",
@@ -33,6 +43,17 @@ def uuid_field(spec: JournalSpec) -> str:
     return label_value(spec.labels, "uuid-field") or UUID_FIELD
 
 
+def _json_lines(spec: JournalSpec) -> Framing:
+    columns = declared_columns(spec)
+    return TypedJson(uuid_field(spec), columns) if columns else JsonLines(uuid_field(spec))
+
+
+def _csv(spec: JournalSpec) -> Framing:
+    if columns := declared_columns(spec):
+        return TypedCsv(columns)
+    return Csv(parse_columns(spec.schema) if spec.schema else ())
+
+
 def _protobuf(spec: JournalSpec) -> Framing:
     from .framing_protobuf import Protobuf  # Few journals need it, or fastavro below.
 
@@ -48,8 +69,8 @@ def _avro(spec: JournalSpec) -> Framing:
 
 
 _FRAMINGS: Final[dict[str, Callable[[JournalSpec], Framing]]] = {
-    JSON_LINES: lambda spec: JsonLines(uuid_field(spec)),
-    CSV: lambda spec: Csv(parse_columns(spec.schema) if spec.schema else ()),
+    JSON_LINES: _json_lines,
+    CSV: _csv,
     PROTOBUF: _protobuf,
     AVRO: _avro,
 }

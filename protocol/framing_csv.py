@@ -5,8 +5,8 @@ import csv
 import functools
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Final, TypeAlias, get_args
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from .framing_json import plain_value
-from .model_readers import nullable_keys, uses_pydantic
+from .model_readers import alternatives, cached_by_type, field_types, nullable_keys, uses_pydantic
 from .names import quote
 from .records import (
     RECORD_BYTES_MAX,
@@ -27,6 +27,8 @@ from .records import (
     without_models,
 )
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
+
+_Values: TypeAlias = Callable[[Any], Sequence[object]]
 
 _NEEDS_QUOTES: Final = re.compile(r'[",\r\n]').search
 _PADDING: Final = frozenset({b"\n", b"\r\n"})
@@ -46,24 +48,20 @@ class Csv:
         self._known = frozenset(columns)
 
     def encode(self, messages: Sequence[object]) -> Draft:
-        messages = without_models(messages, json=True)
-        lines = [self._line(index, message) for index, message in enumerate(messages)]
+        return self._draft(without_models(messages, json=True), self._values)
+
+    def _draft(self, messages: Sequence[object], values: _Values) -> Draft:
+        lines = [_line(index, message, values) for index, message in enumerate(messages)]
         # Other readers want as many fields in every record, and there may be no schema to say.
         width = len(unquoted(lines[-1], ord(","))) if lines else 0
         acknowledgement = functools.partial(_acknowledgement, width)
         return Draft(bytearray().join(lines), bounds_of(lines)[:-1], acknowledgement)
 
-    def _line(self, index: int, message: object) -> bytes:
-        try:
-            line = ",".join([_BLANK_UUID, *map(_cell, self._values(message))]).encode() + b"\n"
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RecordError(f"it cannot be written as CSV: {error}", index) from error
-        if len(line) > RECORD_BYTES_MAX:
-            raise RecordError(f"it is over the limit of {RECORD_BYTES_MAX >> 20} MiB", index)
-        return line
-
     def _values(self, message: object) -> Sequence[object]:
-        plain, columns = msgspec.to_builtins(message, enc_hook=plain_value), self._columns
+        return self._in_order(msgspec.to_builtins(message, enc_hook=plain_value))
+
+    def _in_order(self, plain: object) -> Sequence[object]:
+        columns = self._columns
         if isinstance(plain, list | tuple):
             if not plain or (columns and len(plain) != len(columns)):
                 raise ValueError(f"it has {len(plain)} values for {len(columns) or 'the'} columns")
@@ -74,7 +72,10 @@ class Csv:
             )
         if not self._known.issuperset(plain):
             unknown = next(name for name in plain if name not in self._known)
-            raise ValueError(f"the journal's schema has no column {quote(unknown)}")
+            cause = f"the journal's schema has no column {quote(unknown)}"
+            if near := next((name for name in columns if name.startswith(f"{unknown} ")), ""):
+                cause += f". It names one {quote(near)}: for types, write it within struct<...>"
+            raise ValueError(cause)
         return [plain.get(name) for name in columns]
 
     def stamp(self, draft: Draft, uuids: Bytes) -> bytes:
@@ -116,9 +117,26 @@ class Csv:
         return from_text(np.ascontiguousarray(heads[:, :-1]))
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
+        texts, bounds, stamped = self._texts(content)
+        if not (columns := self._columns) or is_positional(type):
+            return convert_each(texts, type, strict=False)
+        rows: list[Any] = [dict(zip(columns, row, strict=True)) for row in texts]
+        nullable, textual = _nullable(type)
+        for name in nullable & self._known:
+            for row in rows:
+                row[name] = row[name] or None
+        if textual:
+            for index, place in quoted_blanks(content, bounds, stamped):
+                # Some programs quote every field. Our publishers quote only an empty string.
+                if stamped[index] and columns[place] in textual:
+                    rows[index][columns[place]] = ""
+        return convert_each(rows, type, strict=False)
+
+    def _texts(self, content: bytes) -> tuple[list[Any], Offsets, list[bool]]:
+        """Each record's fields without its UUID, the records' bounds, and which had a UUID."""
         bounds = _bounds(content)
         stamped = (unpack(self._uuids(content, bounds)).clocks != 0).tolist()
-        rows: list[Any] = [
+        rows = [
             row[1:] if has_uuid else row
             for row, has_uuid in zip(_rows(content, bounds), stamped, strict=True)
         ]
@@ -127,12 +145,30 @@ class Csv:
                 if len(row) != len(columns):
                     cause = f"it has {len(row)} fields, and the schema {len(columns)} columns"
                     raise RecordError(cause, index)
-            nullable, positional = _reading(type)
-            rows = rows if positional else [dict(zip(columns, row, strict=True)) for row in rows]
-            for name in nullable & self._known:
-                for row in rows:
-                    row[name] = row[name] or None
-        return convert_each(rows, type, strict=False)
+        return rows, bounds, stamped
+
+
+def _line(index: int, message: object, values: _Values) -> bytes:
+    try:
+        line = ",".join([_BLANK_UUID, *map(_cell, values(message))]).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RecordError(f"it cannot be written as CSV: {error}", index) from error
+    if len(line) > RECORD_BYTES_MAX:
+        raise RecordError(f"it is over the limit of {RECORD_BYTES_MAX >> 20} MiB", index)
+    return line
+
+
+def quoted_blanks(content: bytes, bounds: Offsets, stamped: list[bool]) -> list[tuple[int, int]]:
+    """The record and the column of each field that is `""`."""
+    if b'""' not in content:
+        return []
+    array = np.frombuffer(b"\n" + content + b"\n\n", np.uint8)  # So each is one later.
+    at = np.flatnonzero(array == ord('"'))[::2]
+    whole = np.isin(array[at - 1], [*b",\n"]) & np.isin(array[at + 2], [*b",\r\n"])
+    at = at[whole & (array[at + 1] == ord('"'))] - 1
+    records, commas = bounds.searchsorted(at, "right") - 1, unquoted(content, ord(","))
+    places = commas.searchsorted(at) - commas.searchsorted(bounds[records])
+    return list(zip(records.tolist(), (places - np.array(stamped)[records]).tolist(), strict=True))
 
 
 def read_rows(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
@@ -146,7 +182,7 @@ def _acknowledgement(width: int, uuid: Bytes) -> bytes:
 
 def _cell(value: object) -> str:
     if isinstance(value, str):
-        return '"' + value.replace('"', '""') + '"' if _NEEDS_QUOTES(value) else value
+        return '"' + value.replace('"', '""') + '"' if _NEEDS_QUOTES(value) or not value else value
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float):
@@ -191,19 +227,21 @@ def _rows(content: bytes, bounds: Offsets) -> list[list[str]]:
     return rows
 
 
-@functools.lru_cache(maxsize=256)
-def _reading(type: Any) -> tuple[frozenset[str], bool]:
-    """The fields for which an empty text means None, and whether a row is taken by position."""
+@cached_by_type
+def is_positional(type: Any) -> bool:
+    """Whether a row is read as a sequence."""
     if uses_pydantic(type):
-        return nullable_keys(type), False
+        return False
     kinds = msgspec.inspect
     info = kinds.type_info(type)
     sequences = (kinds.ListType, kinds.TupleType, kinds.VarTupleType, kinds.NamedTupleType)
-    if isinstance(info, sequences) or getattr(info, "array_like", False):
-        return frozenset(), True
-    nullable = (
-        field.encode_name
-        for field in getattr(info, "fields", ())
-        if isinstance(field.type, kinds.UnionType) and field.type.includes_none
-    )
-    return frozenset(nullable), False
+    return isinstance(info, sequences) or getattr(info, "array_like", False)
+
+
+@cached_by_type
+def _nullable(type: Any) -> tuple[frozenset[str], frozenset[str]]:
+    """The fields for which an empty text means None, and those of them that can also be empty."""
+    fields = (pair for each in alternatives(type) for pair in field_types(each).items())
+    textual = {key for key, each in fields if str in get_args(each) or bytes in get_args(each)}
+    nullable = nullable_keys(type)
+    return nullable, nullable & textual

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .joined_lines import SEAM, record_starts, seams
 from .model_readers import reader, uses_pydantic
+from .not_finite import check_finite
 from .records import (
     RECORD_BYTES_MAX,
     Draft,
@@ -30,6 +31,7 @@ UUID_FIELD: Final = "_uuid"
 
 _PADDING: Final = b" \t\r\n"
 _MAY_BE_PADDING: Final = np.isin(np.arange(256), list(_PADDING + codecs.BOM_UTF8[:1]))
+_SCAN_BYTES_MIN: Final = 32 << 10  # Repays the cost of calling NumPy.
 _ENCODE_ERRORS: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
 DECODE_ERRORS: Final = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _ENCODER: Final = msgspec.json.Encoder(enc_hook=json_value)
@@ -48,7 +50,9 @@ class JsonLines:
         self._opening = b"{" + self._name + b':"'
 
     def encode(self, messages: Sequence[object]) -> Draft:
-        messages = without_models(messages, json=True)
+        return self._draft(without_models(messages, json=True))
+
+    def _draft(self, messages: Sequence[object]) -> Draft:
         try:
             lines = _ENCODER.encode_lines(messages)
         except _ENCODE_ERRORS:
@@ -57,6 +61,8 @@ class JsonLines:
         if len(bounds) - 1 != len(messages) or not self._is_regular(lines, bounds):
             lines = b"".join(itertools.starmap(self._encode_one, enumerate(messages)))
             bounds = line_bounds(lines)
+        if _contains(lines, b"null"):
+            check_finite(messages)
 
         field = self._opening + b"0" * UUID_CHARS + b'"'
         growth = len(field)
@@ -77,7 +83,7 @@ class JsonLines:
     def _is_regular(self, lines: bytes, bounds: Offsets) -> bool:
         """Whether each line is a compact object that has no UUID field yet."""
         array, starts = np.frombuffer(lines, np.uint8), bounds[:-1]
-        if self._name in lines or not (array[starts] == ord("{")).all():
+        if _contains(lines, self._name) or not (array[starts] == ord("{")).all():
             return False
         return bool(((array[starts + 1] == ord('"')) | (np.diff(bounds) == len(b"{}\n"))).all())
 
@@ -212,6 +218,13 @@ class JsonLines:
             array[after[comma]] = ord(" ")
         return hidden
 
+    def _lines(self, content: bytes, type: Any) -> list[bytes]:
+        """The records, with no UUID unless `type` passes over it."""
+        ignores_unknown = not uses_pydantic(type) and _decoder(type)[1]
+        if b"\n" in content and not ignores_unknown and self.uuid_field == UUID_FIELD:
+            content = bytes(self._hide_uuids(content, line_bounds(content)))
+        return [line for line in content.split(b"\n") if line.strip(_PADDING)]
+
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         decoder, ignores_unknown = (None, False) if uses_pydantic(type) else _decoder(type)
         count = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
@@ -259,6 +272,16 @@ def _is_replaceable(value: bytes) -> bool:
         return value in (b"null", b'""')
     uuid = from_text(np.frombuffer(value[1:-1], np.uint8).reshape(1, -1))
     return bool(unpack(uuid).clocks[0])
+
+
+def _contains(content: bytes, word: bytes) -> bool:
+    """`word in content`, though NumPy rules out a word's first four bytes faster."""
+    if len(content) > _SCAN_BYTES_MIN and len(word) >= 4:
+        first = np.frombuffer(word, np.uint32, 1)[0]
+        views = (np.frombuffer(content, np.uint32, (len(content) - at) // 4, at) for at in range(4))
+        if not any((view == first).any() for view in views):
+            return False
+    return word in content
 
 
 def _unpadded(line: bytes) -> bytes:

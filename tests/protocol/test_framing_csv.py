@@ -58,7 +58,7 @@ def test_a_struct_is_written_flat_and_read_back_typed():
         Row(-1, datetime.date.min, False, 0.1, "007"),
     ]
     content = frame(rows, framing)
-    assert content[36:].startswith(b",7,2030-01-02,true,,\n")
+    assert content[36:].startswith(b',7,2030-01-02,true,,""\n')
     assert framing.decode(content, Row) == rows
     assert framing.decode(content)[1]["score"] == "0.1"
     with pytest.raises(RecordError, match=r"\$\.n") as error:
