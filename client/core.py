@@ -158,7 +158,9 @@ class AsyncClient:
         return (await self._router.resolve(name, ROUTE_FRESH_S))[0]
 
     async def apply(self, *specs: JournalSpec, force: bool = False) -> int:
-        """`force` lets this add or remove a partition under an application's state."""
+        """`force` lets this add or remove a partition under an application's state, and
+        change the types of columns without reading the records.
+        """
         return await self.change([Change(upsert=spec, force=force) for spec in specs])
 
     async def delete(self, *names: str, force: bool = False) -> int:
@@ -167,6 +169,10 @@ class AsyncClient:
 
     async def change(self, changes: builtins.list[Change]) -> int:
         """As `apply` and `delete`, but each change may expect a revision."""
+        if any(change.upsert and change.upsert.schema for change in changes):
+            from .retyping import check_retyped  # It reads with this client.
+
+            await check_retyped(self, changes)
         revision = await self.directory.apply(changes)
         self._partitions = "", -inf, []
         for change in changes:

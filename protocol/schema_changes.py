@@ -5,11 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .columns import parse_columns
+from .column_changes import carry_json_columns, next_csv_columns
 from .errors import InvalidError
 from .labels import label_value
-from .names import quote
-from .specs import AVRO, CSV, PROTOBUF, JournalSpec, validate_spec
+from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec, validate_spec, within
 
 
 def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
@@ -22,7 +21,11 @@ def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
     elif after.schema in ("", before.schema):
         after = replace(after, schema=before.schema)
     elif after.content_type == CSV:
-        fault = _moved_column(parse_columns(before.schema), parse_columns(after.schema))
+        schema, fault = next_csv_columns(before.schema, after.schema)
+        after = replace(after, schema=schema)
+    elif after.content_type == JSON_LINES:
+        with within(f"journal {before.name}: schema, with the columns that it had"):
+            after = replace(after, schema=carry_json_columns(before.schema, after.schema))
     elif after.content_type == AVRO:
         after = replace(after, schema=_with_versions(before.schema, after.schema))
         validate_spec(after)
@@ -41,15 +44,6 @@ def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
         )
     validate_spec(after)
     return after
-
-
-def _moved_column(old: tuple[str, ...], new: tuple[str, ...]) -> str:
-    if len(old) != len(new):
-        return f"it has {len(old)} columns"
-    for place, name in enumerate(old):
-        if name in new and new[place] != name:
-            return f"its column {place + 1} is {quote(name)}"
-    return ""
 
 
 def _moved_uuid(before: JournalSpec, after: JournalSpec) -> str:

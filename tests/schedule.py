@@ -14,6 +14,7 @@ BATCHES = [
         "tests/examples/",
         "tests/console/test_browser.py",
         "tests/cluster/test_cluster.py",
+        "tests/cluster/test_typed_journals.py",
         "tests/cluster/test_faults.py",
     ),
     ("tests/test_docs.py",),
