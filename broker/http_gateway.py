@@ -1,4 +1,4 @@
-"""GET, HEAD and PUT of a journal, with the arguments and headers of Gazette's gateway."""
+"""GET, HEAD and PUT of a journal, with the arguments and headers of Gazette's gateway; and POST."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Final
 from urllib.parse import quote
 
+import msgspec
 from aiohttp import web
 from google.protobuf import text_format
 
@@ -21,6 +22,7 @@ from ..runtime.tokens import Grant, Right
 from .catalog import Catalog
 from .gate import Gate
 from .grpc_replies import journal_name
+from .http_publish import KeyReusedError, Topics
 from .intake import Body, Intake, TooLargeError, check_size
 from .metrics import Metrics
 from .read_replies import Read
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _STATUSES: Final = (
     (TooLargeError, 413),
+    (KeyReusedError, 422),
     (errors.InvalidError, 400),
     (errors.RightsError, 403),
     (errors.TokenError, 401),
@@ -45,12 +48,19 @@ _INERT: Final = {"X-Content-Type-Options": "nosniff", "Cross-Origin-Resource-Pol
 
 class Gateway:
     def __init__(
-        self, client: AsyncClient, catalog: Catalog, gate: Gate, intake: Intake, metrics: Metrics
+        self,
+        client: AsyncClient,
+        catalog: Catalog,
+        gate: Gate,
+        intake: Intake,
+        topics: Topics,
+        metrics: Metrics,
     ) -> None:
         self._client = client
         self._catalog = catalog
         self._gate = gate
         self._intake = intake
+        self._topics = topics
         self._metrics = metrics
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -59,30 +69,36 @@ class Gateway:
         try:
             if request.method == "PUT":
                 return await self._put(request, admit(Right.APPEND), name)
+            if request.method == "POST":
+                return await self._post(request, admit(Right.APPEND), name)
             if request.method == "GET" and request.path == "/debug/metrics":
                 body = await self._metrics.render(admit(Right.LIST))
                 kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
                 return web.Response(body=body, headers=kind)
             if request.method in ("GET", "HEAD"):
                 return await self._get(request, admit(Right.READ), name)
-            return refusal(405, "use GET, HEAD or PUT", {"Allow": "GET, HEAD, PUT"})
+            return refusal(405, "use GET, HEAD, PUT or POST", {"Allow": "GET, HEAD, PUT, POST"})
         except errors.TidingsError as error:
             return refusal_of(error)
 
     async def _put(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
         if request.query:
             raise errors.InvalidError("PUT takes no arguments: send the bytes as its body")
-        if request.headers.get("Content-Encoding", "identity") != "identity":
-            raise errors.InvalidError("a body is appended as it is: send it without an encoding")
+        body = _body_of(request)
         check_size(request.content_length or 0)
         spec = await self._gate.journal(grant, name, reading=False)
-        appended, digest = await self._intake.append(spec, Body(partial(_receive, request)))
+        appended, digest = await self._intake.append(spec, body)
         headers = self._route_headers(request, name, appended.end) | {
             "X-Commit-Begin": str(appended.begin),
             "X-Commit-End": str(appended.end),
             "X-Commit-Sha1-Sum": digest.hex(),
         }
         return web.Response(status=204, headers=headers)
+
+    async def _post(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
+        published = await self._topics.publish(request, grant, name, _body_of(request))
+        answer = msgspec.json.encode(published) + b"\n"
+        return web.Response(body=answer, content_type="application/json", headers=_INERT)
 
     async def _get(self, request: web.Request, grant: Grant, name: str) -> web.StreamResponse:
         wanted = _read_request(request)
@@ -126,6 +142,12 @@ class Gateway:
             if route.primary >= 0 and broker.name == route.members[route.primary].broker:
                 headers["Location"] = f"{request.scheme}://{broker.http}/{quote(name, safe='/=+')}"
         return headers
+
+
+def _body_of(request: web.Request) -> Body:
+    if request.headers.get("Content-Encoding", "identity") != "identity":
+        raise errors.InvalidError("a body is taken as it is: send it without an encoding")
+    return Body(partial(_receive, request))
 
 
 async def _receive(request: web.Request) -> bytes:

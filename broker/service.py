@@ -19,6 +19,7 @@ from .extension import Extend
 from .gate import Gate
 from .grpc_server import start_grpc
 from .http_gateway import Gateway
+from .http_publish import Topics
 from .http_server import start_http
 from .intake import Intake
 from .janitor import Janitor
@@ -70,7 +71,9 @@ class BrokerService:
                 settings, catalog, client, gate, intake, observer, self._coordinator, self._extend
             )
             stack.push_async_callback(server.stop, GRPC_GRACE_S)
-            gateway = Gateway(client, catalog, gate, intake, metrics)
+            topics = Topics(client, catalog)
+            stack.push_async_callback(topics.close)
+            gateway = Gateway(client, catalog, gate, intake, topics, metrics)
             console = Console(settings.name, client, catalog, gate, observer)
             runner, http_port = await start_http(settings, gate, gateway, console, observer)
             stack.push_async_callback(runner.cleanup)

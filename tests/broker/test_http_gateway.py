@@ -94,7 +94,7 @@ async def test_each_refusal_has_its_status_and_its_cause(client, web):
         ("PUT", f"{name}?offset=1", {}, 400, "no arguments"),
         ("PUT", name, {"Content-Encoding": "gzip"}, 400, "without an encoding"),
         ("PUT", name, {"Host": "a-web-page.example"}, 421, "127.0.0.1"),
-        ("POST", name, {}, 405, "PUT"),
+        ("DELETE", name, {}, 405, "PUT"),
     ]:
         reply = await web.request(method, path, headers=headers, data=b"x" * (method != "GET"))
         assert (reply.status, reply.content_type) == (status, "text/plain"), path

@@ -164,7 +164,7 @@ async def test_outside_its_selector_nothing_exists_on_any_port(guarded, operator
     assert [(r.status, len(r.header.route.members)) for r in replies] == 3 * [
         (pb.JOURNAL_NOT_FOUND, 0)
     ]
-    for request in (web.get, web.put):
+    for request in (web.get, web.put, web.post):
         assert (await request(theirs, headers=bearer(token))).status == 404
     assert await (await web.get(mine, headers=bearer(token))).read() == b"secret"
 
@@ -232,7 +232,12 @@ async def test_a_bad_token_is_refused_on_every_port(guarded, operator, pair, web
     with pytest.raises(TokenError, match=cause):
         async with link_to((await route_of(operator, mine)).members[0], credentials):
             pass
-    for request, path in ((web.get, mine), (web.put, mine), (web.get, "debug/metrics")):
+    for request, path in (
+        (web.get, mine),
+        (web.put, mine),
+        (web.post, mine),
+        (web.get, "debug/metrics"),
+    ):
         reply = await request(path, headers=bearer(token))
         assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
         assert cause in await reply.text()
@@ -267,7 +272,19 @@ async def test_an_older_key_and_gazettes_spelling_are_accepted(guarded, pair, we
     token = signed(OLD_KEY, "HS384", cap=8 | 1 << 16, sel=scope, iat=int(time.time()), aud=["x"])
     statuses = [(await web.get(name, headers=bearer(token))).status for name in (mine, theirs)]
     assert statuses == [206, 404]
-    assert (await web.put(mine, headers=bearer(token))).status == 403
+    for request in (web.put, web.post):
+        assert (await request(mine, headers=bearer(token))).status == 403
+
+
+async def test_a_post_reaches_only_the_partitions_of_its_token(guarded, operator, pair, web):
+    mine, theirs, selector = pair
+    token = guarded.token(Right.APPEND, selector)
+    await operator.apply(
+        *(make_spec(n, labels={"topic": "both", "owner": n}) for n in (mine, theirs))
+    )
+    reply = await web.post("both", json=[{"n": 1}] * 4, headers=bearer(token))
+    assert list((await reply.json())["offsets"]) == [mine]
+    assert (await web.post("both?key=n", json={"n": 1}, headers=bearer(token))).status == 403
 
 
 async def test_streams_end_with_their_token(guarded, pair, web, door, monkeypatch):
