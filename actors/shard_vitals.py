@@ -56,6 +56,7 @@ def _vitals(app: str, spec: ShardSpec, status: ShardStatus) -> ShardVitals:
         status.hot_standbys,
         error=next((each.error for each in status.replicas if each.error), ""),
         labels=own_labels(status.id, spec.edits.labels),
+        waiting=primary.waiting if primary else "",
     )
 
 

@@ -63,6 +63,7 @@ class ShardVitals(msgspec.Struct, frozen=True):
     lag_bytes: int | None = None  # Committed to its sources, and not yet by it. None is unknown.
     error: str = ""  # Its primary's, or else a standby's. It may quote a record.
     labels: Labels = ()  # What a token's selector sees.
+    waiting: str = ""  # The unfinished record that a source ends in.
 
     @property
     def lacks_standbys(self) -> bool:
@@ -97,5 +98,8 @@ def visible(vitals: Vitals, grant: Grant, labels_of: Callable[[str], Labels | No
         apps = {shard.app for shard in shards}
         consumers = replace(consumers, workers={app: consumers.workers[app] for app in apps})
     if not grant.rights & Right.READ:
-        shards = tuple(replace(shard, error=shard.error and WITHHELD) for shard in shards)
+        shards = tuple(
+            replace(shard, error=shard.error and WITHHELD, waiting=shard.waiting and WITHHELD)
+            for shard in shards
+        )
     return Vitals(vitals.at, brokers, journals, replace(consumers, shards=shards))

@@ -56,6 +56,8 @@ def as_table(
 def _notes(shard: Listed) -> Iterator[str]:
     for replica in shard.status.replicas:
         lines = [_CONTROL.sub(lambda found: ascii(found[0])[1:-1], replica.error)]
+        if replica.waiting:
+            lines.append(f"waiting: {replica.waiting}")
         if replica.log_bytes_left:
             lines.append(f"recovering: {replica.log_bytes_left:,} bytes of its log are left")
         if note := "\n".join(filter(None, lines)):

@@ -12,7 +12,7 @@ from ..protocol.sequencer_rules import ProducerState
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
 from .core import AsyncClient
-from .records import read_records
+from .records import Waiting, log_waiting, no_records, read_records
 from .starts import position_at
 
 __all__ = ["Batch", "Position", "ProducerState", "decode_batch", "read_committed", "read_records"]
@@ -28,6 +28,7 @@ async def read_committed(
     end: int | None = None,
     block: bool = False,
     gaps: Collection[int] = (),
+    waiting: Waiting = log_waiting,
 ) -> AsyncGenerator[Batch, None]:
     """The messages that commit after `position`, each once, in the order of their commits.
 
@@ -37,7 +38,8 @@ async def read_committed(
     if position.read_through < 0:
         position = await position_at(client, spec, await client.head(spec.name))
     sequencer = Sequencer(spec.name, position)
-    read = read_records(client, spec, position.read_through, end, block=block, gaps=gaps)
+    begin = position.read_through
+    read = read_records(client, spec, begin, end, block=block, gaps=gaps, waiting=waiting)
     async with aclosing(read):
         async for records in read:
             for step in sequencer.feed(records):
@@ -65,8 +67,13 @@ async def _replay(
         async for records in read:
             for batch in replay.feed(records):
                 yield batch
-    if replay.read_through != replay.end:
+    if replay.read_through == replay.end:
+        return
+    if not replay.read_through < replay.end < await client.head(spec.name):
         raise DamagedError(
             f"journal {spec.name} no longer holds the transaction at offsets {replay.begin} to "
             f"{replay.end}. If the journal was deleted and created again, read it from the start."
         )
+    # Stray bytes with no line end came just before the acknowledgement.
+    for batch in replay.feed(no_records(replay.end)):
+        yield batch

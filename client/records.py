@@ -1,19 +1,32 @@
 """Reads a journal's whole records."""
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing
+import math
+from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import aclosing, suppress
+from typing import Final
 
 import numpy as np
 
-from ..protocol.errors import GapError
+from ..protocol.errors import GapError, UnavailableError
 from ..protocol.framing import framing_for
-from ..protocol.records import Records, Splitter
+from ..protocol.records import OverlongError, Records, Splitter
 from ..protocol.specs import JournalSpec
+from ..protocol.unfinished import check_hides_nothing, unfinished_note
 from ..protocol.uuids import Stamps
-from .core import AsyncClient
+from .core import AsyncClient, Chunk
 
 log = logging.getLogger(__name__)
+
+PATIENCE_S: Final = 0.2
+
+Waiting = Callable[[str], None]  # Is told that the journal ends inside a record, and later "".
+
+
+def log_waiting(note: str) -> None:
+    if note:
+        log.warning("%s, which is not read until the rest of it comes", note)
 
 
 async def read_records(
@@ -24,11 +37,12 @@ async def read_records(
     *,
     block: bool = False,
     gaps: Collection[int] = (),
+    waiting: Waiting = log_waiting,
 ) -> AsyncGenerator[Records, None]:
     """Committed or not. It goes across each gap whose end is in `gaps`."""
     while end is None or begin < end:
         try:
-            async with aclosing(_read_records(client, spec, begin, end, block)) as read:
+            async with aclosing(_read_records(client, spec, begin, end, block, waiting)) as read:
                 async for records in read:
                     yield records
             return
@@ -36,28 +50,80 @@ async def read_records(
             if gap.resume not in gaps or gap.resume <= begin:
                 raise
             begin = gap.resume
-        yield _no_records(begin)
+        yield no_records(begin)
 
 
-def _no_records(end: int) -> Records:
+def no_records(end: int) -> Records:
     none = np.empty(0, np.uint64)
     bounds = np.zeros(1, np.int64)
     return Records(b"", bounds, bounds[:0], Stamps(none, none, none.astype(np.uint16)), end)
 
 
 async def _read_records(
-    client: AsyncClient, spec: JournalSpec, begin: int, end: int | None, block: bool
+    client: AsyncClient,
+    spec: JournalSpec,
+    begin: int,
+    end: int | None,
+    block: bool,
+    waiting: Waiting,
 ) -> AsyncGenerator[Records, None]:
-    splitter = Splitter(framing_for(spec), spec.name, begin)
-    async with aclosing(client.read(spec.name, begin, end=end, block=block)) as chunks:
-        async for chunk in chunks:
-            for records in splitter.feed(chunk.content):
-                yield records
-    for records in splitter.finish():
-        yield records
-    if splitter.unfinished_bytes and end is None:
-        log.warning(
-            "journal %s ends in an unfinished record at offset %d, which was not read",
-            spec.name,
-            splitter.offset,
-        )
+    splitter, told = Splitter(framing_for(spec), spec.name, begin), None
+    chunks = client.read(spec.name, begin, end=end, block=block)
+    async with (
+        aclosing(chunks),
+        aclosing(_watched(client, spec.name, chunks, splitter, block)) as contents,
+    ):
+        async for content in contents:
+            try:
+                for records in splitter.finish() if content is None else splitter.feed(content):
+                    yield records
+            except OverlongError:
+                check_hides_nothing(spec, splitter.offset, splitter.unfinished)
+                raise
+            if content is None and splitter.unfinished_bytes:
+                check_hides_nothing(spec, splitter.offset, splitter.unfinished)
+                if end is None and told != splitter.offset:
+                    told = splitter.offset
+                    waiting(unfinished_note(spec.name, told))
+            elif told not in (None, splitter.offset):
+                told = None
+                waiting("")
+
+
+async def _watched(
+    client: AsyncClient,
+    journal: str,
+    chunks: AsyncGenerator[Chunk, None],
+    splitter: Splitter,
+    block: bool,
+) -> AsyncGenerator[bytes | None, None]:
+    """The chunks' bytes, with None at their end, and where an append has ended inside a record.
+
+    A chunk may end anywhere, so the head is asked for, but only once a record has been slow to end.
+    """
+    loop = asyncio.get_running_loop()
+    record, due, head = -1, math.inf, math.inf
+    while True:
+        if not (block and splitter.unfinished_bytes):
+            chunk = await anext(chunks, None)
+        else:
+            if record != splitter.offset:
+                record, due, head = splitter.offset, loop.time() + PATIENCE_S, math.inf
+            due = min(due, loop.time() + PATIENCE_S)
+            step = asyncio.ensure_future(anext(chunks, None))
+            try:
+                if head == math.inf:
+                    await asyncio.wait([step], timeout=max(due - loop.time(), 0))
+                    if not step.done() or loop.time() >= due:
+                        with suppress(UnavailableError):  # The read itself may need no primary.
+                            head = await client.head(journal)
+                if head <= splitter.offset + splitter.unfinished_bytes:
+                    due = head = math.inf
+                    yield None
+                chunk = await step
+            finally:
+                step.cancel()
+                await asyncio.gather(step, return_exceptions=True)
+        yield chunk and chunk.content
+        if chunk is None:
+            return

@@ -119,6 +119,11 @@ def shard_warnings(consumers: Consumers, lag_bytes_max: int, starting: bool) -> 
                 f"`tidings shards list` and {_logs_of(found[0])}, then mend the cause or submit "
                 "new code."
             )
+    if found := [each for each in shards if each.waiting]:
+        yield (
+            f"shards are waiting inside a record: {_ids(found)}. The first says: "
+            f"{_cause(found[0].waiting)}. Have its writer send the rest."
+        )
     if starting:
         return
     if found := [each for each in shards if each.primary is None]:

@@ -4,14 +4,17 @@ import asyncio
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Final, Self
 
 from ..client.committed import Batch, Position, read_committed
 from ..client.core import AsyncClient
+from ..client.records import log_waiting
 from ..client.starts import first_since, position_at
 from ..protocol.errors import GapError, InvalidError, TidingsError
 from ..protocol.sequencer_rules import NOTHING_PENDING
 from ..protocol.specs import JournalSpec
+from ..protocol.unfinished import HidingError
 from ..runtime.tasks import Signal
 from .progress import Progress
 from .shape import describe_error
@@ -26,6 +29,7 @@ class StoppedAtGapError(Exception):
     def __init__(self, journal: str, offset: int, gap: GapError) -> None:
         super().__init__(f"{gap.what}, and a shard never skips input unasked")
         self.skip = Skip(journal, offset, gap.resume)
+        self.is_loss = not isinstance(gap, HidingError)
 
 
 class Input:
@@ -41,6 +45,7 @@ class Input:
     ) -> None:
         self.idle: set[str] = set()  # The sources that had nothing new when their reads began.
         self.faulty = ""  # The source of the error.
+        self._unfinished: dict[str, str] = {}
         self._client, self._spec, self._ends = client, spec, ends
         self._positions, self._unsought = progress.positions(), set(progress.unsought)
         self._heads: dict[str, int] = {}
@@ -73,6 +78,11 @@ class Input:
     @property
     def ended(self) -> bool:
         return not (self._ahead or self._reading or self._fault)
+
+    @property
+    def waiting(self) -> str:
+        """Which record has begun and not ended, if a source ends in one."""
+        return next(iter(self._unfinished.values()), "")
 
     def take(self) -> Item | None:
         if not self._ahead:
@@ -115,7 +125,10 @@ class Input:
             self._changed.fire()
         self._heads[name] = head if end is None else min(head, end)
         gaps = self._spec.skipped_gaps(name)
-        batches = read_committed(self._client, source, position, end=end, block=True, gaps=gaps)
+        waiting = partial(self._note_waiting, name)
+        batches = read_committed(
+            self._client, source, position, end=end, block=True, gaps=gaps, waiting=waiting
+        )
         last = None
         try:
             async with aclosing(batches):
@@ -127,6 +140,14 @@ class Input:
             pending = [p.begin for p in at.producers if NOTHING_PENDING != p.begin < gap.resume]
             offset = min(pending) if pending and gap.resume <= at.read_through else at.read_through
             raise StoppedAtGapError(name, offset, gap) from gap
+
+    def _note_waiting(self, name: str, note: str) -> None:
+        log_waiting(note)
+        if note:
+            self._unfinished[name] = note
+        else:
+            del self._unfinished[name]
+        self._changed.fire()
 
     async def _begin(self, source: JournalSpec, position: Position, head: int) -> Position:
         """The start is chosen once, and commits like any other progress."""

@@ -156,6 +156,7 @@ class Health(msgspec.Struct, frozen=True):
     log_bytes_left: int = 0  # In backfill, how much of the recovery log it has yet to read.
     paused: bool = False  # A primary that has obeyed a pause: its last commit is settled.
     opened: bool = False  # The process has, at some time, got as far as answering queries.
+    waiting: str = ""  # The unfinished record that a source ends in.
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -34,6 +34,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     log_bytes_left: int = 0  # In backfill, how much of the recovery log it has yet to read.
     paused: bool = False  # A primary that has obeyed a pause.
     stop: Skip | None = None  # The record or gap at which it has stopped for good.
+    waiting: str = ""  # The unfinished record that a source ends in.
 
 
 class ShardStatus(msgspec.Struct, frozen=True):
@@ -125,6 +126,7 @@ def shard_statuses(app: AppSpec, placement: Placement[ShardSpec]) -> list[ShardS
                         health.log_bytes_left,
                         health.paused,
                         health.stop,
+                        health.waiting,
                     )
                 )
         spec = item.value

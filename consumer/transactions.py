@@ -61,6 +61,7 @@ class Transactions:
         # Sources and hooks. A failure stands until each succeeds, so that no other can hide it.
         self._trying: Set[str] = _OPENING
         self._failing: set[str] = set()
+        self._waiting = ""
         self._tick_at = math.inf
         self._health = Health("primary")
         self._paused = False
@@ -89,7 +90,12 @@ class Transactions:
                 await self._call(self._runner.roll_back)
                 bad = error
             except StoppedAtGapError as error:
-                await self._stop(f"{error}. Restore the files", error.skip)
+                remedy = (
+                    "Restore the files"
+                    if error.is_loss
+                    else "Look at it with `tidings journals read`"
+                )
+                await self._stop(f"{error}. {remedy}", error.skip, error.is_loss)
             except (ConsumerError, _UnreadableError) as error:
                 await self._call(self._runner.roll_back)
                 await self._committer.settle()
@@ -110,12 +116,12 @@ class Transactions:
             self._tick_at = min(self._tick_at, time.monotonic() + tick_s)
         self._succeeded(_OPENING)
 
-    async def _stop(self, cause: str, stop: Skip) -> NoReturn:
+    async def _stop(self, cause: str, stop: Skip, is_loss: bool = False) -> NoReturn:
         """Queries go on, over the last commit. New code, or a skip, comes in a new process."""
         await self._committer.settle()
         skip = shlex.join([self._spec.id, stop.journal, str(stop.offset)])
         cause = f"{cause}, or go past it with `tidings shards skip {skip}`"
-        cause += f". {rollback_remedy(self._spec)}" if stop.end else ""
+        cause += f". {rollback_remedy(self._spec)}" if is_loss else ""
         self._tell(Health("primary", bounded(cause), stuck=True, stop=stop))
         await self._rest(math.inf)
         raise AssertionError("unreachable")
@@ -143,11 +149,15 @@ class Transactions:
         async with Input(self._client, self._spec, progress, ends, self._changed) as source:
 
             def has_news() -> bool:
-                return source.has_news or self._paused or bool(self._failing & source.idle)
+                told = self._waiting == source.waiting
+                return (
+                    source.has_news or self._paused or bool(self._failing & source.idle) or not told
+                )
 
             while True:
                 await self._wait(has_news, self._tick_at)
                 await self._obey_pause()
+                self._waiting = source.waiting
                 self._succeeded(source.idle)  # There is nothing left in those to fail on.
                 if source.ended:
                     return
@@ -231,4 +241,4 @@ class Transactions:
         self._failing -= tried
         if not self._failing:
             self._failures = 0
-            self._tell(Health("primary"))
+            self._tell(Health("primary", waiting=self._waiting))

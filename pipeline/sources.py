@@ -18,9 +18,10 @@ from ..protocol.errors import DamagedError, GapError, NotFoundError
 from ..protocol.fragments import Fragment, Inventory
 from ..protocol.framing import framing_for
 from ..protocol.postfix import render_postfix
-from ..protocol.records import Records, Splitter
+from ..protocol.records import OverlongError, Records, Splitter
 from ..protocol.routes import Journal
 from ..protocol.specs import JournalSpec
+from ..protocol.unfinished import HidingError, check_hides_nothing
 from ..storage.bucket import read_fragment
 from .passes import own_credentials
 
@@ -161,6 +162,13 @@ def read_records(source: Source, begin: int, end: int, *, finish: bool) -> Itera
             yield from splitter.feed(chunk)
     if finish:
         yield from splitter.finish()
+        try:
+            check_hides_nothing(source.spec, splitter.offset, splitter.unfinished)
+        except HidingError as error:  # As for any overlong record, the range may have begun in it.
+            raise OverlongError(
+                f"{error.what}. Copy them to another journal with `tidings journals read "
+                "--committed`, which goes past it."
+            ) from None
 
 
 def _read_part(source: Source, part: Part, begin: int, end: int) -> Iterator[bytes]:

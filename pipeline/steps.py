@@ -107,6 +107,8 @@ class Walk:
             reached = min(part.end, end)
             if part.begin < reached and (step := self._step(Span(self._through, reached))):
                 yield step
+        if self._through < end and (step := self._step(Span(self._through, end, finish=True))):
+            yield step
 
     def _pass(self, begin: int, end: int) -> None:
         if not self._skip_gaps:

@@ -68,7 +68,7 @@ class FixedFrames(ABC):
 
     def terminator(self, unfinished: bytes) -> bytes | None:
         # Garbage is whole as it is. A frame that has begun is not.
-        begun = FIXED_MAGIC.startswith(unfinished) or _next_frame(unfinished, 0) < len(unfinished)
+        begun = FIXED_MAGIC.startswith(unfinished) or next_frame(unfinished, 0) < len(unfinished)
         return None if begun else b""
 
     def split(self, content: bytes, offset: int) -> Records:
@@ -161,7 +161,7 @@ def _walk(content: bytes, at: int) -> _Scan:
             through = end
         else:
             sound = len(edges) // 2 if sound is None else sound
-            end = len(content) if end else _next_frame(content, at + 1)
+            end = len(content) if end else next_frame(content, at + 1)
         edges += at, end
         at = end
     array = np.array(edges, np.int64)
@@ -178,7 +178,7 @@ def _frame_end(content: bytes | bytearray, at: int) -> int:
     return at + FIXED_HEADER.size + length if length <= PAYLOAD_BYTES_MAX else 0
 
 
-def _next_frame(content: bytes, at: int) -> int:
+def next_frame(content: bytes, at: int) -> int:
     while (at := content.find(FIXED_MAGIC, at)) >= 0:
         if _frame_end(content, at):
             return at

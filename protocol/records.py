@@ -156,6 +156,10 @@ class Splitter:
     def unfinished_bytes(self) -> int:
         return len(self._unfinished)
 
+    @property
+    def unfinished(self) -> bytes:
+        return bytes(self._unfinished)
+
     def feed(self, chunk: bytes) -> Iterator[Records]:
         for begin in range(0, len(chunk), SPLIT_BYTES):
             content = bytes(chunk[begin : begin + SPLIT_BYTES])

@@ -3,10 +3,14 @@ import tracemalloc
 import pytest
 
 from tests.memory_client import MemoryClient
+from tests.protocol.formats import Order, written
 from tidings.client.committed import Position, decode_batch, read_committed
 from tidings.client.publisher import Publisher
-from tidings.protocol.errors import InvalidError
+from tidings.protocol.errors import GapError, InvalidError
+from tidings.protocol.framing import framing_for
 from tidings.protocol.sequencer import HELD_BYTES_MAX
+from tidings.protocol.spec_fields import make_spec
+from tidings.protocol.specs import CSV, PROTOBUF
 
 NAME = "topic/only"
 
@@ -47,6 +51,35 @@ async def test_a_read_that_ends_inside_a_record_resumes_at_its_start(caplog):
     (second,) = [batch async for batch in read_committed(client, spec, first.position)]
     assert decode_batch(spec, first) + decode_batch(spec, second) == [{"n": 1}, {"n": 2}]
     assert second.read_through == len(client.content[NAME])
+
+
+@pytest.mark.parametrize(
+    ("kind", "schema", "bad", "count"),
+    [
+        (CSV, "name", b'24" wide\n', 100),
+        (CSV, "name", b'"open\n', 17_000),  # Past the longest record.
+        (PROTOBUF, Order, b"\x66\x33\x93\x36\0\0\x10\0cut", 100),
+    ],
+)
+async def test_a_record_that_hides_others_is_an_error_and_can_be_passed(kind, schema, bad, count):
+    spec = make_spec(NAME, labels={"content-type": kind}, schema=schema)
+    client, _ = holding(bad + written(framing_for(spec), [{"name": "x" * 1000}] * count))
+    with pytest.raises(GapError, match=f"offset 0 of {NAME} .* hides") as stop:
+        await anext(read_committed(client, spec))
+    batches = read_committed(client, spec, gaps={stop.value.resume})
+    assert sum([len(decode_batch(spec, batch)) async for batch in batches]) == count
+
+
+async def test_stray_bytes_before_an_acknowledgement_lose_no_transaction():
+    client, spec = holding(b"")
+    publisher = Publisher(client)
+    await publisher.send(NAME, [{"n": 1}], pending=True)
+    (before,) = [batch async for batch in read_committed(client, spec)]
+    client.content[NAME] += b"stray"
+    await publisher.acknowledge(publisher.ack_intents())
+    (after,) = [batch async for batch in read_committed(client, spec, before.position)]
+    stray, message = after.divide(1)
+    assert (stray.content, decode_batch(spec, message)) == (b"stray\n", [{"n": 1}])
 
 
 async def test_minus_one_starts_at_the_head():

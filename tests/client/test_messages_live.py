@@ -116,7 +116,7 @@ async def test_each_format_gives_committed_messages_once(client, fields):
     ends = await publisher.acknowledge(publisher.ack_intents())
     assert await read() == [1, 3]
 
-    await client.append(spec.name, b"\0\1" + b"?" * 17)
+    await client.append(spec.name, b"\0\1" + b"?" * 17, framed=True)
     with pytest.raises(InvalidError, match=f"at offset {ends[spec.name]}: "):
         await read()
 

@@ -71,6 +71,31 @@ async def test_each_bad_record_stops_the_shard_until_it_is_named(one):
     assert await one.counts(replica) == {"a": 1, "b": 1, "c": 1}
 
 
+async def test_a_shard_says_that_it_waits_inside_a_record_and_needs_no_last_newline(one):
+    await append(one, b'{"text":"a"}')
+    replica = one.start()
+    assert await one.counts(replica) == {"a": 1}
+    offset = await append(one, b'{"text":')
+    assert await replica.until(lambda: replica.health.waiting, WAIT_S)
+    assert replica.health.waiting.endswith(f"unfinished record at offset {offset}")
+    await append(one, b'"b"}')
+    assert await one.counts(replica) == {"a": 1, "b": 1}
+    assert await replica.until(lambda: not replica.health.waiting, WAIT_S)
+
+
+async def test_a_record_that_hides_others_stops_the_shard_until_it_is_named(one):
+    name = one.source.name
+    await append(one, b'a\n24" wide\nb\n')
+    await one.client.apply(
+        replace(one.source, labels=(("content-type", "text/csv"),), schema="text")
+    )
+    replica = one.start()
+    assert await stop_of(replica) == Skip(name, 2, 11)
+    assert "never closed" in replica.health.error
+    replica = await restart(one, replica, skips=(Skip(name, 2, 11),))
+    assert await one.counts(replica) == {"a": 1, "b": 1}
+
+
 async def test_a_record_on_which_consume_raises_can_be_skipped(one):
     poison = await append(one, b'{"text":"no","unless":"/absent"}\n{"text":"yes"}\n')
     one.spec = replace(one.spec, skips=(Skip(one.source.name, poison),))

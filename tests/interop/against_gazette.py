@@ -160,7 +160,7 @@ def test_gazctl_lists_applies_and_unassigns_our_shards(cluster, top):
         gazctl("edit", *one, env={"GAZ_EDITOR": "sed -i s/500ms/2s/"})
         assert "max_txn_duration: 2s" in gazctl("list", *one, "-o", "yaml")
 
-        bad = cluster.client.append(first, b"not json\n")
+        bad = cluster.client.append(first, b"[]\n")
         failed = wait_for(lambda: (p := app.status()[0].primary) and p.stop and p).pid
         lags = gazctl("list", *both, "--lag")
         assert all(s in lags for s in ("FAILED", f"{first}:{bad.end - bad.begin}", f"{odd}:0"))

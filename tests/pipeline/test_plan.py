@@ -25,7 +25,8 @@ from tidings.client.core import Extent
 from tidings.pipeline import sources, summary_cache
 from tidings.pipeline.plan import Task, group_tasks, make_plan, read_task
 from tidings.pipeline.sources import Part, Source, find_parts
-from tidings.pipeline.summaries import summarise
+from tidings.pipeline.steps import Cursor, Walk
+from tidings.pipeline.summaries import Request, make_summary, summarise
 from tidings.protocol.errors import DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.framing_json import JsonLines
@@ -178,6 +179,25 @@ def test_a_record_past_the_limit_is_named_and_what_follows_is_not_passed_over(tm
         for _ in "made", "cached":
             with pytest.raises(InvalidError, match="a/b at offset 4: the record is longer than"):
                 make_plan([source], infer=False)
+
+
+def test_a_record_that_hides_others_stops_a_query_and_a_stream(tmp_path):
+    source = stored_csv(tmp_path, [b'1,a\n2,24" wide\n', b"3,c\n"])
+    with pytest.raises(InvalidError, match=r"offset 4 of a/b .* hides"):
+        make_plan([source], infer=False)
+    with pytest.raises(InvalidError, match=r"offset 4 of a/b .* hides"):
+        list(walk_of(source).steps(source.parts[-1].end))
+
+
+def test_a_stream_takes_objects_that_lack_a_newline(tmp_path):
+    source = stored(tmp_path, [b'{"n":1}', b'{"n":2}'])
+    tasks = [step.task for step in walk_of(source).steps(source.parts[-1].end)]
+    read = b"".join(batch.content for task in tasks for batch in read_task(task))
+    assert read == b'{"n":1}\n{"n":2}\n'
+
+
+def walk_of(source):
+    return Walk(source, Cursor.at(0), lambda *wanted: make_summary(Request(*wanted, False, "")))
 
 
 def test_a_missing_or_damaged_fragment_is_named(tmp_path):
