@@ -1,13 +1,19 @@
 """What a user's consumer is written against. It imports nothing heavy."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from typing import Any, ClassVar, Final, Generic, Protocol, TypeVar
+from uuid import UUID
 
 from .store import StateStore
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
-Key = str | bytes | int | tuple["Key", ...] | None
+Key = (
+    str | bytes | float | Decimal | date | time | timedelta | UUID | Enum | tuple["Key", ...] | None
+)
 Done = Awaitable[None] | None  # Each of a consumer's methods but its queries may be async.
 
 QUERY_MARK: Final = "__tidings_query__"
@@ -73,7 +79,7 @@ class Consumer(Generic[T]):
     """Where state is kept. None is RocksDB. `__init__` may set it."""
 
     state_type: ClassVar[Any] = Any
-    """The type of the state's values, needed if they are more than numbers, text, lists, dicts."""
+    """The type that the state's values are checked against. It makes records smaller and faster."""
 
     arrow_schema: ClassVar[Any] = None
     """With a pyarrow schema here, `consume` gets a RecordBatch in place of a list."""

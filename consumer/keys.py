@@ -1,11 +1,17 @@
-"""State keys as bytes that sort the way the keys do. Format 1, which the checkpoint names.
+"""State keys as bytes that sort the way the keys do. Equal keys have the same bytes.
 
 A key begins with its type's tag. Inside a tuple, text, bytes and tuples end with a zero byte, and
-a zero within them is followed by 0xFF. Keys that begin with a zero byte are the framework's.
+a zero within them is followed by 0xFF. A number is its floor, and then any fraction as 0xFF, its
+digits and a zero byte. Keys that begin with a zero byte are the framework's.
 """
 
+import datetime as dt
+import decimal
+import enum
+import math
 import operator
 from typing import Any, Final
+from uuid import UUID
 
 from ..protocol.errors import InvalidError
 from ..protocol.names import quote
@@ -13,10 +19,31 @@ from .api import Key
 
 FIRST: Final = b"\x01"
 PAST_LAST: Final = b"\xff"
+FRACTION_DIGITS_MAX: Final = 1100  # Enough for any float.
 
-_NONE, _INT, _BYTES, _TEXT, _TUPLE = range(1, 6)
+_NONE, _INT, _BYTES, _TEXT, _TUPLE, _DATE, _UUID = range(1, 8)
+_LOCAL_TIME, _INSTANT, _TIME, _DURATION, _ENUM = range(8, 13)
 _INT_BYTES: Final = 9
 _INT_BIAS: Final = 1 << (8 * _INT_BYTES - 1)
+_WIDTHS: Final = {_NONE: 0, _INT: _INT_BYTES, _DATE: _INT_BYTES, _UUID: 16}
+_PLAIN: Final = frozenset({str, bytes, int, type(None), dt.date, UUID})
+_MICROSECOND: Final = dt.timedelta(microseconds=1)
+_UNROUNDED: Final = decimal.Context(prec=FRACTION_DIGITS_MAX, traps=[decimal.Inexact])
+
+
+def is_plain_key(key: Any) -> bool:
+    """Whether `decode_key` gives it back. Others can be equal and unlike, as 9.50 and 9.5."""
+    kind = type(key)
+    if kind is tuple:
+        return _PLAIN.issuperset(map(type, key)) or all(map(is_plain_key, key))
+    return kind in _PLAIN
+
+
+def comparable(key: Any) -> Any:
+    """The key in UTC, since within a zone Python takes the two of a repeated hour to be equal."""
+    if isinstance(key, tuple):
+        return tuple(map(comparable, key))
+    return key.astimezone(dt.UTC) if isinstance(key, dt.datetime) and key.tzinfo else key
 
 
 def encode_key(key: Any) -> bytes:
@@ -29,12 +56,58 @@ def encode_key(key: Any) -> bytes:
     if key is None:
         return b"\x01"
     try:
-        return b"\x02" + (operator.index(key) + _INT_BIAS).to_bytes(_INT_BYTES)
-    except (TypeError, OverflowError):
+        if isinstance(key, int):
+            return b"\x02" + (operator.index(key) + _INT_BIAS).to_bytes(_INT_BYTES)
+        return _encode_other(key)
+    except (TypeError, ValueError, ArithmeticError):
         raise InvalidError(
-            f"{quote(key)} cannot be a state key: "
-            "use text, bytes, a 64-bit integer, None or a tuple of those"
+            f"{quote(key)} cannot be a state key: use text, bytes, a number between -2**71 and "
+            "2**71, a date, a time, a UUID, an enum, None or a tuple of those"
         ) from None
+
+
+def encode_plain_keys(keys: list[Any]) -> list[bytes] | None:
+    """None unless all are plain. Text takes no Python for each."""
+    kinds = set(map(type, keys))
+    if kinds == {str} and "".join(keys).isascii():
+        return list(map(b"\x04".__add__, map(str.encode, keys)))
+    return list(map(encode_key, keys)) if kinds <= _PLAIN or all(map(is_plain_key, keys)) else None
+
+
+def _encode_other(key: Any) -> bytes:
+    if isinstance(key, UUID):
+        return bytes([_UUID]) + key.bytes
+    if getattr(key, "nanosecond", 0) or getattr(key, "nanoseconds", 0):  # pandas'.
+        raise ValueError
+    if isinstance(key, dt.datetime):
+        since = dt.datetime.combine(key.date(), key.time()) - dt.datetime.min
+        if (offset := key.utcoffset()) is None:
+            return _counted(_LOCAL_TIME, since // _MICROSECOND)
+        return _counted(_INSTANT, (since - offset) // _MICROSECOND)
+    if isinstance(key, dt.date):
+        return _counted(_DATE, key.toordinal())
+    if isinstance(key, dt.time):
+        since = dt.datetime.combine(dt.date.min, key) - dt.datetime.min
+        return _counted(_TIME, since // _MICROSECOND)
+    if isinstance(key, dt.timedelta):
+        return _counted(_DURATION, key // _MICROSECOND)
+    if isinstance(key, float | decimal.Decimal):
+        return _encode_number(decimal.Decimal(key))
+    if isinstance(key, enum.Enum):
+        return bytes([_ENUM]) + _encode_part(type(key).__qualname__) + _encode_part(key.value)
+    return _counted(_INT, operator.index(key))
+
+
+def _encode_number(number: decimal.Decimal) -> bytes:
+    if number and not -FRACTION_DIGITS_MAX < number.adjusted() < 3 * _INT_BYTES:
+        raise OverflowError
+    floor = math.floor(number)
+    digits = f"{_UNROUNDED.subtract(number, floor):f}".rstrip("0")[2:] if number != floor else ""
+    return _counted(_INT, floor) + (b"\xff%s\0" % digits.encode() if digits else b"")
+
+
+def _counted(tag: int, count: int) -> bytes:
+    return bytes([tag]) + (count + _INT_BIAS).to_bytes(_INT_BYTES)
 
 
 def _encode_part(part: Any) -> bytes:
@@ -45,6 +118,7 @@ def _encode_part(part: Any) -> bytes:
 
 
 def decode_key(encoded: bytes) -> Key:
+    """For a plain key. Any other is stored with its value."""
     tag = encoded[0]
     if tag == _TEXT:
         return encoded[1:].decode("utf-8", "surrogatepass")
@@ -52,6 +126,10 @@ def decode_key(encoded: bytes) -> Key:
         return encoded[1:]
     if tag == _TUPLE:
         return _decode_parts(encoded, 1)[0]
+    if tag == _UUID:
+        return UUID(bytes=encoded[1:])
+    if tag == _DATE:
+        return dt.date.fromordinal(int.from_bytes(encoded[1:]) - _INT_BIAS)
     return None if tag == _NONE else int.from_bytes(encoded[1:]) - _INT_BIAS
 
 
@@ -67,7 +145,7 @@ def _decode_parts(encoded: bytes, at: int) -> tuple[tuple[Key, ...], int]:
                 end = encoded.index(0, end + 2)
             part, at = decode_key(encoded[at:end].replace(b"\0\xff", b"\0")), end + 1
         else:
-            end = at + 1 + (_INT_BYTES if tag == _INT else 0)
+            end = at + 1 + _WIDTHS[tag]
             part, at = decode_key(encoded[at:end]), end
         parts.append(part)
     return tuple(parts), at + 1

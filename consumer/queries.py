@@ -15,8 +15,9 @@ import msgspec
 from ..protocol.errors import NotPrimaryError, QueryError
 from .api import Consumer
 from .shape import describe_error
-from .state import CommittedState, Values
+from .state import CommittedState
 from .store import StateView, StoreSession
+from .values.codec import Values
 
 QUERY_THREADS: Final = 4
 QUERY_S_MAX: Final = 30.0

@@ -10,7 +10,7 @@ from ..protocol.errors import InvalidError
 from ..protocol.model_readers import reader
 from ..protocol.names import quote
 from .api import QUERY_MARK, Consumer
-from .state import Values
+from .values.codec import Values
 
 ERROR_CHARS_MAX: Final = 3500  # So that a status fits in its assignment.
 RESERVED_PREFIXES: Final = ("_", "tidings_")  # Of the Shard actor's own methods.
@@ -79,7 +79,7 @@ def shape_of(consumer: object) -> Shape:
         reader(message_type, "json")
     except InvalidError as error:
         raise InvalidError(f"{name}'s {error}") from None
-    return Shape(consumer, message_type, Values(consumer.state_type), tuple(queries))
+    return Shape(consumer, message_type, Values(consumer.state_type, consumer), tuple(queries))
 
 
 def check_params(shape: Shape, params: Mapping[str, Any]) -> None:
@@ -124,7 +124,8 @@ def describe_error(error: BaseException) -> str:
     report.stack[:] = [
         frame
         for frame in report.stack
-        if Path(frame.filename).parent != _OUR_FOLDER and not frame.filename.startswith("<frozen")
+        if _OUR_FOLDER not in Path(frame.filename).parents[:2]
+        and not frame.filename.startswith("<frozen")
     ]
     return bounded("".join(report.format()).rstrip())
 

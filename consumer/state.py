@@ -1,79 +1,30 @@
-"""The typed mappings that consumers and queries see, over a store's bytes."""
+"""The mappings that consumers and queries see, over a store's bytes."""
 
-import heapq
+import enum
+import operator
 from collections.abc import ItemsView, Iterator, ValuesView
-from itertools import groupby
+from itertools import compress
 from typing import Any, Final, NoReturn, cast
 
-import msgspec
-
 from ..protocol.errors import InvalidError
-from ..protocol.names import quote
 from .api import Key, MutableState, QueryState, State
-from .keys import decode_key, encode_key, key_range
-from .store import Changes, StateView
+from .keys import comparable, encode_key, encode_plain_keys, is_plain_key, key_range
+from .store import Changes, Item, StateView
+from .values.codec import Values, stored_key, unstorable
+from .values.kinds import ATOMS, PARTS, SCALARS
+from .values.sharing import Sharing
+from .written import WrittenKeys
 
 CACHE_KEYS_MAX: Final = 250_000
 CACHE_VALUE_BYTES_MAX: Final = 64
-VALUE_BYTES_MAX: Final = 256 << 20
 
-_IMMUTABLE: Final = frozenset({int, float, bool, str, bytes, type(None)})
-_ABSENT: Final[Any] = object()
+
+class _Absent(enum.Enum):
+    ABSENT = enum.auto()
+
+
+_ABSENT: Final[Any] = _Absent.ABSENT
 _UNKNOWN: Final[Any] = object()
-
-
-class Values:
-    """Turns values into MessagePack and back, refusing one that would come back different."""
-
-    def __init__(self, state_type: Any) -> None:
-        self._typed = state_type is not Any
-        self._plain = {kind for kind in _IMMUTABLE if state_type in (Any, kind)}
-        self._encode = msgspec.msgpack.Encoder().encode
-        try:
-            self._decode = msgspec.msgpack.Decoder(state_type).decode
-        except (TypeError, NameError) as error:
-            raise InvalidError(f"state_type cannot be stored: {error}") from None
-
-    def decode(self, key: Any, encoded: bytes) -> Any:
-        try:
-            return self._decode(encoded)
-        except msgspec.ValidationError as error:
-            raise InvalidError(
-                f"the stored state[{quote(key)}] does not fit state_type: {error}"
-            ) from None
-
-    def encode_plain(self, values: list[Any]) -> list[bytes] | None:
-        """With no Python for each, if all are small and would be read back as they are."""
-        if not self._plain.issuperset(map(type, values)):
-            return None
-        try:
-            encoded = list(map(self._encode, values))
-        except (ValueError, OverflowError):
-            return None
-        return encoded if max(map(len, encoded), default=0) <= CACHE_VALUE_BYTES_MAX else None
-
-    def encode(self, key: Any, value: Any) -> tuple[bytes, Any]:
-        """The bytes to store, and the value that they stand for."""
-        try:
-            encoded = self._encode(value)
-            if len(encoded) > VALUE_BYTES_MAX:
-                raise ValueError(f"it is over {VALUE_BYTES_MAX} bytes, so split it between keys")
-            if type(value) in self._plain:
-                return encoded, value
-            stored = self._decode(encoded)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise InvalidError(f"state[{quote(key)}] cannot be stored: {error}") from None
-        if not self._typed and not _same(value, stored):
-            raise InvalidError(
-                f"state[{quote(key)}] = {quote(value)} would be read back as {quote(stored)}: "
-                "set `state_type` on the consumer to the type of its values"
-            )
-        return encoded, stored
-
-
-def _same(value: Any, stored: Any) -> bool:
-    # By ==, NaN would differ from itself, and a nested Counter would pass for the dict it becomes.
-    return type(value) is type(stored) and repr(value) == repr(stored)
 
 
 class _Items(ItemsView[Any, Any]):
@@ -140,7 +91,7 @@ class CommittedState(_Scanning, QueryState):
         return db
 
     def get(self, key: Any, default: Any = None) -> Any:
-        encoded = self._view.get(encode_key(key))
+        encoded = self._view.get(self._values.encode_key(key))
         return default if encoded is None else self._values.decode(key, encoded)
 
     def scan(
@@ -150,7 +101,7 @@ class CommittedState(_Scanning, QueryState):
         for encoded_key, encoded in view.scan(*key_range(start, stop, prefix)):
             if self._view is not view:
                 self._view.get(encoded_key)  # The query has ended, so this raises.
-            key = decode_key(encoded_key)
+            key = self._values.key(encoded_key, encoded)
             yield key, self._values.decode(key, encoded)
 
     def __len__(self) -> int:
@@ -170,91 +121,181 @@ class BufferedState(_Scanning, MutableState):
     """One transaction's state. As in a dict, changing a value in place changes the state.
 
     `cache` holds small immutable values from one commit to the next. It also holds this
-    transaction's writes, so it must be dropped if the transaction does not commit.
+    transaction's writes, so it must be dropped if the transaction does not commit. Its keys, and
+    those of the other dicts here, are `comparable` ones.
     """
 
     def __init__(self, view: StateView, values: Values, cache: dict[Any, Any]) -> None:
         self._view, self._values, self._cache = view, values, cache
-        self._written: set[Any] = set()
+        self._atoms = values.atoms
+        self._written: dict[Any, Any] = {}  # Each key as it was last put, until a scan sorts it.
+        self._sorted: dict[Any, Any] = {}  # And after that.
+        self._order: WrittenKeys | None = None
         self._lent: dict[Any, bytes] = {}  # The stored form of each value that is not to be cached.
+        self._sharing = Sharing(cache)
+        self._shared = self._sharing.groups
 
     @property
     def touched(self) -> int:
         """How many keys the commit will have to look at."""
-        return len(self._written) + len(self._lent)
+        return len(self._written) + len(self._sorted) + len(self._lent)
 
     def get(self, key: Any, default: Any = None) -> Any:
         value = self._cache.get(key, _UNKNOWN)
-        if value is _UNKNOWN:
-            encoded = self._view.get(encode_key(key))
-            value = self._cache[key] = _ABSENT if encoded is None else self._load(key, encoded)
+        if value is _UNKNOWN or self._shared:
+            key = self._load(key)
+            if key in self._shared:
+                self._sharing.separate(key)
+            value = self._cache[key]
         return default if value is _ABSENT else value
 
-    def _load(self, key: Any, encoded: bytes) -> Any:
-        value = self._values.decode(key, encoded)
-        if type(value) not in _IMMUTABLE or len(encoded) > CACHE_VALUE_BYTES_MAX:
+    def __contains__(self, key: Any) -> bool:
+        value = self._cache.get(key, _UNKNOWN)
+        return (self._cache[self._load(key)] if value is _UNKNOWN else value) is not _ABSENT
+
+    def _load(self, key: Any) -> Any:
+        """Have it in the cache, and return what it is there under."""
+        if key in self._cache:
+            return key
+        if type(key) is str:
+            encoded = self._view.get(encode_key(key))
+        else:
+            encoded = self._view.get(self._values.encode_key(key))
+            if not is_plain_key(key) and (key := comparable(key)) in self._cache:
+                return key
+        if encoded is None:
+            self._cache[key] = _ABSENT
+        else:
+            self._lend(key, self._values.decode(key, encoded), encoded)
+        return key
+
+    def _lend(self, key: Any, value: Any, encoded: bytes) -> None:
+        self._cache[key] = value
+        if type(value) not in ATOMS or len(encoded) > CACHE_VALUE_BYTES_MAX:
             self._lent[key] = encoded
-        return value
+            self._sharing.unseen.append(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if key not in self._cache:
-            encode_key(key)  # A bad key fails on the user's line.
+        if type(value) in self._atoms and key in self._cache:
+            self._cache[key] = value
+            self._written[key] = key
+        else:
+            self._put(key, value)
+
+    def _put(self, given: Any, value: Any) -> None:
+        """A bad key, or a value of a bad class, fails here, on the user's line."""
+        key, held = given, self._cache.get(given, _UNKNOWN)
+        if held is _UNKNOWN and type(key) is not str:
+            self._values.encode_key(key)
+            if not is_plain_key(key):
+                self._values.with_key(key, b"")
+                key = comparable(key)
+        if value is not held and value is not _ABSENT and type(value) not in self._atoms:
+            try:
+                if PARTS[type(value)] is None:
+                    self._values.admit(key, value)
+                elif type(value) is not tuple or not ATOMS.issuperset(map(type, value)):
+                    self._sharing.put(key, value)
+            except TypeError as error:
+                raise unstorable(key, error) from None
         self._cache[key] = value
-        self._written.add(key)
+        self._written[key] = given
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if (value := self.get(key, _ABSENT)) is _ABSENT:
+            self[key] = default
+            value = self.get(key)  # A copy, if another key has the same default.
+        return value
 
     def __delitem__(self, key: Any) -> None:
-        if self.get(key, _ABSENT) is _ABSENT:
+        if key not in self:
             raise KeyError(key)
-        self[key] = _ABSENT
+        self._put(key, _ABSENT)
 
     def clear(self) -> None:
         for key in self:
-            self[key] = _ABSENT
+            self._put(key, _ABSENT)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (given for _, given, _ in self._keys(None, None, None))
+
+    def __bool__(self) -> bool:
+        return next(self._keys(None, None, None), None) is not None
 
     def scan(
         self, start: Key = None, stop: Key = None, *, prefix: Key = None
     ) -> Iterator[tuple[Any, Any]]:
-        low, high = key_range(start, stop, prefix)
-        written = sorted((key, b"") for key in map(encode_key, self._written) if low <= key < high)
-        merged = heapq.merge(self._view.scan(low, high), written)
-        for encoded_key, found in groupby(merged, lambda item: item[0]):
-            key = decode_key(encoded_key)
-            value = self._cache.get(key, _UNKNOWN)
-            if value is _UNKNOWN:
-                value = self._values.decode(key, encoded := next(found)[1])
-                if type(value) not in _IMMUTABLE:
-                    self._cache[key], self._lent[key] = value, encoded
-            if value is not _ABSENT:
-                yield key, value
+        for key, given, encoded in self._keys(start, stop, prefix):
+            if key in self._cache:
+                yield given, self.get(key)
+                continue
+            value = self._values.decode(given, encoded)
+            if type(value) not in ATOMS:
+                self._lend(key, value, encoded)
+            yield given, value
+
+    def _keys(self, start: Key, stop: Key, prefix: Key) -> Iterator[tuple[Any, Any, bytes]]:
+        """Each as the cache has it and as it was put, and its stored value unless it is written."""
+        self._cache.get(None)  # Raises if the transaction has ended.
+        if self._order is None:
+            self._order = WrittenKeys(self._view, self._sort)
+        for encoded_key, encoded, key in self._order.scan(*key_range(start, stop, prefix)):
+            if encoded is None:
+                yield key, self._sorted[key], b""
+            else:
+                key = self._values.key(encoded_key, encoded)
+                yield key if is_plain_key(key) else comparable(key), key, encoded
+
+    def _sort(self) -> list[tuple[bytes, Any, bool]]:
+        """The keys written since the last call, and whether each is present."""
+        cache, written = self._cache, self._written
+        cache.get(None)  # Raises if the transaction has ended.
+        if not written:
+            return []
+        self._sorted |= written
+        self._written = {}
+        return [(encode_key(key), key, cache[key] is not _ABSENT) for key in written]
 
     def finish(self) -> Changes:
         """End the transaction, and return what it changed."""
-        cache, keys = self._cache, self._written
+        cache, lent = self._cache, self._lent
+        written = self._sorted | self._written if self._sorted else self._written
         self.end()
-        plain = None if self._lent else self._values.encode_plain([*map(cache.get, keys)])
-        if plain is None:
-            changes = self._encode_each(cache)
-        else:
-            changes = dict(zip(map(encode_key, keys), plain, strict=True))
+        changes: dict[bytes, bytes | None] = {}
+        values = list(map(cache.__getitem__, written))
+        if _Absent in (kinds := set(map(type, values))):
+            deleted = [key for key, value in zip(written, values, strict=True) if value is _ABSENT]
+            changes = dict.fromkeys(map(encode_key, deleted))
+            for key in deleted:
+                del written[key]
+                lent.pop(key, None)
+            values = list(map(cache.__getitem__, written))
+        given = list(written.values())
+        encoded = self._values.encode_all(given, values)
+        if (encoded_keys := encode_plain_keys(given)) is None:
+            encoded_keys = list(map(encode_key, given))
+            encoded = list(map(self._values.with_key, given, encoded))
+        pairs: Iterator[tuple[bytes, bytes]] = zip(encoded_keys, encoded, strict=True)
+        if lent:
+            pairs = compress(pairs, map(operator.ne, encoded, map(lent.get, written)))
+            changes.update(self._changed_in_place(cache, [*lent.keys() - written.keys()]))
+        changes.update(pairs)
+        if not kinds <= SCALARS or max(map(len, encoded), default=0) > CACHE_VALUE_BYTES_MAX:
+            for key, value, content in zip(written, values, encoded, strict=True):
+                if type(value) not in ATOMS or len(content) > CACHE_VALUE_BYTES_MAX:
+                    del cache[key]
         if len(cache) > CACHE_KEYS_MAX:
             cache.clear()
         return changes
 
-    def _encode_each(self, cache: dict[Any, Any]) -> dict[bytes, bytes | None]:
-        lent, encode = self._lent, self._values.encode
-        changes: dict[bytes, bytes | None] = {}
-        for key in self._written.union(lent):
-            value = cache[key]
-            if value is _ABSENT:
-                changes[encode_key(key)] = None
-                continue
-            encoded, cache[key] = encode(key, value)
-            if encoded != lent.get(key):
-                changes[encode_key(key)] = encoded
-            if type(value) not in _IMMUTABLE or len(encoded) > CACHE_VALUE_BYTES_MAX:
-                del cache[key]
-        return changes
+    def _changed_in_place(self, cache: dict[Any, Any], keys: list[Any]) -> Iterator[Item]:
+        values = list(map(cache.pop, keys))
+        for key, encoded in zip(keys, self._values.encode_all(keys, values), strict=True):
+            before = self._lent[key]
+            if encoded != before and (encoded := stored_key(before) + encoded) != before:
+                yield encode_key(key), encoded
 
     def end(self) -> None:
         ended: Any = _Ended("this transaction has ended: use the txn given to each call of consume")
         self._view = self._cache = ended
+        self._order = None

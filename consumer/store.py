@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from ..protocol.errors import InvalidError
 
+FIRST_PAGE_ITEMS: Final = 4  # Pages grow from here, as many scans want only their first item.
 SCAN_PAGE_ITEMS: Final = 256
 
 # Those of `txn.state`, and the shard's own, whose keys begin with a zero byte. None deletes a key.
@@ -96,9 +97,10 @@ def no_state() -> InvalidError:
 
 def paged(fetch: Callable[[bytes, int], Sequence[Item]], start: bytes) -> Iterator[Item]:
     """A scan that holds nothing open between pages. `fetch` takes a first key and a count."""
+    count = min(FIRST_PAGE_ITEMS, SCAN_PAGE_ITEMS)
     while True:
-        page = fetch(start, SCAN_PAGE_ITEMS)
+        page = fetch(start, count)
         yield from page
-        if len(page) < SCAN_PAGE_ITEMS:
+        if len(page) < count:
             return
-        start = page[-1][0] + b"\0"
+        start, count = page[-1][0] + b"\0", min(4 * count, SCAN_PAGE_ITEMS)

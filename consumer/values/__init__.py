@@ -1,0 +1,1 @@
+"""State values as bytes, from which each comes back as it was."""

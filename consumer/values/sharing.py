@@ -1,0 +1,113 @@
+"""Keeps apart values that were put with an object in common.
+
+Across a commit they have a copy each. So that the same holds within one transaction, the later
+is given a copy of what they share, when either is next read. Until then the consumer may go on
+filling in what it has just put.
+"""
+
+import copy
+from collections import deque
+from itertools import chain
+from typing import Any, Final
+
+from .kinds import ATOMS, PARTS, Form, attributes, form_of, set_attribute
+
+# Replaced values are forgotten when the parts known have doubled, and are at least this many.
+PARTS_KEPT_MIN: Final = 10_000
+
+
+class Sharing:
+    """`values` is the transaction's, by key."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        # For a key, all that may share with it, in the order in which they were put.
+        self.groups: dict[Any, dict[Any, None]] = {}
+        self.unseen: list[Any] = []  # Keys whose values are not in `_owners` yet.
+        self._values = values
+        self._owners: dict[int, Any] = {}  # By the id of each part, its key.
+        self._kept: list[Any] = []  # Those parts, so that no other object gets one's id.
+        self._room = PARTS_KEPT_MIN
+
+    def put(self, key: Any, value: Any) -> None:
+        """Raises TypeError if some part of the value cannot be stored."""
+        if self.unseen or self._room < 0:
+            self._catch_up()
+        owners, waiting, others, met = self._owners, [value], [], set()
+        for part in waiting:
+            if (parts := PARTS[type(part)]) is None:
+                continue
+            if (place := id(part)) in owners:
+                if place in met or owners[place] != key:
+                    others.append(owners[place])
+                if owners[place] == key:  # It is there twice, or was in the key's last value.
+                    met.add(place)
+                    continue
+            if type(part) is not tuple:
+                owners[place] = key
+                met.add(place)
+                self._kept.append(part)
+            self._room -= 1 + len(inner := parts(part))
+            if not ATOMS.issuperset(map(type, inner)):
+                waiting += inner
+        if others:
+            self._join(others, key)
+
+    def _catch_up(self) -> None:
+        keys, is_full = dict.fromkeys(self.unseen), self._room < 0
+        self.unseen.clear()
+        if is_full:
+            keys |= dict.fromkeys(self._owners.values())
+            self._owners, self._kept, self._room = {}, [], 0
+        for key in keys:
+            waiting, met = [self._values[key]], set()
+            for part in waiting:
+                if (parts := PARTS[type(part)]) and id(part) not in met:
+                    met.add(id(part))
+                    if type(part) is not tuple:
+                        self._owners[id(part)] = key
+                        self._kept.append(part)
+                    self._room -= 1 + len(inner := parts(part))
+                    if not ATOMS.issuperset(map(type, inner)):
+                        waiting += inner
+        if is_full:
+            self._room = max(-2 * self._room, PARTS_KEPT_MIN)
+
+    def _join(self, others: list[Any], key: Any) -> None:
+        members = [*dict.fromkeys(others), key]
+        groups = {id(group): group for each in members if (group := self.groups.get(each))}
+        joined = max(groups.values(), key=len, default={})
+        for each in chain(*(group for group in groups.values() if group is not joined), members):
+            joined[each], self.groups[each] = None, joined
+        joined[key] = joined.pop(key)
+
+    def separate(self, key: Any) -> None:
+        """Before the key's value is handed out."""
+        taken: dict[int, Any] = {}
+        for each in self.groups.get(key, ()):
+            del self.groups[each]
+            self._values[each] = _own_copy(self._values[each], taken)
+            self.unseen.append(each)
+
+
+def _own_copy(value: Any, taken: dict[int, Any]) -> Any:
+    """The value itself where it can be, with a copy in place of each part that is taken."""
+    if (parts := PARTS[type(value)]) is None:
+        return value
+    if id(value) in taken and not isinstance(value, tuple):
+        return _own_copy(copy.copy(value), taken)
+    taken[id(value)] = value
+    if ATOMS.issuperset(map(type, parts(value))):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [_own_copy(item, taken) for item in value])
+    if isinstance(value, dict | list | deque):
+        for at, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (own := _own_copy(item, taken)) is not item:
+                value[at] = own
+    elif form_of(type(value)) is Form.MODEL:  # A copy of one has its own of these dicts.
+        for fields in (vars(value), value.__pydantic_extra__, value.__pydantic_private__):
+            _own_copy(fields, taken)
+    else:
+        for name, item in attributes(value).items():
+            set_attribute(value, name, _own_copy(item, taken))
+    return value
