@@ -23,7 +23,7 @@ LISTS: Final = "lists"
 _TRUE: Final = ("true", "t", "yes", "y", "1")
 _FALSE: Final = ("false", "f", "no", "n", "0")
 # A number with a unit or a sign of currency, or what is nearly a date.
-_NUMBER_LIKE: Final = r"^(?:[^\pL\d]{0,3}|[A-Z]{3} )\d[-\d.,:/ T+]*[^\d]{0,5}$"
+_NUMBER_LIKE: Final = r"^(?:[^A-Za-z\d]{0,3}|[A-Z]{3} )\d[-\d.,:/ T+]*[^\d]{0,5}$"
 _DATE_NAME: Final = re.compile(r"date|(?:^|[ _])(?:day|time|timestamp|at|on)$", re.IGNORECASE)
 
 
@@ -99,6 +99,10 @@ class Column:
         seen, self.first = bool(self.first and self.readings), self.first or example(present[0])
         readings, self.readings = self.readings, []
         for reading in readings:
+            twin: Any = self.readings[-1] if self.readings else None
+            if type(twin) is type(reading) and not twin.matters:  # It would find the same.
+                self.readings.append(twin._replace(**{reading._fields[0]: reading[0]}))
+                continue
             try:
                 self.readings.append(reading.including(present))
             except ValueError:

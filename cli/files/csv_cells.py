@@ -7,7 +7,7 @@ otherwise are first written again.
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 import pyarrow as pa
@@ -118,7 +118,8 @@ class CsvGrid:
 
     def _parse(self, text: str, line: int, width: int, least: int) -> tuple[Cells, int]:
         """Also how many lines that was."""
-        dialect, ragged, columns = self._dialect, {}, None
+        dialect, columns = self._dialect, None
+        ragged: dict[int, int] = {}
         if dialect.is_standard(text):
             columns = self._columns(text, dialect.separator, width)
         if columns is None:
@@ -139,7 +140,7 @@ class CsvGrid:
         content, names = text.encode(), [str(index) for index in range(width)]
         try:
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(content),
+                cast(Any, pa.BufferReader(content)),
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(content) + 1, column_names=names
                 ),

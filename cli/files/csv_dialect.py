@@ -17,6 +17,8 @@ SPACING_CHARS: Final = 1 << 16
 LINE_END: Final = r"(?:\r\n|\n|\r)"
 LINE: Final = re.compile(rf"[^\r\n]*+{LINE_END}")
 
+_NEEDS_QUOTES: Final = re.compile(r'[",\r\n]')
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -75,7 +77,7 @@ class Dialect:
         elif self.escape in ("spark", "backslash") and "\\" in field:
             escaped = rf"\\\r\n{re.escape(self.separator)}" if self.escape == "backslash" else ""
             field = re.sub(rf'\\(["{escaped}])', r"\1", field)
-        if quoted or re.search(r'[",\r\n]', field):
+        if quoted or _NEEDS_QUOTES.search(field):
             return '"' + field.replace('"', '""') + '"'
         return field
 

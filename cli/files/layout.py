@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     header: Row | None
     start: int  # The line from which rows are read. The header is the first of them.
     width: int  # Of most rows, with their padding.
-    index: bool  # Whether the first column had no name, as pandas writes its index.
+    indexed: bool  # Whether the first column had no name, as pandas writes its index.
     notes: list[str]
 
 
@@ -143,6 +143,8 @@ class _Signs:
         for at in range(1, min(len(rows), TITLE_ROWS_MAX)):
             if not (self._covers(at) and self._is_words(at)) or rows[at].cells == rows[0].cells:
                 continue
+            if fits and not (self._usual(at) or self._is_known(at) or self._set_apart(at)):
+                continue
             typed, filled = len(self._heads(at)), len(rows[at].filled)
             if self._is_known(at) or (filled > 1 and self._usual(at) == filled and typed):
                 return at
@@ -175,7 +177,7 @@ class _Signs:
             return False  # pandas numbers the columns that have no names.
         for index, cell in enumerate(row.cells):
             under = self._under(at, index)
-            if _YEAR.fullmatch(cell) and under and not all(map(_YEAR.fullmatch, under)):
+            if _YEAR.fullmatch(cell) and (self._usual(at) or not all(map(_YEAR.fullmatch, under))):
                 return False  # A column for each year.
         others = [each for each in self._rows[at + 1 :] if each.cells != row.cells]
         recurs = any(

@@ -136,7 +136,7 @@ class Table:
     def _scan(self, expected: Sequence[str]) -> Row | None:
         """Returns the last row."""
         kept: list[Cells] | None = []
-        last, counts_from = None, {0, 1} if self._layout.index else set()
+        last, counts_from = None, {0, 1} if self._layout.indexed else set()
         for cells in self._rows:
             for position, column in self._columns.items():
                 if not self._options.text or self._given:
@@ -149,7 +149,7 @@ class Table:
             else:
                 kept = None
         self._kept = kept
-        if self._layout.index and self._columns[0].name not in expected:
+        if self._layout.indexed and self._columns[0].name not in expected:
             if counts_from:
                 self._remarks.append("left out the first column, which only numbers the rows")
             if counts_from or all(blank(cells.columns[0]).all() for cells in self._cells()):

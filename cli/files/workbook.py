@@ -146,8 +146,8 @@ class SheetGrid:
             return
         errors, left = self._errors[name], sheet.start[1]
         for line, cells in enumerate(sheet.iter_rows(), 1):
-            for column, error in errors.get(line, {}).items():
-                cells[column - left] = error
+            for column, text in errors.get(line, {}).items():
+                cells[column - left] = text
             if line >= max(first, sheet.start[0] + 1):
                 yield line, cells
 
