@@ -133,7 +133,7 @@ class _Reading:
                         self._walk(old["type"], field["type"], self.sources[to], to)
 
     def _add_default(self, path: Path, value: Any, kind: Any) -> None:
-        fields = next(iter(_branches(kind)), {}).get("fields")
+        fields = _branches(kind)[0].get("fields") if kind else None
         if fields and isinstance(value, dict):  # Field by field, since the record can grow.
             self.defaults[path] = {}
             for field in fields:

@@ -14,7 +14,7 @@ from .avro_values import checker, explicit_schema
 from .avro_versions import upgrader
 from .fixed_frames import UUID_BYTES, FixedFrames, leading_uuids, slices
 from .framing_json import plain_value
-from .records import Draft, Offsets, convert_each, map_records, without_models
+from .records import Draft, Offsets, RecordError, convert_each, map_records, without_models
 from .schema_avro import ACKNOWLEDGEMENT, Version, lead_of, parse_versions
 from .uuids import Bytes
 
@@ -31,6 +31,7 @@ class Avro(FixedFrames):
     def __init__(self, schema: str) -> None:
         versions = parse_versions(schema)
         self._newest = versions[0]
+        self._has_uuids = '"uuid"' in schema
         self._check = checker(self._newest.tree)
         self._explicit = explicit_schema(self._newest.tree)
         self._readers: dict[bytes, Callable[[io.BytesIO], object]] = {}  # By lead, once met.
@@ -62,7 +63,12 @@ class Avro(FixedFrames):
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         payloads = slices(content, *self._payloads(content))
         messages = map_records(self._read, payloads, _ERRORS, "the record cannot be read as Avro")
-        return convert_each(messages, type)
+        try:
+            return convert_each(messages, type)
+        except RecordError:
+            if not self._has_uuids:
+                raise
+        return convert_each([_as_published(message, type) for message in messages], type)
 
     def _read(self, payload: bytes) -> object:
         lead = payload[: len(self._lead)]
@@ -85,6 +91,16 @@ class Avro(FixedFrames):
         if body.tell() != len(payload):
             raise ValueError("it does not end where its frame does")
         return message
+
+
+def _as_published(message: object, type: Any) -> object:
+    """A uuid field takes text, so the class that published it may want it back as text."""
+    try:
+        convert_each([message], type)
+    except RecordError:
+        kept = tuple(kind for kind in _NATIVE if kind is not uuid.UUID)
+        return msgspec.to_builtins(message, builtin_types=kept)
+    return message
 
 
 def _reader(version: Version, newest: Version) -> Callable[[io.BytesIO], object]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
@@ -53,7 +53,7 @@ class Protobuf(FixedFrames):
         if issubclass(kind, bytes | bytearray | memoryview):
             return self._checked
         if issubclass(kind, Message):
-            uneven = self._class and check_class(self._schema, kind)
+            uneven = self._class and check_class(self._schema, cast(Any, kind))
             check_uuid_field(kind, self._number)
             if uneven:
                 return lambda message: self._agreed(kind, message.SerializeToString())

@@ -33,6 +33,11 @@ def _float32(value: Any) -> float:
     return float(np.float32(real)) if abs(real) <= FLOAT32_MAX else real
 
 
+def _shortest_float32(value: Any) -> float:
+    real = float(value)
+    return float(str(np.float32(real))) if abs(real) <= FLOAT32_MAX else real
+
+
 def _bytes(text: str) -> bytes:
     return base64.b64decode(text + "=" * (-len(text) % 4), b"-_")
 
@@ -85,6 +90,9 @@ def _spellings(spec: JournalSpec, field: str) -> Spellings:
     if spec.schema and spec.content_type == AVRO:
         return _avro_spellings(spec.schema, field)
     column = dict(declared_columns(spec)).get(field)
+    if column and column.name == "float":  # Text can spell one float as 0.1 or in 17 digits.
+        kinds = (*_SPELLINGS["float"], np.floating)
+        return dict.fromkeys(kinds, _shortest_float32)
     return _SPELLINGS.get(column.name, {}) if column else {}
 
 

@@ -49,9 +49,10 @@ def uses_pydantic(kind: Any) -> bool:
 def reader(kind: Any, source: Source) -> Reader:
     """Raises InvalidError if no record could be read as `kind`."""
     try:
-        return _reader(kind, source)
+        read: Reader = _reader(kind, source)
     except (TypeError, NameError) as error:
         raise undecodable(kind, error) from None
+    return read
 
 
 def undecodable(kind: Any, cause: object) -> InvalidError:

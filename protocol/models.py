@@ -98,7 +98,7 @@ def dump_models(value: Any, *, json: bool = False, check: bool = False) -> Any:
 
 def with_fields(value: Any, change: Callable[[Any], object]) -> Any:
     """A copy of a struct, dataclass or attrs instance with each field changed. Else `value`."""
-    if names := _field_names(type(value)):
+    if names := _field_names(value.__class__):
         value = copy.copy(value)
         put = msgspec.structs.force_setattr if isinstance(value, msgspec.Struct) else None
         for name in names:
@@ -128,7 +128,7 @@ def hold_models(values: Sequence[object]) -> bool:
     return True
 
 
-def _contents(kind: type, values: Sequence[Any]) -> Iterable[object]:
+def _contents(kind: Any, values: Sequence[Any]) -> Iterable[object]:
     if issubclass(kind, dict):
         return itertools.chain.from_iterable(map(dict.values, values))
     if issubclass(kind, _SEQUENCES):
@@ -190,7 +190,7 @@ def _readable(value: Any, dumped: Any, json: bool) -> Any:
         if isinstance(dumped, dict):
             return _readable_fields(value, dumped, json)
     if isinstance(dumped, dict):
-        names = _field_names(type(value))
+        names = _field_names(value.__class__)
         items = value.values() if isinstance(value, dict) else [getattr(value, n) for n in names]
         pairs = zip(_beside(items, dumped), dumped.items(), strict=True)
         return {key: _readable(item, part, json) for item, (key, part) in pairs}
@@ -212,7 +212,7 @@ def _beside(items: Any, dumped: Any) -> Any:
 
 
 def _readable_fields(model: Any, dumped: dict[str, Any], json: bool) -> dict[str, Any]:
-    layout, fields = _layout(type(model)), dict[str, Any]()
+    layout, fields = _layout(model.__class__), dict[str, Any]()
     extra = getattr(model, "__pydantic_extra__", None) or {}
     for key, part in dumped.items():
         if key not in layout:

@@ -52,7 +52,7 @@ class _Builder:
         for kind in kinds:
             for key, each in field_types(kind).items():
                 types.setdefault(key, []).extend(alternatives(each))
-        steps, unset = [], {}
+        steps, unset = [], dict[str, None]()
         for field in descriptor.fields:
             key = field.name if field.name in types else field.camelcase_name
             if key in types:

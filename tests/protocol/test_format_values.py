@@ -6,12 +6,15 @@ from decimal import Decimal
 from uuid import UUID
 
 import msgspec
+import pyarrow as pa
 import pytest
 from google.protobuf import type_pb2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.protocol.formats import avro_record, protobuf_class, written
+from tidings.message.arrow.decode import reader_for
+from tidings.message.arrow.decode_typed import record_column
 from tidings.protocol.framing import framing_for
 from tidings.protocol.records import RecordError
 from tidings.protocol.spec_fields import make_spec
@@ -112,6 +115,7 @@ def test_avro_refuses_what_it_would_change(kind, value, cause):
         (LOGICAL["decimal"], Decimal("9.5000")),
         (LOGICAL["decimal"], 7),
         (LOGICAL["date"], date.min),
+        (LOGICAL["uuid"], str(UUID(int=7))),
         ("string", UUID(int=7)),
         ("string", timedelta(seconds=-1.5)),
     ],
@@ -119,6 +123,13 @@ def test_avro_refuses_what_it_would_change(kind, value, cause):
 def test_avro_gives_a_struct_its_own_types(kind, value):
     row = msgspec.defstruct("Row", [("a", Decimal if value == 7 else type(value))])
     assert back(avro_record(a=kind), row(value), row) == row(value)
+
+
+def test_an_avro_duration_is_one_in_arrow():
+    spec = make_spec("some/journal", schema=avro_record(a=LOGICAL["duration"]))
+    content = written(framing_for(spec), rows := [{"a": timedelta(days=45)}])
+    read = reader_for(spec, pa.schema(record_column(spec).type))
+    assert read(content).to_pylist() == rows
 
 
 PROTOBUF = [

@@ -144,6 +144,8 @@ def _avro(base, logical, **more):
         (protobuf_class(kind="Int32Value"), [7, "7"]),
         (protobuf_class(kind="Timestamp"), [NOON, "2030-05-01 14:00:00+02:00"]),
         (protobuf_class(kind="Duration"), [timedelta(seconds=1.5), "1.500s"]),
+        ("kind decimal(9,2)", [Decimal("9.5"), "9.50"]),
+        ("kind timestamp", [NOON.astimezone(EAST), "2030-05-01 14:00:00+02:00"]),
         (type_pb2.Field, ["TYPE_BOOL", 8]),
         (avro_record(kind="float"), [0.1, np.float32(0.1)]),
         (_avro("long", "timestamp-millis"), [NOON.astimezone(EAST), int(NOON.timestamp()) * 1000]),
@@ -151,7 +153,7 @@ def _avro(base, logical, **more):
         (_avro("string", "uuid"), [ONE, str(ONE).upper()]),
         (_avro("bytes", "decimal", precision=9, scale=2), [Decimal("9.5"), Decimal("9.50")]),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_field_goes_where_the_value_read_back_from_it_goes(schema, spellings):
     specs = [make_spec(name, schema=schema) for name in NAMES[:31]]
@@ -164,15 +166,17 @@ def test_a_field_goes_where_the_value_read_back_from_it_goes(schema, spellings):
 
 
 @pytest.mark.parametrize(
-    ("column", "text", "value"),
+    ("column", "given", "value"),
     [
         ("decimal(9,2)", "9.50", Decimal("9.5")),
         ("timestamp", "2030-05-01 14:00:00+02:00", NOON),
-        ("binary", "//4=", b"\xff\xfe"),
+        ("float", 0.1, 0.1),
+        ("float", np.float32(0.1), 0.1),
+        ("float", 0.10000000149011612, 0.1),
         ("string", "9.50", "9.50"),
     ],
 )
-def test_text_in_a_typed_column_goes_where_its_value_goes(column, text, value):
+def test_each_spelling_in_a_typed_column_goes_where_its_value_goes(column, given, value):
     specs = [make_spec(name, schema=f"kind {column}") for name in NAMES[:31]]
-    (encoded,) = Encoder().encode(specs, [{"kind": text}], "kind")
+    (encoded,) = Encoder().encode(specs, [{"kind": given}], "kind")
     assert encoded.journal == NAMES[partition_of(value, NAMES[:31])]

@@ -15,12 +15,14 @@ from hypothesis import strategies as st
 
 import tidings
 from tests.protocol.formats import avro_record, protobuf_class, written
+from tidings.protocol.columns import typed_csv_text
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing import framing_for
 from tidings.protocol.keys import keys_of
 from tidings.protocol.records import RecordError
 from tidings.protocol.spec_fields import make_spec
 from tidings.protocol.specs import CSV
+from tidings.protocol.type_text import parse_types
 from tidings.testing import Driver
 
 NOON = datetime(2030, 5, 1, 12, tzinfo=UTC)
@@ -53,9 +55,13 @@ class Line:
 FIELDS = {"payId": 1, "amount": Decimal("9.50"), "at": NOON, "token": "secret", "note": None}
 INSTANT = {"type": "long", "logicalType": "timestamp-micros"}
 MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
+COLUMNS = "payId bigint, amount decimal(9,2), at timestamp, token string, note string"
 FORMATS = {
     "json": {},
     "csv": {"schema": ", ".join(FIELDS), "labels": {"content-type": CSV}},
+    "typed-json": {"schema": COLUMNS},
+    "typed-csv": {"schema": typed_csv_text(parse_types(COLUMNS)), "labels": {"content-type": CSV}},
+    "own-class": {"schema": Pay},
     "avro": {
         "schema": avro_record(
             payId="long", amount=MONEY, at=INSTANT, token="string", note=["null", "string"]
@@ -128,7 +134,10 @@ def _holders(kind):
 LINE = {"type": "record", "name": "Line", "fields": [{"name": "count", "type": "long"}]}
 
 
-@pytest.mark.parametrize("schema", ["", avro_record(lines={"type": "array", "items": LINE})])
+@pytest.mark.parametrize(
+    "schema",
+    ["", "lines array<struct<count: bigint>>", avro_record(lines={"type": "array", "items": LINE})],
+)
 @pytest.mark.parametrize("kind", [Line, Part])
 def test_a_nested_model_is_validated_in_whatever_holds_it(schema, kind):
     each = framing(schema=schema)
@@ -153,14 +162,21 @@ class Strict(pydantic.BaseModel, strict=True, extra="forbid", ser_json_bytes="ba
     "schema",
     [
         "",
+        Strict,
         avro_record(raw="bytes", count="long", wait="string"),
         protobuf_class(raw="bytes", count="int64", wait="Duration"),
     ],
-    ids=["json", "avro", "protobuf"],
+    ids=["json", "typed", "avro", "protobuf"],
 )
 def test_a_strict_model_gets_its_own_types_and_no_uuid(schema):
     message = Strict(raw=b"\xff\x00", count=1 << 60, wait=timedelta(seconds=-1.5))
     assert back(framing(schema=schema), [message], Strict) == [message]
+
+
+def test_a_decimal_column_gives_a_model_all_its_digits():
+    each = framing(schema=COLUMNS.replace("9,2", "38,2"))
+    message = Pay(**FIELDS | {"amount": Decimal("123456789012345678901234.50")})
+    assert str(back(each, [message], Pay)[0].amount) == "123456789012345678901234.50"
 
 
 def test_a_union_of_models_is_told_apart():

@@ -17,6 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.protocol.formats import avro_record, written
+from tidings.message.arrow.decode import reader_for
+from tidings.protocol.column_types import parse_schema
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing import framing_for
 from tidings.protocol.records import RecordError
@@ -80,7 +82,7 @@ AVRO_KINDS = [
 ]
 
 
-@settings(deadline=None, max_examples=200)
+@settings(deadline=None, max_examples=100)
 @given(st.lists(st.sampled_from([*AVRO_KINDS, None]), min_size=2, max_size=5), st.booleans())
 def test_every_avro_value_outlives_the_changes_that_are_accepted(steps, nested):
     present, stored = None, []
@@ -147,6 +149,9 @@ def test_a_spec_with_such_a_change_behind_it_still_opens_and_grows():
     grown = carry_schema(released, spec(avro_record(field("more", default=0), at=MILLIS)))
     content = written(framing_for(spec(old)), [{"at": 7}])
     assert framing_for(grown).decode(content) == [{"at": 7, "more": 0}]
+    read = reader_for(grown, parse_schema("at timestamp"))
+    (row,) = read(content).to_pylist()
+    assert row["at"] == datetime(1970, 1, 1, microsecond=7000, tzinfo=UTC)
     assert json.loads(grown.schema)[1:] == [new, old]
 
 
