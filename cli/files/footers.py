@@ -1,6 +1,5 @@
 """Tells a last row of totals, or a note, which would count twice or turn a column into text."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Final
 
@@ -10,20 +9,16 @@ import pyarrow as pa
 from .cells import Cells, Row, blank
 from .numbers import Numbers
 from .plans import Plan
+from .row_signs import TOTAL
 
 SUMMED_MIN: Final = 3  # Fewer numbers add up to the next by chance.
-
-_TOTAL: Final = re.compile(
-    r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|somme|gesamt\w*|итого|合计|合計)\b:?",
-    re.IGNORECASE,
-)
 
 
 def is_footer(row: Row, plans: list[Plan], cells: Callable[[], Iterable[Cells]]) -> bool:
     if len(plans) < 2:
         return False
     at, first = min(row.filled, default=0), plans[0].position
-    label = _TOTAL.match(row.cells[at])
+    label = TOTAL.match(row.cells[at])
     for plan in plans:
         column = plan.column
         spoils = column.nearly_typed and max(column.misfits.values()).line == row.line

@@ -17,10 +17,11 @@ from .cells import Cells, Grid, Row, blank, pc
 from .columns import Column
 from .csv_cells import CsvGrid, MalformedError
 from .footers import is_footer
-from .layout import find_layout, folded, shown
+from .layout import find_layout, shown
 from .options import ReadOptions
 from .plans import Planner
 from .plans import common_type as common_type
+from .row_signs import folded
 from .rows import Rows
 from .text import open_text
 from .workbook import SheetGrid, is_workbook

@@ -119,7 +119,7 @@ class Times(NamedTuple):
                 raise ValueError("too long for microseconds")
             return pa.array(spans, INTERVAL), {"clock"} if "T" in first else marks
         if re.match(_TIME, first) and _all_match(texts, _TIME):
-            if pc.match_substring_regex(texts, "(?i)^0|:.*:|m").true_count:
+            if pc.match_substring_regex(texts, r"(?i)^\d\d|:.*:|m").true_count:
                 marks.add("clock")
             clocks = _clock(_parts(texts, _TIME))
             return _join("1970-01-01", clocks).cast(LOCAL).cast(TIME), marks

@@ -67,6 +67,7 @@ NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
         (["2030-01-02", "2030-01-02 00:04"], "timestamp_ntz", [datetime(2030, 1, 2), LOCAL[0]]),
         (["2030-01-02T12:00:00Z", "2030-01-02 13:00:00+01"], "timestamp", [NOON] * 2),
         (["Wed, 02 Jan 2030 12:00:00 GMT", "2030-01-02 07:00 -0500"], "timestamp", [NOON] * 2),
+        (["9:30", "13:05"], "time", [time(9, 30), time(13, 5)]),
         (["09:30", "1:05 PM"], "time", [time(9, 30), time(13, 5)]),
         (["PT1.5S", "-P1DT1H"], "interval day to second", [timedelta(0, 1.5), -timedelta(1, 3600)]),
         (["", ""], "void", [None, None]),
