@@ -9,9 +9,14 @@ from io import BufferedReader
 from typing import BinaryIO, Final, cast
 
 from ..client.blocking import Client
-from ..protocol.errors import InvalidError, NotAllowedError, TidingsError
+from ..protocol.errors import (
+    InvalidError,
+    NotAllowedError,
+    NotFoundError,
+    RightsError,
+    TidingsError,
+)
 from ..protocol.frames import LARGE_APPEND_BYTES_MAX
-from ..protocol.labels import label_value
 from ..protocol.routes import Journal
 from ..protocol.specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec, within
 from .journals_common import for_each, opened_input
@@ -31,6 +36,8 @@ from .progress import progress
 
 BLOCK_BYTES: Final = 4 << 20
 FRAMINGS: Final = {JSON_LINES: "lines", CSV: "lines", PROTOBUF: "fixed", AVRO: "fixed"}
+
+_REFUSALS: Final = (InvalidError, NotAllowedError, NotFoundError, RightsError)
 
 Warn = Callable[[str], None]
 
@@ -96,8 +103,8 @@ def append(
 
 
 def _declared_type(journals: Sequence[Journal]) -> str:
-    """The content type that all are labelled with. Without that promise, any line will do."""
-    types = {label_value(journal.spec.labels, "content-type") for journal in journals}
+    """The content type that all name. Without that promise, any line will do."""
+    types = {each.spec.content_type if each.spec.names_format else "" for each in journals}
     return types.pop() if len(types) == 1 else ""
 
 
@@ -171,6 +178,7 @@ def _append_records(
         return contents
 
     count = done = sent = 0
+    reached: set[str] = set()  # The journals that may have some of the batch being sent.
     try:
         if file.seekable():  # A file is checked whole first. A pipe cannot be.
             start, order = file.tell(), Order(specs)
@@ -181,11 +189,12 @@ def _append_records(
         for batch in batches("appending", warn):
             contents = mapped(batch, order)
             sent = batch.through
-            client.run(_append_each(client, contents))
+            client.run(_append_each(client, contents, reached))
             count, done = count + len(batch.records), sent
+            reached.clear()
     except TidingsError as error:
         outcome = f"{unit}s 1 to {done} were appended" if done else "nothing was appended"
-        if sent > done:
+        if reached:
             before = f"{outcome}; " if done else ""
             outcome = f"{before}any of {unit}s {done + 1} to {sent} may have been appended"
         raise TidingsError(f"{error} ({outcome})") from error
@@ -193,5 +202,13 @@ def _append_records(
     tell(f"records appended: {count}")
 
 
-async def _append_each(client: Client, contents: dict[str, bytes]) -> None:
-    await for_each(list(contents), lambda name: client.core.append(name, contents[name]))
+async def _append_each(client: Client, contents: dict[str, bytes], reached: set[str]) -> None:
+    async def append_to(name: str) -> None:
+        reached.add(name)
+        try:
+            await client.core.append(name, contents[name])
+        except _REFUSALS:
+            reached.remove(name)
+            raise
+
+    await for_each(list(contents), append_to)

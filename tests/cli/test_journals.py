@@ -248,6 +248,21 @@ def test_a_pipe_flows_line_by_line_and_a_reader_follows_new_journals(
     assert json.loads((tmp_path / "offsets").read_text()) == {f"{top}a": 8, f"{top}b": 4}
 
 
+def test_a_refused_append_is_in_doubt_only_if_another_journal_took_some(journals, create, top):
+    create("open")
+    args = ("append", "-l", create("shut", shared="flags: O_RDONLY"), "-f", "lines", "-m", "direct")
+    with pytest.raises(TidingsError, match=r"read-only.*\(nothing was appended\)"):
+        journals(*args, input=f"{top}shut\nx\n")
+    with pytest.raises(TidingsError, match="any of lines 1 to 4 may have been appended"):
+        journals(*args, input=f"{top}shut\nx\n{top}open\ny\n")
+
+
+def test_a_schema_alone_has_lines_checked_against_its_types(journals, create):
+    args = ("append", "-l", create("a", shared="schema: n int"))
+    with pytest.raises(TidingsError, match="nothing was appended: line 2"):
+        journals(*args, input='{"n": 1}\n{"n": "one"}\n')
+
+
 def test_a_closed_pipe_is_quiet(journals, create, spawn):
     selector = create("a")
     journals("append", "-l", selector, input=b"line\n" * 500_000)
