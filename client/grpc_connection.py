@@ -16,7 +16,7 @@ from ..protocol.errors import (
     TokenError,
     UnavailableError,
 )
-from ..protocol.names import quote
+from ..protocol.names import RESERVED_FOLDER, quote
 from ..protocol.proto import convert
 from ..runtime.channels import Channels
 from ..runtime.credentials import Caller, Credentials
@@ -63,7 +63,9 @@ REFUSALS: Final = {
 }
 _UNTRUSTED: Final = "its certificate does not name it, or TIDINGS_TRUSTED_CA_FILE did not sign it"
 _HUNG_UP: Final = "it hung up, as one does that wants https:// or TIDINGS_CERT_FILE"
+_USE_STATUS: Final = "give the `address` that `tidings status --json` shows"
 _STRANGERS: Final = {
+    "http1.x server": f"it serves web pages, as the console's port does: {_USE_STATUS}",
     "Connection refused": "connection refused",
     "errors resolving": "no such host",
     "CERTIFICATE_VERIFY_FAILED": _UNTRUSTED,
@@ -86,9 +88,10 @@ def parse_address(address: str) -> tuple[list[str], bool]:
         found = _ENDPOINT.fullmatch(part.strip())
         if not found or not 0 < int(found[3]) < 1 << 16:
             shown = "what was given" if "@" in address else quote(address)  # It has a password.
-            raise InvalidError(
-                f"{shown} is not an address: give host:port, or several joined by commas"
-            )
+            remedy = "give host:port, or several joined by commas"
+            if f"/{RESERVED_FOLDER}/console" in part:
+                remedy = f"it is the console's URL, so {_USE_STATUS}"
+            raise InvalidError(f"{shown} is not an address: {remedy}")
         endpoints.append(found[2])
         schemes.add(found[1])
     if {"http://", "https://"} <= schemes:

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.broker.support import create, read_all, until
 from tests.brokers import run_brokers
 from tidings.client.core import AsyncClient
+from tidings.protocol.errors import InvalidError, UnavailableError
 from tidings.protocol.fragments import Cut
 from tidings.protocol.frames import LARGE_APPEND_BYTES_MAX
 from tidings.protocol.specs import Flags
@@ -122,6 +123,15 @@ async def test_a_body_that_is_cut_off_or_too_large_leaves_no_bytes(client, web, 
     writer.close()
     await web.put(name, data=b"after")
     assert await read_all(client, name) == b"before after"
+
+
+async def test_the_consoles_url_as_an_address_is_named_as_that(port):
+    url = f"http://127.0.0.1:{port}/"
+    async with AsyncClient.connect(url, timeout_s=0.2) as mistaken:
+        with pytest.raises(UnavailableError, match="console's port does: give the `address`"):
+            await mistaken.list()
+    with pytest.raises(InvalidError, match="console's URL, so give the `address`"):
+        AsyncClient.connect(f"{url}_tidings/console/#/journals")
 
 
 async def test_metrics_show_that_a_backfill_moves_nothing_through_a_broker(tmp_path, s3_store):
