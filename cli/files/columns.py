@@ -24,7 +24,9 @@ _TRUE: Final = ("true", "t", "yes", "y", "1")
 _FALSE: Final = ("false", "f", "no", "n", "0")
 # A number with a unit or a sign of currency, or what is nearly a date.
 _NUMBER_LIKE: Final = r"^(?:[^A-Za-z\d]{0,3}|[A-Z]{3} )\d[-\d.,:/ T+]*[^\d]{0,5}$"
-_DATE_NAME: Final = re.compile(r"date|(?:^|[ _])(?:day|time|timestamp|at|on)$", re.IGNORECASE)
+_DATE_NAME: Final = re.compile(
+    r"date|(?:^|[ _])(?:day|time|timestamp|at|on|when|created|updated)$", re.IGNORECASE
+)
 
 
 class Booleans(NamedTuple):

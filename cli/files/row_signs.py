@@ -115,6 +115,8 @@ class Signs:
 
     def is_units(self, at: int) -> bool:
         """Whether it has words above values, and no value of its own."""
+        if at < len(self._rows) and set(self._rows[at].cells) <= {"", "-"}:
+            return bool(self._typed(at))  # Dashes for quantities that have no unit.
         if at >= len(self._rows) or not (heads := self._heads(at)) or not self._is_words(at):
             return False
         row = self._rows[at]

@@ -120,6 +120,7 @@ def test_no_row_or_character_is_lost(read, content, options, values):
         ("Ada,Ely\nBob,Ely\n", "line 1 looks like data"),
         ("Ada,ada@example.com\nBob,bob@example.com\n", "line 1 looks like data"),
         ("what,mass\n,stone\nx,1\n", "line 2 has units.*--skip-first 1"),
+        ("a,b,c\n,-,-\nx,1,2\n", "line 2 has units"),
         ("Wind speed,Air heat\nknots,celsius\n1,2\n", "line 2 has units"),
         ("a,b\nx,1.4\ny,2.4\nTotal:,4\n", "line 4 is a total.*--skip-last 1"),
         ("a,b\nx,1\ny,2\nTotal of 2030,3\n", "line 4 is a total"),

@@ -211,6 +211,12 @@ def test_a_value_that_a_declared_type_would_change_is_refused(read, type, good, 
         read(column(good, good, bad), known=f"v {type}")
 
 
+def test_what_may_be_serial_dates_is_named(read):
+    table = read("due date,miles\n47848,47848")
+    assert table.records == [{"due date": 47848, "miles": 47848}]
+    assert [note.split(" is ")[0] for note in table.notes] == ["column 'due date'"]
+
+
 def test_a_given_schema_is_kept_to(read):
     assert read(column("007"), schema="v int").values["v"] == [7]
     assert read("a,b\n1,2", schema="b int", text=True).records == [{"a": "1", "b": 2}]
