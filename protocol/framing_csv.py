@@ -117,10 +117,10 @@ class Csv:
         return from_text(np.ascontiguousarray(heads[:, :-1]))
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
-        texts, bounds, stamped = self._texts(content)
+        rows, bounds, stamped = self._texts(content)
         if not (columns := self._columns) or is_positional(type):
-            return convert_each(texts, type, strict=False)
-        rows: list[Any] = [dict(zip(columns, row, strict=True)) for row in texts]
+            return convert_each(rows, type, strict=False)
+        rows = [dict(zip(columns, row, strict=True)) for row in rows]
         nullable, textual = _nullable(type)
         for name in nullable & self._known:
             for row in rows:

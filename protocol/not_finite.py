@@ -1,18 +1,19 @@
 """NaN and the infinities, which JSON lacks and msgspec would write as null."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Final
 
 import msgspec
-import numpy as np
 
 from .names import quote
 from .records import RecordError
 from .scalars import json_value
 
 _PACKER: Final = msgspec.msgpack.Encoder(enc_hook=json_value)
-_DOUBLE: Final = 0xCB  # Begins one in MessagePack.
+# MessagePack keeps a double's bits, and these numbers have an exponent of all ones.
+_PACKED: Final = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 
 
 def spell_real(real: float) -> float | str:
@@ -50,13 +51,10 @@ def check_finite(messages: Sequence[object], first: int = 0) -> None:
 
 
 def _may_hold_one(messages: Sequence[object]) -> bool:
-    """MessagePack keeps a double's bits, and those of these numbers have an exponent of ones."""
     try:
-        packed = np.frombuffer(_PACKER.encode(list(messages)), np.uint8)
+        return bool(_PACKED.search(_PACKER.encode(list(messages))))
     except OverflowError:  # An integer of over 64 bits.
         return True
-    at = np.flatnonzero(packed[:-2] == _DOUBLE)
-    return bool(((packed[at + 1] & 0x7F == 0x7F) & (packed[at + 2] >= 0xF0)).any())
 
 
 def _find(value: Any) -> list[str]:

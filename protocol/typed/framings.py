@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any, Final, Literal, TypeAlias, TypedDict
 
 import msgspec
 
@@ -13,9 +13,22 @@ from ..framing_csv import Csv, is_positional, quoted_blanks
 from ..framing_json import DECODE_ERRORS, JsonLines, explain
 from ..model_readers import uses_pydantic
 from ..records import Draft, RecordError, convert_each, without_models
-from ..type_text import Columns, Type, spell
+from ..type_text import INTEGER_BITS, Columns, Type, spell
 from .rows import Reader, Writer, by_halves, holds_decimals, plain_rows
 from .scalars import MisfitError
+
+_Read: TypeAlias = Callable[[list[bytes]], list[Any]]
+
+# The types whose stored forms are just those that msgspec takes.
+_CHECKED: Final[dict[str, Any]] = {
+    "string": str | None,
+    "boolean": bool | None,
+    "double": float | Literal["NaN", "Infinity", "-Infinity"] | None,
+    **{
+        name: Annotated[int, msgspec.Meta(ge=-(1 << n - 1), le=(1 << n - 1) - 1)] | None
+        for name, n in INTEGER_BITS.items()
+    },
+}
 
 
 class TypedJson(JsonLines):
@@ -27,9 +40,11 @@ class TypedJson(JsonLines):
         self._type = Type("struct", columns)
         decimals = holds_decimals(self._type)
         self._reader = Reader(decimals=decimals, exact=exact)
-        self._decoder = msgspec.json.Decoder(
-            dict[str, Any], float_hook=Decimal if decimals else None
-        )
+        decoder = functools.partial(msgspec.json.Decoder, float_hook=Decimal if decimals else None)
+        checked = {name: _CHECKED.get(type.name, Any) for name, type in columns}
+        self._decoder = decoder(dict[str, Any])
+        self._checker = decoder(TypedDict("Row", checked, total=False))  # type: ignore[operator]
+        self._unchecked = Type("struct", tuple(c for c in columns if c[1].name not in _CHECKED))
 
     def encode(self, messages: Sequence[object]) -> Draft:
         plain = without_models(messages)
@@ -47,22 +62,32 @@ class TypedJson(JsonLines):
 
     def decode(self, content: bytes, type: Any = Any) -> list[Any]:
         lines = self._lines(content, type)
-        rows = by_halves(self._rows, lines)
         if type is Any or type is dict:
-            return rows
+            return by_halves(self._rows, lines)
 
-        def convert(indexes: range) -> list[Any]:
-            return convert_each(rows[indexes.start : indexes.stop], type, str_keys=True)
+        def convert(some: list[bytes]) -> list[Any]:
+            return convert_each(by_halves(self._rows, some), type, str_keys=True)
 
-        def parse(indexes: range) -> list[Any]:
-            return list(map(_decoder(type).decode, lines[indexes.start : indexes.stop]))
+        def parse(some: list[bytes]) -> list[Any]:
+            messages = list(map(_decoder(type).decode, some))
+            by_halves(self._check, some)
+            return messages
 
         if uses_pydantic(type):
-            return convert(range(len(rows)))
-        # Parsing lets a field take a date as text, say. Only converting gives it NaN, or gives
-        # a date to one that takes anything.
-        first, second = (convert, parse) if _takes_anything(type) else (parse, convert)
-        return _either(first, second, len(rows))
+            return convert(lines)
+        # Parsing is faster, and lets a field take a date as text, say. Only converting gives a
+        # field NaN, or gives a date to one that takes anything.
+        return _either(parse, convert, lines, _takes_anything(type))
+
+    def _check(self, lines: list[bytes]) -> list[Any]:
+        """Faster than `_rows`, since msgspec checks what it can as it parses."""
+        try:
+            rows = list(map(self._checker.decode, lines))
+        except (*DECODE_ERRORS, ArithmeticError):
+            return self._rows(lines)
+        if self._unchecked.fields:
+            Reader(decimals=False).column(self._unchecked, rows)
+        return rows
 
     def _rows(self, lines: list[bytes]) -> list[Any]:
         try:
@@ -130,21 +155,22 @@ def _parsed(row: Any) -> Any:
     return row
 
 
-def _either(
-    first: Callable[[range], list[Any]], second: Callable[[range], list[Any]], count: int
-) -> list[Any]:
+def _either(parse: _Read, convert: _Read, lines: list[bytes], convert_first: bool) -> list[Any]:
     """Each record by the first that can read it, whatever else is in its batch."""
+    first, second = (convert, parse) if convert_first else (parse, convert)
     with contextlib.suppress(RecordError, *DECODE_ERRORS):
-        return first(range(count))
+        return first(lines)
     messages = []
-    for index in range(count):
-        try:
-            messages += first(range(index, index + 1))
-        except (RecordError, *DECODE_ERRORS) as error:
+    for index, line in enumerate(lines):
+        faults = {}
+        for read in (first, second):
             try:
-                messages += second(range(index, index + 1))
-            except (RecordError, *DECODE_ERRORS):
-                raise RecordError(str(error), index) from error
+                messages += read([line])
+                break
+            except (RecordError, *DECODE_ERRORS) as error:
+                faults[read] = error
+        else:
+            raise RecordError(str(faults[convert]), index) from faults[convert]
     return messages
 
 

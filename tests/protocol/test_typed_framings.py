@@ -28,6 +28,10 @@ from tidings.protocol.uuids import Flag, Producer
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
 
 
+class Nothing(msgspec.Struct):
+    pass
+
+
 def typed(columns, kind=JSON_LINES):
     return framing_for(spec(f"struct<{columns}>", kind))
 
@@ -87,6 +91,7 @@ def test_typed_rows_come_back_as_they_went_in(kind, type, data):
     rows = data.draw(st.lists(values(type), min_size=1, max_size=3))
     framing, before = framing_for(spec(str(type), kind)), repr(rows)
     assert repr(framing.decode(written(framing, rows))) == before == repr(rows)
+    assert framing.decode(written(framing, rows), Nothing) == [Nothing()] * len(rows)
 
 
 FORMS = [
@@ -179,9 +184,10 @@ def test_a_value_that_contradicts_its_column_is_refused(type, value, kind):
 def test_bytes_that_contradict_a_column_are_a_malformed_record(type, json, csv):
     lines = {JSON_LINES: f'{{"id":1}}\n{{"v":{json}}}\n', CSV: f"1,\n2,{csv}\n"}
     for kind, content in lines.items():
-        with pytest.raises(RecordError, match="field 'v") as refusal:
-            typed(f"id int, v {type}", kind).decode(content.encode())
-        assert refusal.value.index == 1
+        for record in (Any, msgspec.defstruct("Row", [("id", int, 0)])):
+            with pytest.raises(RecordError, match="field 'v") as refusal:
+                typed(f"id int, v {type}", kind).decode(content.encode(), record)
+            assert refusal.value.index == 1
 
 
 def test_readers_take_other_writers_spellings():
