@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ..client.blocking import Client
 from ..client.core import AsyncClient
-from ..client.retyping import check_retyped
 from ..protocol.changes import Step, check_nesting, check_stores, plan_step
 from ..protocol.errors import TidingsError
 from ..protocol.labels import SELECTOR_TERMS_MAX, Selector, Term
@@ -42,7 +41,10 @@ async def apply(client: AsyncClient, changes: Sequence[Change], dry_run: bool, s
     steps = [_plan(change, stored.get(change.name), info.store) for change in changes]
     check_stores(changes, check_store_url)
     check_nesting(steps, stored)
-    await check_retyped(client, changes)
+    if any(change.upsert and change.upsert.schema for change in changes):
+        from ..client.retyping import check_retyped  # It imports NumPy.
+
+        await check_retyped(client, changes)
     if dry_run:
         print(table([(_action(step), step.name) for step in steps]), end="")
     else:

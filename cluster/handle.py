@@ -132,6 +132,7 @@ class Cluster:
 
         With `partitions`, the journals are `name/part-000` and so on, with the label `topic=name`.
         `fields` are those of a spec: `labels={"app": "web"}`, `replication=3`, `retention="7d"`.
+        `schema` types the columns: `"id bigint, day date"`, a record's class or an Arrow schema.
         None puts a field back to its default, and removes a label: `labels={"app": None}`.
         `force=True` adds partitions even though that moves keys away from an application's state.
         """

@@ -1,6 +1,7 @@
 """Column types as a tree, read from Spark's spelling and written back. Needs no Arrow."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Final, NamedTuple, TypeAlias
 
@@ -56,8 +57,7 @@ _SYNONYMS: Final = {
     "timestamp_ltz": "timestamp",
 }
 _UNITS: Final = ("day", "hour", "minute", "second")
-_WORD: Final = re.compile(r"\w+")
-_TOKEN: Final = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
+_TOKEN: Final = re.compile(r"`(?:[^`]|``)*`|(?:\w|[^\0-\x7f\s])+|\S")
 
 
 def array_of(item: Type) -> Type:
@@ -98,6 +98,11 @@ def spell(columns: Columns, separator: str = ", ") -> str:
 def _spell_name(name: str) -> str:
     plain = name.isascii() and name.isidentifier()
     return name if plain else "`" + name.replace("`", "``") + "`"
+
+
+def _is_word(token: str) -> bool:
+    """Many scripts need combining marks, which `\\w` leaves out."""
+    return bool(token) and all(c == "_" or unicodedata.category(c)[0] in "LNM" for c in token)
 
 
 def parse_types(text: str) -> Columns:
@@ -145,7 +150,7 @@ class _Parser:
         name = self._tokens[self._next]
         if len(name) > 1 and name.startswith("`"):
             name = name[1:-1].replace("``", "`")
-        elif not _WORD.fullmatch(name):
+        elif not _is_word(name):
             raise self._missing("a column's name")
         self._next += 1
         self.skip(":")

@@ -130,6 +130,11 @@ def test_csv_columns_that_could_be_names_are_typed_in_a_struct_or_on_lines(text)
 
 
 @either_format
+def test_a_name_may_have_combining_marks(kind):
+    assert declared("cafe\u0301 int, नाम string", kind) == "`cafe\u0301` int, `नाम` string"
+
+
+@either_format
 def test_a_misspelled_type_is_refused(kind):
     with pytest.raises(InvalidError, match="found 'strng'"):
         spec("id bigint, name strng", kind)
