@@ -102,8 +102,9 @@ class Column:
         readings, self.readings = self.readings, []
         for reading in readings:
             twin: Any = self.readings[-1] if self.readings else None
-            if type(twin) is type(reading) and not twin.matters:  # It would find the same.
-                self.readings.append(twin._replace(**{reading._fields[0]: reading[0]}))
+            # Two of a class differ in their first field, the mark or the order, and so far no more.
+            if twin and twin.__class__ == reading.__class__ and not twin.matters:
+                self.readings.append(twin._make([reading[0], *twin[1:]]))
                 continue
             try:
                 self.readings.append(reading.including(present))
