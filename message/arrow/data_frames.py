@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import numbers
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
@@ -43,12 +44,12 @@ def _from_pandas(frame: Any) -> pa.Table:
     if frame.columns.nlevels > 1:
         raise InvalidError("the frame's columns have several levels: give each column one name.")
     columns = [(str(name), values) for name, values in frame.items()]
-    index = []
+    index, index_of = [], sys.modules["pandas"].Index
     for level, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
         if name is not None:
             # `set_index(drop=False)` leaves the same values in both places.
-            if not any(str(name) == own and values.equals(type(values)(x)) for own, x in columns):
+            if not any(str(name) == own and values.equals(index_of(x)) for own, x in columns):
                 index.append((str(name), values))
         elif len(values) and values.dtype.kind not in "iu":  # More than the rows' numbers.
             raise InvalidError(
