@@ -42,6 +42,9 @@ def conform(array: Any, reading: Reading) -> Any:
         return pa.StructArray.from_arrays(arrays, fields=list(type), mask=nulls)
     if reading.kind == "list":
         items = conform(array.values, reading.parts[0])
+        check_nulls(items, reading.parts[0])
+        if pa.types.is_list(type):  # A cast would cut a list of voids short.
+            return pa.ListArray.from_arrays(array.offsets, items, type, mask=nulls)
         return pa.ListArray.from_arrays(array.offsets, items, mask=nulls).cast(type)
     keys, items = map(conform, (array.keys, array.items), reading.parts)
     check_nulls(keys, reading.parts[0])

@@ -67,6 +67,7 @@ def each_way(type, value):
         (INTERVAL, '"-PT1H2M"', -timedelta(minutes=62)),
         (INTERVAL, '"-PT9223372036854.775808S"', timedelta(microseconds=-(2**63))),
         ("void", "null", None),
+        ("array<array<void>>", "[[null,null,null,null,null]]", [[None] * 5]),
         ("array<date>", '[null,"2030-01-02"]', [None, AT.date()]),
         ("array<array<double>>", '[[],null,["Infinity",1]]', [[], None, [math.inf, 1.0]]),
         ("struct<x binary, y int>", '{"x":"AA==","z":1}', {"x": b"\0", "y": None}),

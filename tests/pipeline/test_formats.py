@@ -159,6 +159,12 @@ def test_an_empty_name_is_a_field_and_too_many_digits_are_malformed(cluster, nam
         load(cluster.address, selector, {"": pa.decimal128(5, 2)})
 
 
+def test_voids_and_times_of_day_keep_their_declared_types(cluster, name):
+    selector = cluster.create(name, schema="nothing array<void>, at time")
+    cluster.publish(selector, rows := [{"nothing": [None] * 3, "at": NOON.time()}])
+    assert load(cluster.address, selector, mode="dropmalformed").to_pylist() == rows
+
+
 def test_a_format_that_spark_lacks_is_named(cluster, name):
     selector = cluster.create(name, labels={"content-type": "text/plain"})
     with pytest.raises(InvalidError, match="content-type 'text/plain', and Spark reads only"):
