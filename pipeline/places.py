@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import pyarrow as pa
+from pyspark.sql.pandas.types import to_arrow_metadata
 
 from ..message.arrow.decode_typed import TIMESTAMP
+from ..message.arrow.widening import INFERRED_LABEL
 from ..protocol.errors import InvalidError
 from ..protocol.specs import JournalSpec
 from .options import ReadOptions
@@ -20,15 +22,19 @@ POSITIONS: Final[dict[str, pa.DataType]] = {
     PUBLISHED: TIMESTAMP,
 }
 
-_FORMAT_LABELS: Final = ("content-type", "uuid-field")
+_FORMAT_LABELS: Final = ("content-type", "uuid-field", INFERRED_LABEL)
 
 
 class Places:
-    """The label and folder columns of some journals. A label gives way to a record's own field."""
+    """The label and folder columns of some journals.
+
+    A label leaves its name to a record's own field, and takes one with an underscore before it.
+    """
 
     def __init__(self, sources: Sequence[Source], options: ReadOptions) -> None:
         self._prefix = options.column_prefix
         self.labels: dict[str, pa.DataType] = {}
+        self._moved: dict[str, str] = {}  # The columns of labels that gave way.
         found: dict[str, set[str]] = {}
         for source in sources:
             for name, values in self._labels(source.spec).items():
@@ -39,16 +45,39 @@ class Places:
                 for name, value in self._folders(postfix).items():
                     found.setdefault(name, set()).add(value)
         self.folders = {name: _folder_type(values) for name, values in sorted(found.items())}
-        self.labels = _without(self.labels, self.folders)
+        labels = [self._labels(source.spec) for source in sources]
+        self._shared = {name: _shared_value(labels, name) for name in self.labels}
+        self._move_labels(self.folders)
 
     @property
     def types(self) -> dict[str, pa.DataType]:
         return self.labels | self.folders
 
+    def fields(self) -> list[Any]:
+        """A label's is marked, so that the sink need not copy it into records."""
+        values = {self._moved.get(name, name): value for name, value in self._shared.items()}
+        fields = []
+        for name, type in self.labels.items():
+            marks = {"tidings.label": name}
+            if (value := values[name]) is not None:
+                marks["tidings.value"] = value
+            fields.append(pa.field(name, type, metadata=to_arrow_metadata(marks)))
+        return [*fields, *pa.schema(self.folders)]
+
+    def may_name(self, names: Iterable[str]) -> bool:
+        """Whether any of these could be one of the columns, in some case or once it has moved."""
+        bare = {name.lower().lstrip("_") for name in self.types}
+        return any(name.lower().lstrip("_") in bare for name in names)
+
+    def displaced(self, spec: JournalSpec) -> set[str]:
+        """In lower case, the names that this journal's labels have left to fields."""
+        columns = self._labels(spec)
+        return {name.lower() for name, moved in self._moved.items() if moved in columns}
+
     def yield_to(self, fields: Iterable[str]) -> None:
         """Take note of the records' own fields. Spark tells no names apart by case."""
         own = {name.lower() for name in fields}
-        self.labels = _without(self.labels, own)
+        self._move_labels(own)
         if clash := [name for name in self.folders if name.lower() in own]:
             raise InvalidError(
                 f"the records have a field {clash[0]!r}, and so do their files' folders, where it "
@@ -68,11 +97,23 @@ class Places:
             field.name: _scalar(given[field.name], field) for field in schema if field.name in given
         }
 
+    def _move_labels(self, names: Iterable[str]) -> None:
+        wanted = {name.lower() for name in names}
+        taken = wanted | {name.lower() for name in (*self.labels, *POSITIONS)}
+        for name in [name for name in self.labels if name.lower() in wanted]:
+            moved = name
+            while moved.lower() in taken:
+                moved = f"_{moved}"
+            taken.add(moved.lower())
+            self._moved = {k: moved if v == name else v for k, v in self._moved.items()}
+            self._moved[name], self.labels[moved] = moved, self.labels.pop(name)
+
     def _labels(self, spec: JournalSpec) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name, value in spec.labels:
             if name not in _FORMAT_LABELS:
-                found.setdefault(self._prefix + name, []).append(value)
+                column = self._prefix + name
+                found.setdefault(self._moved.get(column, column), []).append(value)
         return found
 
     def _folders(self, postfix: str) -> dict[str, str]:
@@ -84,9 +125,9 @@ def folders_of(postfix: str) -> tuple[tuple[str, str], ...]:
     return tuple((name, value) for name, equals, value in levels if name and equals)
 
 
-def _without(types: dict[str, pa.DataType], names: Iterable[str]) -> dict[str, pa.DataType]:
-    taken = {name.lower() for name in names}
-    return {name: type for name, type in types.items() if name.lower() not in taken}
+def _shared_value(labels: Sequence[dict[str, list[str]]], name: str) -> str | None:
+    first, *others = (each.get(name, []) for each in labels)
+    return first[0] if len(first) == 1 and all(each == first for each in others) else None
 
 
 def _folder_type(values: set[str]) -> pa.DataType:

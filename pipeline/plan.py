@@ -7,18 +7,18 @@ from folding the fragments' summaries in order.
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import msgspec
 
 from ..message.arrow.inference import Shape, merge_shapes
-from ..protocol.sequencer import HELD_BYTES_MAX, Batch, Replay, Sequencer
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
-from ..protocol.sequencer_states import Position, ProducerStates
-from .sources import Source, read_records
+from ..protocol.sequencer_states import ProducerStates
+from .sources import Source
 from .summaries import Request, Span, Summary, pass_over
 from .summary_cache import Delegate, Summaries
+from .tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +27,10 @@ GROUP_BYTES_MIN: Final = 4 << 20
 GROUP_BYTES_MAX: Final = 128 << 20
 
 
-# A plan has several objects for each fragment, and no cycle. So its structs are hidden from the
-# garbage collector, which would otherwise walk them again and again as the plan grows.
-class Task(msgspec.Struct, frozen=True, gc=False):
-    source: Source
-    begin: int
-    end: int
-    producers: tuple[ProducerState, ...]  # At `begin`, for those that write in this range.
-    commits: dict[bytes, int]  # For what is pending at `end`: the clock that later commits it.
-    clocks: tuple[int, int] = (0, 0)  # The least and the greatest in the range.
-    forgets: dict[int, list[bytes]] = {}  # Which of `producers` go on entering each window.
-
-
 class Plan(NamedTuple):
     tasks: list[Task]
-    shapes: dict[str, Shape]  # Of each journal's records, if they were asked for.
+    shapes: dict[str, Shape]  # Of each journal's committed records, if they were asked for.
+    written: dict[str, Shape]  # Likewise, of all its messages.
 
 
 class _Cut(msgspec.Struct, frozen=True, gc=False):
@@ -53,16 +42,71 @@ class _Cut(msgspec.Struct, frozen=True, gc=False):
 def make_plan(
     sources: Sequence[Source], *, infer: bool, null: str = "", delegate: Delegate | None = None
 ) -> Plan:
-    shapes: dict[str, Shape] = {}
-    cuts, summaries = _summarise_aligned(sources, Summaries(delegate), infer, null)
+    cache = Summaries(delegate)
+    cuts, summaries = _summarise_aligned(sources, cache, infer, null)
     for cut, summary in zip(cuts, summaries, strict=True):
         summary.check()
-        name = cut.source.spec.name
-        if infer:
-            shapes[name] = merge_shapes(shapes.get(name, {}), summary.shape)
         if cut.last and summary.through < cut.span.end:
+            name = cut.source.spec.name
             log.warning("journal %s has an unfinished record at offset %d", name, summary.through)
-    return Plan(list(_fold(cuts, summaries)), shapes)
+    folded = list(_fold(cuts, summaries))
+    shapes: dict[str, Shape] = {}
+    doubtful = []
+    for task, summary, pending in folded if infer else ():
+        if _delivers_all(task, summary, pending):
+            _widen(shapes, task, summary.shape)
+        else:
+            doubtful.append((task, summary.shape))
+    written = dict(shapes)
+    for task, shape in doubtful:
+        _widen(written, task, shape)
+    tasks = [task for task, _, _ in folded]
+    return Plan(tasks, committed_shapes(shapes, doubtful, cache, null), written)
+
+
+def committed_shapes(
+    known: Mapping[str, Shape],
+    tasks: Iterable[tuple[Task, "Shape | None"]],
+    cache: Summaries,
+    null: str,
+) -> dict[str, Shape]:
+    """Each journal's shape, widened by what the tasks deliver.
+
+    A task comes with a shape that holds all that it may deliver, if one is known. It is read only
+    if that would add something, which is rare: most uncommitted records look like the others.
+    """
+    shapes = dict(known)
+
+    def may_add(task: Task, bound: "Shape | None") -> bool:
+        shape = shapes.get(task.source.spec.name, {})
+        return bound is None or merge_shapes(shape, bound) != shape
+
+    unsure = [task for task, bound in tasks if may_add(task, bound)]
+    requests = [
+        Request(task.source, Span(task.begin, task.end), True, null, task) for task in unsure
+    ]
+    for task, summary in zip(unsure, cache.get_all(requests) if requests else (), strict=True):
+        _widen(shapes, task, summary.shape)
+    return shapes
+
+
+def _widen(shapes: dict[str, Shape], task: Task, shape: Shape) -> None:
+    name = task.source.spec.name
+    shapes[name] = merge_shapes(shapes.get(name, {}), shape)
+
+
+def _delivers_all(task: Task, summary: Summary, pending: Sequence[ProducerState]) -> bool:
+    """Whether every message in the range is sure to commit. `pending` are the states at its end."""
+    if summary.drops or task.forgets:
+        return False
+    firsts = {
+        runs[0][0].producer: runs[0][0].first
+        for window in reversed((summary.runs, *summary.later))
+        for runs in window
+    }
+    return all(state.high < firsts[state.producer] for state in task.producers) and all(
+        state.high <= task.commits.get(state.producer, 0) for state in pending
+    )
 
 
 def _summarise_aligned(
@@ -106,8 +150,10 @@ def _align(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[_Cut]
         through = None if last else summary.through if has_record else begin
 
 
-def _fold(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[Task]:
-    """Each task is complete only when the fold has ended."""
+def _fold(
+    cuts: Iterable[_Cut], summaries: Iterable[Summary]
+) -> Iterator[tuple[Task, Summary, list[ProducerState]]]:
+    """With each task, what is pending at its end. It is complete only when the fold has ended."""
     source, states, waiting = None, ProducerStates(), dict[bytes, list[Task]]()
     for cut, summary in zip(cuts, summaries, strict=True):
         if cut.source is not source:
@@ -121,35 +167,14 @@ def _fold(cuts: Iterable[_Cut], summaries: Iterable[Summary]) -> Iterator[Task]:
         starts = tuple(ProducerState(s.producer, s.acked, s.high) for s in before.values())
         begin, end = cut.span.begin, summary.through
         task = Task(source.narrow(begin, end), begin, end, starts, {}, summary.clocks, forgets)
-        for state in states.take_changes():
-            if state.begin != NOTHING_PENDING:
-                waiting.setdefault(state.producer, []).append(task)
+        pending = [state for state in states.take_changes() if state.begin != NOTHING_PENDING]
+        for state in pending:
+            waiting.setdefault(state.producer, []).append(task)
         if begin < end:
-            yield task
+            yield task, summary, pending
         if cut.last:
             states.roll_back(waiting)
             waiting = {}
-
-
-def read_task(task: Task, *, held_bytes_max: int = HELD_BYTES_MAX) -> Iterator[Batch]:
-    """The committed messages among those that lie in the task's range."""
-    position = Position(task.begin, task.producers)
-    sequencer = Sequencer(
-        task.source.spec.name, position, forgets=task.forgets, held_bytes_max=held_bytes_max
-    )
-
-    def take(steps: Iterable[Batch | Replay]) -> Iterator[Batch]:
-        for step in steps:
-            if isinstance(step, Batch):
-                yield step
-                continue
-            for records in read_records(task.source, step.begin, step.end, finish=True):
-                yield from step.feed(records)
-
-    for records in read_records(task.source, task.begin, task.end, finish=True):
-        yield from take(sequencer.feed(records))
-    for producer, clock in task.commits.items():
-        yield from take(sequencer.commit(producer, clock))
 
 
 def group_tasks(tasks: Sequence[Task], cores: int) -> list[list[Task]]:

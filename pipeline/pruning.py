@@ -12,9 +12,10 @@ from ..protocol.errors import InvalidError
 from ..protocol.uuids import unix_micros
 from .options import ReadOptions
 from .places import OFFSET, PUBLISHED
-from .plan import Task, group_tasks
+from .plan import group_tasks
 from .rows import Rows
 from .sources import Part
+from .tasks import Task
 
 _EPOCH: Final = datetime.datetime.fromtimestamp(0, datetime.UTC)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,38 @@ import pyarrow.compute as pc
 
 from ..message.arrow.decode import Read, reader_for, sift
 from ..message.arrow.decode_typed import TIMESTAMP
+from ..message.arrow.readings import match_names
+from ..message.arrow.schemas import field_names
 from ..protocol.errors import InvalidError
 from ..protocol.framing import framing_for
 from ..protocol.framing_json import UUID_FIELD
 from ..protocol.labels import Selector
 from ..protocol.records import RecordError
 from ..protocol.sequencer import Batch
+from ..protocol.specs import JournalSpec
 from ..protocol.uuids import unix_micros
 from .options import ReadOptions
 from .places import OFFSET, POSITIONS, PUBLISHED, Places, folders_of
-from .plan import Task, read_task
 from .sources import Part, Source
+from .tasks import Task, read_task
 
 
 class Rows:
-    def __init__(self, schema: pa.Schema, places: Places, options: ReadOptions) -> None:
-        self.schema, self.places, self._options = schema, places, options
+    """With `any_case`, as for a schema that was given, its names need not match in case."""
+
+    def __init__(
+        self, schema: pa.Schema, places: Places, options: ReadOptions, *, any_case: bool = False
+    ) -> None:
+        self._wanted, self.places, self._options = schema, places, options
+        self._any_case = any_case
         self._corrupt = [options.column_name_of_corrupt_record] * (options.mode == "permissive")
         self.where = Selector.parse(options.where)
         reserved = POSITIONS | dict.fromkeys(self._corrupt, pa.string())
+        if any_case:
+            found = match_names(schema.names, [*reserved, *places.types])
+            pairs = zip(schema, found, strict=True)
+            schema = pa.schema([field.with_name(name or field.name) for field, name in pairs])
+        self.schema = schema  # With the columns that Tidings adds in their own spelling.
         for field in schema:
             if reserved.get(field.name, field.type) != field.type:
                 raise InvalidError(
@@ -43,10 +56,19 @@ class Rows:
     def wants(self, source: Source, part: Part) -> bool:
         return self.where.matches(folders_of(source.postfix_of(part)))
 
+    def check_hides_none(self, fields: Iterable[str]) -> None:
+        shown = {name.lower() for name in self.schema.names if name in self.places.types}
+        if hidden := [name for name in fields if name.lower() in shown]:
+            raise InvalidError(
+                f"new records have a field {min(hidden)!r}, which the stream's label or folder "
+                "column of that name would hide. Start the query again from its checkpoint, with "
+                'the option columnPrefix, say "_", to have both.'
+            )
+
     def read(self, tasks: Sequence[Task]) -> Iterator[pa.RecordBatch]:
         for task in tasks:
-            source = task.source
-            read = reader_for(source.spec, self._own, self._options.null_value)
+            source, null = task.source, self._options.null_value
+            read = reader_for(source.spec, self._own, null, any_case=self._any_case)
             for batch in read_task(task):
                 if batch.count:
                     yield from self._table(source, read, batch).to_batches()
@@ -54,6 +76,7 @@ class Rows:
     def _table(self, source: Source, read: Read, batch: Batch) -> pa.Table:
         options, names, spec = self._options, self.schema.names, source.spec
         table, malformed = self._parse(read, batch)
+        self._check_labels(spec, batch, table, malformed)
         columns: dict[str, Any] = dict(zip(table.column_names, table.columns, strict=True))
         parts = source.narrow(int(batch.offsets.min()), int(batch.offsets.max()) + 1).parts
         part_of = np.searchsorted([part.end for part in parts], batch.offsets, "right")
@@ -74,7 +97,24 @@ class Rows:
         table = pa.table({name: columns[name] for name in names or [OFFSET]})
         if keep:
             table = table.filter(np.logical_and.reduce(keep))
-        return table.cast(self.schema) if names else table.select([])
+        if not names:
+            return table.select([])
+        return pa.Table.from_arrays(table.columns, schema=self._wanted)
+
+    def _check_labels(
+        self, spec: JournalSpec, batch: Batch, table: pa.Table, malformed: Any
+    ) -> None:
+        """Where a field has a label's name, a record that lacks the field could mean either."""
+        if displaced := self.places.displaced(spec):
+            displaced -= {name.lower() for name in field_names([spec], {})}  # Its schema's own.
+        for name in table.column_names:
+            if name.lower() in displaced and table[name].null_count > len(malformed.drop_null()):
+                at = pc.index(pc.and_(table[name].is_null(), malformed.is_null()), True).as_py()
+                raise InvalidError(
+                    f"{name!r} is both a label of journal {spec.name} and a field of some records, "
+                    f"but not of the one at offset {batch.offset_of(at)}. Set the option "
+                    'columnPrefix, say to "_", to tell the label from the field.'
+                )
 
     def _parse(self, read: Read, batch: Batch) -> tuple[pa.Table, Any]:
         """A row for each record, and the text of each that is malformed."""

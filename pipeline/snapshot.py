@@ -5,14 +5,15 @@ from functools import partial
 import pyarrow as pa
 
 from ..message.arrow.inference import Shape
-from ..message.arrow.schemas import merge_schemas
+from ..message.arrow.schemas import field_names, merge_schemas
 from ..protocol.errors import GapError, InvalidError
 from .options import ReadOptions
 from .places import POSITIONS, Places
-from .plan import Plan, Task, make_plan
+from .plan import Plan, make_plan
 from .rows import Rows
 from .sources import list_sources
 from .summary_cache import Delegate
+from .tasks import Task
 
 
 class Snapshot:
@@ -24,16 +25,15 @@ class Snapshot:
             self.sources = listing(skip_gaps=options.skip_gaps)
         except GapError as gap:
             self.sources, self._gap = listing(skip_gaps=True), gap
-        # If the schema is inferred: the records' own fields, and what those came from.
-        self.fields: dict[str, pa.DataType] = {}
-        self.shapes: dict[str, Shape] | None = None
+        self.fields: dict[str, pa.DataType] | None = None  # The records' own, if inferred.
+        self.shapes: dict[str, Shape] | None = None  # If they were needed.
         self._places = Places(self.sources, options)
         self._plan: Plan | None = None
 
     def infer_schema(self) -> pa.Schema:
-        options, fields = self.options, self._find_fields()
-        assert self._plan is not None
-        self.fields, self.shapes = {each.name: each.type for each in fields}, self._plan.shapes
+        options = self.options
+        fields = merge_schemas([source.spec for source in self.sources], self._find_shapes())
+        self.fields = {each.name: each.type for each in fields}
         corrupt = {options.column_name_of_corrupt_record: pa.string()}
         added = POSITIONS | (corrupt if options.mode == "permissive" else {})
         if clash := added.keys() & set(fields.names):
@@ -46,13 +46,13 @@ class Snapshot:
                 pass
         if not options.positions:
             added = {name: type for name, type in added.items() if name not in POSITIONS}
-        return pa.schema([*fields, *pa.schema(self._places.types | added)])
+        return pa.schema([*fields, *self._places.fields(), *pa.schema(added)])
 
     def rows(self, schema: pa.Schema) -> Rows:
         # Only the records can tell whether such a name means their own field.
-        if self._plan is None and self._places.types.keys() & set(schema.names):
-            self._find_fields()
-        return Rows(schema, self._places, self.options)
+        if self._plan is None and self._places.may_name(schema.names):
+            self._find_shapes()
+        return Rows(schema, self._places, self.options, any_case=self.fields is None)
 
     def tasks(self) -> list[Task]:
         if self._gap:
@@ -63,8 +63,8 @@ class Snapshot:
         null = self.options.null_value
         return make_plan(self.sources, infer=infer, null=null, delegate=self.delegate)
 
-    def _find_fields(self) -> pa.Schema:
+    def _find_shapes(self) -> dict[str, Shape]:
         self._plan = self._make_plan(infer=True)
-        fields = merge_schemas([source.spec for source in self.sources], self._plan.shapes)
-        self._places.yield_to(fields.names)
-        return fields
+        self.shapes = self._plan.shapes
+        self._places.yield_to(field_names((source.spec for source in self.sources), self.shapes))
+        return self.shapes

@@ -11,13 +11,13 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from ..message.arrow.inference import Shape
+from ..message.arrow.inference import Shape, merge_shapes
 from ..protocol.errors import GapError
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
 from ..protocol.sequencer_states import Position, ProducerStates
-from .plan import Task
 from .sources import Part, Source
 from .summaries import Span, Summary, pass_over
+from .tasks import Task
 
 INLINE_PRODUCERS_MAX: Final = 32
 
@@ -38,7 +38,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
 
 class Step(NamedTuple):
     task: Task
-    shape: Shape
+    shape: "Shape | None"  # It holds all that the task may deliver. None if that is not known.
 
 
 class Walk:
@@ -58,6 +58,7 @@ class Walk:
         self._states = ProducerStates(cursor.position.producers)
         pending = (state for state in self._states if state.begin != NOTHING_PENDING)
         self._open = {s.producer: s for s in sorted(pending, key=lambda s: s.window)}
+        self._shapes: dict[bytes, Shape | None] = {}  # As a step's, for each open transaction.
         self.name = cursor.name
         self.changes = 0  # Of producers' states, so far.
 
@@ -107,6 +108,7 @@ class Walk:
             reached = min(part.end, end)
             if part.begin < reached and (step := self._step(Span(self._through, reached))):
                 yield step
+        # A last object may be whole without its line end.
         if self._through < end and (step := self._step(Span(self._through, end, finish=True))):
             yield step
 
@@ -126,21 +128,29 @@ class Walk:
             return None
         passage = pass_over(self._states, summary, lambda s: self._replayable(s, span.begin))
         before = tuple(passage.before.values())
-        self._note_changes()
-        self._through = summary.through
         pending = [state for state in before if state.begin != NOTHING_PENDING]
+        shape: Shape | None = summary.shape
+        for earlier in (self._shapes.get(state.producer) for state in pending):
+            shape = None if shape is None or earlier is None else merge_shapes(shape, earlier)
+        self._note_changes(span.begin, summary.shape, shape)
+        self._through = summary.through
         begin = min((state.begin for state in pending), default=span.begin)
         clocks = min([summary.clocks[0], *(state.acked for state in pending)]), summary.clocks[1]
         source = self.source.narrow(begin, summary.through)
         task = Task(source, span.begin, summary.through, before, {}, clocks, passage.forgets)
-        return Step(task, summary.shape or {})
+        return Step(task, shape)
 
-    def _note_changes(self) -> None:
+    def _note_changes(
+        self, begin: int = 0, own: "Shape | None" = None, with_earlier: "Shape | None" = None
+    ) -> None:
+        """The shapes are of a step's records from `begin`, and of those with the pending ones."""
         for state in self._states.take_changes():
             self.changes += 1
             self._open.pop(state.producer, None)
+            self._shapes.pop(state.producer, None)
             if state.begin != NOTHING_PENDING:
                 self._open[state.producer] = state
+                self._shapes[state.producer] = own if state.begin >= begin else with_earlier
 
     def _replayable(self, state: ProducerState, end: int) -> ProducerState:
         """The state, less its open transaction if some of that is gone."""

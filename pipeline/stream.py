@@ -12,19 +12,19 @@ from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxBytes, SupportsTriggerAvailableNow
 
 from ..client.starts import look_back
-from ..message.arrow.inference import Shape, merge_shapes
-from ..message.arrow.schemas import merge_schemas
+from ..message.arrow.schemas import field_names, merge_schemas
 from ..protocol.errors import DamagedError, InvalidError
 from ..protocol.sequencer_states import Position
 from ..protocol.specs import JournalSpec
-from .plan import Task
+from .plan import committed_shapes
 from .pruning import choose_partitions
 from .rows import Rows
 from .snapshot import Snapshot
 from .sources import Source, client_for, follow_source, heads_of
-from .steps import Cursor, Walk
+from .steps import Cursor, Step, Walk
 from .summaries import Request, Span, Summary
 from .summary_cache import Summaries
+from .tasks import Task
 
 OFFSET_VERSION: Final = 2  # Version 1 is the same, but no cursor has a name.
 # A position is cached again after so many bytes, or changes to this share of its producers.
@@ -102,19 +102,17 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
             walks[walk := self._walk(source, cursor)] = head
             self._save(walk, cursor.position.read_through)
         self._look_ahead(walks, share)
-        tasks: list[Task] = []
-        shapes: dict[str, Shape] = {}
+        steps: list[Step] = []
         for walk, head in walks.items():
             spec, left = walk.source.spec, share
-            for task, shape in walk.steps(head):
-                tasks.append(task)
-                shapes[spec.name] = merge_shapes(shapes.get(spec.name, {}), shape)
-                if (left := left - (task.end - task.begin)) <= 0:
+            for step in walk.steps(head):
+                steps.append(step)
+                if (left := left - (step.task.end - step.task.begin)) <= 0:
                     break
             cursors[spec.name] = self._keep(walk)
-        self._check_fields(list(behind), shapes)
+        self._check_fields(list(behind), steps)
         end = encode_offset(cursors)
-        self._planned = start, end, tasks
+        self._planned = start, end, [step.task for step in steps]
         return end
 
     def partitions(self, start: Offset, end: Offset) -> Sequence[InputPartition]:
@@ -202,24 +200,29 @@ class Stream(DataSourceStreamReader, SupportsTriggerAvailableNow):
     def _source(self, spec: JournalSpec) -> Source:
         return follow_source(self._options.address, spec)
 
-    def _check_fields(self, specs: Sequence[JournalSpec], found: Mapping[str, Shape]) -> None:
-        """An inferred schema must go on holding all that the records have."""
-        if self._shapes is None or not found:
+    def _check_fields(self, specs: Sequence[JournalSpec], steps: Sequence[Step]) -> None:
+        """An inferred schema must go on holding all that the records have, and no label hide it."""
+        if self._shapes is None or not steps:
             return
-        shapes = dict(self._shapes)
-        for name, shape in found.items():
-            shapes[name] = merge_shapes(shapes.get(name, {}), shape)
+        shapes = committed_shapes(self._shapes, steps, self._summaries, self._options.null_value)
         all_specs = self._specs | {spec.name: spec for spec in specs}
         if (all_specs, shapes) == (self._specs, self._shapes):
             return
-        for field in merge_schemas(list(all_specs.values()), shapes):
-            if self._fields.get(field.name) != field.type:
-                raise InvalidError(
-                    f"new records have a field {field.name!r} of type {field.type}, which the "
-                    "stream's inferred schema lacks. Start the query again from its checkpoint "
-                    "to take it in, or give a schema to leave it out."
-                )
+        if self._fields is None:
+            self._rows.check_hides_none(field_names(all_specs.values(), shapes))
+        else:
+            _check_holds(self._fields, merge_schemas(list(all_specs.values()), shapes))
         self._specs, self._shapes = all_specs, shapes
+
+
+def _check_holds(fields: Mapping[str, pa.DataType], found: pa.Schema) -> None:
+    for field in found:
+        if fields.get(field.name) != field.type:
+            raise InvalidError(
+                f"new records have a field {field.name!r} of type {field.type}, which the "
+                "stream's inferred schema lacks. Start the query again from its checkpoint "
+                "to take it in, or give a schema to leave it out."
+            )
 
 
 def _lags(spec: JournalSpec, cursors: Mapping[str, Cursor], head: int) -> bool:

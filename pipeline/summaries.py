@@ -5,9 +5,10 @@ window a summary keeps its runs up to there, and for all the rest only the state
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 
 from ..message.arrow.inference import Shape, merge_shapes
 from ..message.arrow.schemas import shape_of
@@ -24,8 +25,12 @@ from ..protocol.sequencer_rules import (
 )
 from ..protocol.sequencer_states import ProducerStates
 from ..protocol.specs import JournalSpec
-from ..protocol.uuids import Flag
+from ..protocol.uuids import Flag, Stamps
 from .sources import Source, read_records
+from .tasks import Task, read_task
+
+# Raise it when the same bytes would be summarised otherwise. A cached one is then made again.
+REVISION: Final = 2
 
 Runs: TypeAlias = tuple[tuple[Run, int], ...]  # Of one producer, each with its offset.
 Window: TypeAlias = tuple[Runs, ...]  # They change any state just as the real messages do.
@@ -46,16 +51,19 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     span: Span
     infer: bool
     null: str
+    task: Task | None = None  # If given, only the shape of what it delivers is wanted.
 
 
 class Summary(msgspec.Struct, frozen=True, gc=False):
     through: int  # Where the last whole record ends.
     runs: Window  # The first in which a producer writes.
     clocks: tuple[int, int]  # The least and the greatest, or zeros.
-    shape: Any = None  # Of all records, committed or not; None if it was not asked for.
+    shape: Any = None  # Of all messages, committed or not; None if it was not asked for.
     # Why the range cannot be read. That is no fault if it turns out to begin inside a record.
     overlong: str = ""
     later: tuple[Window, ...] = ()
+    drops: bool = False  # Whether the range itself repeats or rolls back a message.
+    revision: int = 1
 
     def check(self) -> None:
         if self.overlong:
@@ -64,11 +72,16 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
 
 def make_summary(request: Request) -> Summary:
     source, span = request.source, request.span
+    if request.task:
+        shape: Shape = {}
+        for batch in read_task(request.task):
+            shape = merge_shapes(shape, shape_of(source.spec, batch, request.null))
+        return Summary(span.end, (), (0, 0), shape, revision=REVISION)
     batches = read_records(source, span.begin, span.end, finish=span.finish)
     try:
         return summarise(source.spec, span.begin, batches, infer=request.infer, null=request.null)
     except OverlongError as error:
-        return Summary(span.begin, (), (0, 0), {}, str(error))
+        return Summary(span.begin, (), (0, 0), {}, str(error), revision=REVISION)
 
 
 def summarise(
@@ -77,10 +90,12 @@ def summarise(
     through, least, greatest = begin, 0, 0
     shape: Shape = {}
     windows: dict[int, _WindowRuns] = {}
+    lasts: dict[bytes, Run] = {}
+    drops = False
     for records in batches:
         through = records.end
         if infer:
-            shape = merge_shapes(shape, shape_of(spec, records, null))
+            shape = merge_shapes(shape, shape_of(spec, _messages(records), null))
         if len(clocks := records.stamps.clocks[records.stamps.clocks != 0]):
             first, last = int(clocks.min()), int(clocks.max())
             least, greatest = min(least or first, first), max(greatest, last)
@@ -90,8 +105,31 @@ def summarise(
                 if (window := window_of(offset)) not in windows:
                     windows[window] = _WindowRuns(offset)
                 windows[window].add(run, offset)
+                if last := lasts.get(run.producer):
+                    drops = drops or _drops(last, run)
+                lasts[run.producer] = run
     runs, *later = [each.finish() for each in windows.values()] or [()]
-    return Summary(through, runs, (least, greatest), shape if infer else None, later=tuple(later))
+    found = shape if infer else None
+    return Summary(through, runs, (least, greatest), found, "", tuple(later), drops, REVISION)
+
+
+def _drops(last: Run, run: Run) -> bool:
+    """Whether a producer's next run may repeat a message, or roll one back."""
+    abandons = last.flag == Flag.CONTINUE_TXN and run.flag not in (last.flag, Flag.ACK_TXN)
+    repeats_ack = run.flag == last.flag == Flag.ACK_TXN and run.first == last.last
+    return abandons or (run.first <= last.last and not repeats_ack)
+
+
+def _messages(records: Records) -> Records:
+    """Without acknowledgements, which Gazette's writers fill with every field's zero."""
+    stamps = records.stamps
+    if (kept := (stamps.flags != Flag.ACK_TXN.value) | (stamps.clocks == 0)).all():
+        return records
+    lengths = np.diff(records.bounds)
+    content = np.frombuffer(records.content, np.uint8)[np.repeat(kept, lengths)].tobytes()
+    bounds = np.concatenate(([0], np.cumsum(lengths[kept])))
+    left = Stamps(*(column[kept] for column in stamps))
+    return Records(content, bounds, records.offsets[kept], left, records.end)
 
 
 class _WindowRuns:

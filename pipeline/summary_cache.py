@@ -23,7 +23,7 @@ from ..protocol.sequencer_states import Position
 from ..protocol.specs import CSV
 from ..storage.stores import open_store
 from .sources import Source
-from .summaries import Request, Summary, make_summary
+from .summaries import REVISION, Request, Summary, make_summary
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,9 @@ class Summaries:
         packs, found, unpacked = dict(_packs(places)), dict[int, Summary](), list[range]()
 
         def take(index: int, summary: Summary | None) -> None:
-            if summary and (summary.shape is not None or not requests[index].infer):
+            if not summary or summary.revision != REVISION:
+                return
+            if summary.shape is not None or not requests[index].infer:
                 found[index] = summary
 
         def missing() -> list[int]:
@@ -138,7 +140,12 @@ def _place(request: Request) -> _Place | None:
     reading = framing_for(spec).identity, request.null if spec.content_type == CSV else ""
     # A summary that has several windows also depends on where those begin.
     windows = list(range(window_of(span.begin), window_of(span.end - 1)))
-    digest = _digest((reading, span, [fragment.name for fragment in fragments], *windows))
+    facts = reading, span, [fragment.name for fragment in fragments], *windows
+    if task := request.task:
+        told = task.producers, sorted(task.commits.items()), sorted(task.forgets.items())
+        name = f"{span.begin:016x}-{span.end:016x}-{_digest((facts, told))}.shape"
+        return _Place(fragments[-1].store, spec.name, name)
+    digest = _digest(facts)
     name = f"{span.begin:016x}-{span.end:016x}-{digest}.summary"
     return _Place(fragments[-1].store, spec.name, name, int(digest[:4], 16) % PACK_MEAN == 0)
 

@@ -1,7 +1,7 @@
 """The schema of several journals: what they declare, and what is inferred of the rest."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import pyarrow as pa
@@ -23,9 +23,9 @@ DOUBLE_DIGITS: Final = 15  # A decimal of so many comes back from a double.
 
 def shape_of(spec: JournalSpec, records: Records | Batch, null: str) -> Shape:
     """Whatever the journal declares, since that can change. Malformed records are passed over."""
-    if spec.content_type == JSON_LINES:
-        return infer_shape(records)
     shape: Shape = {}
+    if spec.content_type == JSON_LINES and len(records.offsets):
+        return infer_shape(records)
     if spec.content_type == CSV and len(records.offsets):
         read = functools.partial(read_texts, width=len(csv_names(spec)), null=null)
         for table in sift(read, records.content, records.bounds):
@@ -69,6 +69,11 @@ def merge_schemas(
         for name in _rounded(pa.struct(schema), pa.struct(merged)):
             raise _disagreement(f"{name!r} is a decimal in one, which another's double would round")
     return merged
+
+
+def field_names(specs: Iterable[JournalSpec], shapes: Mapping[str, Shape]) -> set[str]:
+    """Even if the journals disagree on their types."""
+    return {name for spec in specs for name in merge_schemas([spec], shapes).names}
 
 
 def _unify(*schemas: pa.Schema) -> pa.Schema:

@@ -15,8 +15,9 @@ from tidings.client.committed import decode_batch, read_committed
 from tidings.client.core import PARTITIONS_FRESH_S
 from tidings.client.publisher import Publisher
 from tidings.consumer.sources import log_spec
-from tidings.pipeline.plan import make_plan, read_task
+from tidings.pipeline.plan import make_plan
 from tidings.pipeline.sources import list_sources
+from tidings.pipeline.tasks import read_task
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.framing import register_framing
 from tidings.protocol.spec_fields import make_spec

@@ -104,6 +104,32 @@ def test_a_field_named_as_a_folder_is_refused_and_one_named_as_a_label_wins(tmp_
     assert load(store, "app=other", schema and {"app": pa.string()})["app"].to_pylist() == ["own"]
 
 
+@pytest.mark.parametrize("schema", [None, {"REGION": pa.string(), "_Region": pa.string()}])
+def test_a_field_named_as_a_label_hides_nothing(tmp_path, schema):
+    store, labels = tmp_path.as_uri() + "/", (("region", "eu"),)
+    days = [b'{"region":"x"}\n', b"{}\n"]
+
+    def regions(name, **options):
+        table = load(store, f"name={name}", schema, **options)
+        return [column.to_pylist() for column in table.columns[:2]]
+
+    dated(store, "a/all", days[:1], labels=labels)
+    assert regions("a/all") == [["x"], ["eu"]]
+    dated(store, "a/typed", days, labels=labels, schema="region string")
+    assert regions("a/typed") == [["x", None], ["eu", "eu"]]
+    dated(store, "a/some", days, labels=labels)
+    with pytest.raises(InvalidError, match=r"both a label.*at offset 15.*columnPrefix"):
+        regions("a/some")
+    assert regions("a/some", columnPrefix="_") == [["x", None], ["eu", "eu"]]
+
+
+def test_a_given_schema_names_every_kind_of_column_in_any_case(store):
+    schema = {"N": pa.int8(), "Region": pa.string(), "DATE": pa.date32(), "_Offset": pa.int64()}
+    assert load(store, "region=us", schema).to_pylist() == [
+        {"N": 9, "Region": "us", "DATE": DAYS[0], "_Offset": 0}
+    ]
+
+
 def test_where_names_only_folders(store):
     with pytest.raises(InvalidError, match="where names 'day', and the files' folders are date"):
         load(store, "app=web", where="day=2030-01-01")

@@ -23,10 +23,11 @@ from tests.pipeline.journals import stored
 from tidings.client.committed import read_committed
 from tidings.client.core import Extent
 from tidings.pipeline import sources, summary_cache
-from tidings.pipeline.plan import Task, group_tasks, make_plan, read_task
+from tidings.pipeline.plan import group_tasks, make_plan
 from tidings.pipeline.sources import Part, Source, find_parts
 from tidings.pipeline.steps import Cursor, Walk
 from tidings.pipeline.summaries import Request, make_summary, summarise
+from tidings.pipeline.tasks import Task, read_task
 from tidings.protocol.errors import DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Fragment, Marker
 from tidings.protocol.framing_json import JsonLines

@@ -29,8 +29,8 @@ from tests.protocol.test_sequencer import delivered, read, saved
 from tidings.consumer import progress
 from tidings.pipeline import sources, steps, stream
 from tidings.pipeline.options import ReadOptions
-from tidings.pipeline.plan import read_task
 from tidings.pipeline.sources import Part, Source
+from tidings.pipeline.tasks import read_task
 from tidings.protocol import sequencer_rules, sequencer_states
 from tidings.protocol.specs import JournalSpec
 

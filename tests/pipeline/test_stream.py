@@ -25,11 +25,11 @@ from tests.histories import (
 )
 from tests.pipeline.journals import dated, journal, open_source, run_tasks
 from tidings.pipeline import sources
-from tidings.pipeline.plan import read_task
 from tidings.pipeline.sources import Part, Source
 from tidings.pipeline.steps import Cursor, Walk
 from tidings.pipeline.stream import decode_offset, encode_offset
 from tidings.pipeline.summaries import Request, make_summary
+from tidings.pipeline.tasks import read_task
 from tidings.protocol.errors import DamagedError, GapError, InvalidError
 from tidings.protocol.fragments import Cut
 from tidings.protocol.records import RECORD_BYTES_MAX
@@ -182,6 +182,16 @@ def test_a_field_or_type_that_an_inferred_schema_lacks_stops_the_stream(cluster,
         query.step()
     query.restart()
     assert query.step() == [late["n"]]
+
+
+def test_a_new_field_that_a_label_would_hide_stops_a_stream_with_a_given_schema(cluster, name):
+    selector = journal(cluster, name, *records(1), labels={"region": "eu"})
+    query = Query(cluster, selector, {"n": pa.int64(), "region": pa.string()})
+    cluster.publish(selector, [{"n": 2, "more": 1}])
+    assert query.step() == [1, 2]
+    cluster.publish(selector, [{"n": 3, "Region": "x"}])
+    with pytest.raises(InvalidError, match=r"a field 'Region'.*would hide"):
+        query.step()
 
 
 def test_a_format_of_the_users_own_is_refused_with_a_way_round(cluster, name):
