@@ -1,19 +1,23 @@
 """Statements for other engines. DuckDB's are run here, and Spark's beside its other tests."""
 
 import datetime
+import re
+from decimal import Decimal
 
 import duckdb
+import pyarrow as pa
 import pytest
 import sqlglot
 
 from tests.conftest import run_tidings
 from tests.histories import ACK, CONTINUE, Message, line
-from tests.pipeline.journals import dated, journal
+from tests.pipeline import typed
+from tests.pipeline.journals import dated, journal, load
 from tidings.cli.pipeline import Engine
 from tidings.pipeline.lake import ENGINES, lake_statements
 from tidings.pipeline.options import ReadOptions
 from tidings.protocol.errors import InvalidError
-from tidings.protocol.specs import Codec
+from tidings.protocol.specs import CSV, JSON_LINES, Codec
 
 AWKWARD = "a`\"'\\; drop table t; --"
 
@@ -50,6 +54,53 @@ def test_duckdb_reads_csv(cluster, name):
     db = duckdb.connect()
     db.execute(*lake_statements(ReadOptions(selector, cluster.address), "t", "duckdb"))
     assert db.sql("select n, text from t").fetchall() == [(1, 'a "b",\nc')]
+
+
+@pytest.mark.parametrize("form", [JSON_LINES, CSV])
+def test_duckdb_gives_each_declared_type_back(cluster, name, form):
+    selector = typed.journal(cluster, name, form)
+    db = duckdb.connect()
+    db.execute(";".join(lake_statements(ReadOptions(selector, cluster.address), "t", "duckdb")))
+    assert db.sql("select max(price) from t").fetchall() == [(Decimal("100.25"),)]
+    table = db.sql("select * exclude (_uuid, span), epoch_us(span) span from t order by id")
+    found = table.to_arrow_table().select(typed.SCHEMA.names).cast(typed.SCHEMA)
+    assert found.to_pylist(maps_as_pydicts="strict") == typed.ROWS
+
+
+@pytest.mark.parametrize("form", [JSON_LINES, CSV])
+def test_each_dialect_has_sound_statements_and_a_decimal(cluster, name, form):
+    options = ReadOptions(typed.journal(cluster, name, form), cluster.address)
+    for engine in Engine:
+        statements = lake_statements(options, "t", engine)
+        decimal = r"price\W+(, ''\) AS )?(DECIMAL\(12,2\)|BIGNUMERIC)"
+        assert re.search(decimal, "".join(statements)), engine
+        for view in (each for each in statements if each.startswith("CREATE VIEW")):
+            assert isinstance(sqlglot.parse_one(view, dialect=engine.value), sqlglot.exp.Create)
+
+
+def test_an_uncommitted_value_neither_types_a_column_nor_breaks_the_view(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    dated(store, "a/b", [b'{"n":9}\n{"n":100}\n' + line(Message(1, CONTINUE, 1), "n/a")])
+    db = duckdb.connect()
+    db.execute(*lake_statements(ReadOptions("name=a/b", store), "t", "duckdb"))
+    assert db.sql("select max(n) from t").fetchall() == [(100,)]
+
+
+def test_keys_that_differ_only_in_case_are_named_and_a_schema_joins_them(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    dated(store, "a/b", [b'{"at":[{"userId":"a"}]}\n{"at":[{"UserID":"b"}]}\n'])
+    with pytest.raises(InvalidError, match="'userId', 'UserID', which differ only in case"):
+        lake_statements(ReadOptions("name=a/b", store), "t", "duckdb")
+    table = load(store, "name=a/b", {"at": pa.list_(pa.struct({"userid": pa.string()}))})
+    assert table["at"].to_pylist() == [[{"userid": "a"}], [{"userid": "b"}]]
+
+
+def test_csv_journals_whose_columns_are_in_another_order_are_refused(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    for name, columns in (("a/one", "x, y"), ("a/two", "y, x")):
+        dated(store, name, [b"1,2\n"], labels=(("content-type", CSV),), schema=columns)
+    with pytest.raises(InvalidError, match="differ in their CSV columns"):
+        lake_statements(ReadOptions("prefix=a/", store), "t", "duckdb")
 
 
 @pytest.mark.parametrize("engine", Engine)

@@ -13,6 +13,7 @@ import pytest
 from pyspark.errors import PySparkException
 
 from tests.histories import ACK, CONTINUE, OUTSIDE, Message, journal_of, line, reference
+from tests.pipeline import typed
 from tests.pipeline.journals import dated, journal
 from tidings.pipeline.lake import lake_statements
 from tidings.pipeline.options import ReadOptions
@@ -294,3 +295,16 @@ def test_sparks_own_readers_scan_and_follow_the_bucket(spark, tmp_path):
     following.stop()
     rows = spark.sql("select n, day(date) from followed order by date").collect()
     assert rows == [(1, 1), (None, 2), (2, 3)]
+
+
+@pytest.mark.parametrize("form", ["application/x-ndjson", "text/csv"])
+def test_declared_types_come_back_from_the_source_and_from_plain_files(spark, cluster, name, form):
+    selector, lake = typed.journal(cluster, name, form), f"typed_{form[-3:]}"
+    for statement in lake_statements(ReadOptions(selector, cluster.address), lake, "spark"):
+        spark.sql(statement)
+    source, plain = reader(spark, selector).load(), spark.table(lake).drop("_uuid")
+    assert source.schema["price"].dataType.simpleString() == "decimal(12,2)"
+    for frame in source, plain:
+        table = frame.toArrow().sort_by("id")
+        assert table["price"].type == typed.SCHEMA.field("price").type
+        assert table.cast(typed.SCHEMA).to_pylist(maps_as_pydicts="strict") == typed.ROWS
