@@ -6,23 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from .common import Address, DryRun, LabelColumns, SpecsFile, find_address, known_encoding, run
+from .common import Address, DryRun, LabelColumns, SpecsFile, find_address, run
+from .journals_flags import Selector, require_selector
+from .load import load
 
 if TYPE_CHECKING:
     from ..client.core import AsyncClient
 
 app = typer.Typer(no_args_is_help=True, help="Create, list, append to and read journals.")
 
-Selector = Annotated[
-    str,
-    typer.Option(
-        "--selector",
-        "-l",
-        metavar="SELECTOR",
-        help="Which journals, as in name=a/b, prefix=a/ or 'app=web, region in (eu, us)'.",
-        show_default=False,
-    ),
-]
 MaxTxnSize = Annotated[int, typer.Option(min=0, help="Changes in each request; 0 is all in one.")]
 Force = Annotated[
     bool,
@@ -45,12 +37,6 @@ def _call(address: str | None, work: Callable[["AsyncClient"], Awaitable[None]])
     run(connected())
 
 
-def _require(selector: str) -> None:
-    """An unset shell variable must not come to mean every journal."""
-    if not selector.strip():
-        raise typer.BadParameter("it is empty; `name` selects every journal", param_hint="-l")
-
-
 @app.command()
 def apply(
     specs: SpecsFile = "-",
@@ -71,7 +57,7 @@ def edit(
     selector: Selector, max_txn_size: MaxTxnSize = 0, force: Force = False, address: Address = None
 ) -> None:
     """Open specs in $GAZ_EDITOR, $EDITOR or vi, and apply what is saved."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_specs
 
     journals_specs.edit(find_address(address), selector, max_txn_size, force)
@@ -119,7 +105,7 @@ def append(
     address: Address = None,
 ) -> None:
     """Append to journals. Returns once every replica holds it all."""
-    _require(selector)
+    require_selector(selector)
     if framing == "none" and mapping != "random":
         raise typer.BadParameter("keys need --framing lines or fixed", param_hint="--mapping")
     if base64 and (framing != "lines" or mapping == "random"):
@@ -129,38 +115,7 @@ def append(
     journals_append.append(find_address(address), selector, input, framing, mapping, base64)
 
 
-@app.command()
-def load(
-    files: Annotated[list[str], typer.Argument(help="CSV or JSON lines.", show_default=False)],
-    selector: Selector,
-    key: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="Equal values go to one journal, in order.")
-    ] = None,
-    encoding: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", callback=known_encoding, help="Of files with no mark. Default: UTF-8."
-        ),
-    ] = None,
-    separator: Annotated[
-        str | None,
-        typer.Option(metavar="CHAR", help="Default: the , ; | or tab of the first line."),
-    ] = None,
-    header: Annotated[bool, typer.Option(help="Whether a CSV's first line names columns.")] = True,
-    again: Annotated[bool, typer.Option("--again", help="Even what was loaded before.")] = False,
-    address: Address = None,
-) -> None:
-    """Publish files as messages. Each is committed whole, and once however often this is run."""
-    _require(selector)
-    separator = "\t" if separator in ("tab", "\\t") else separator
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise typer.BadParameter("give one character, or `tab`", param_hint="--separator")
-    from ..client.blocking import Client
-    from .load import Loader
-    from .load_input import Dialect
-
-    with Client(find_address(address)) as client:
-        Loader(client, selector, key, Dialect(encoding, separator, header), again).load(files)
+app.command()(load)
 
 
 @app.command()
@@ -194,7 +149,7 @@ def read(
     address: Address = None,
 ) -> None:
     """Print journals' bytes, in order of name. With --block, as they arrive."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_read
 
     reading = journals_read.Reading(committed or as_json, block, tail, from_s, as_json)
@@ -235,7 +190,7 @@ def fragments(
 @app.command("reset-head")
 def reset_head(selector: Selector, address: Address = None) -> None:
     """Take appends again after every replica was lost. A healthy journal is left as it is."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_files
 
     _call(address, lambda client: journals_files.reset_head(client, selector))
@@ -251,7 +206,7 @@ def take_over(
     address: Address = None,
 ) -> None:
     """Make this cluster the owner of journals whose files are another's. That one then stops."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_files
 
     _call(address, lambda client: journals_files.take_over(client, selector, wait))
@@ -264,7 +219,7 @@ def suspend(
     address: Address = None,
 ) -> None:
     """Have idle journals keep one replica each, until their next append."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_files
 
     _call(address, lambda client: journals_files.suspend(client, selector, force))
@@ -286,7 +241,7 @@ def prune(
     address: Address = None,
 ) -> None:
     """Delete stored files for good: those that the options choose, or else those past retention."""
-    _require(selector)
+    require_selector(selector)
     from . import journals_upkeep
 
     cut = journals_upkeep.parse_cut(older_than, begin, end)

@@ -15,8 +15,10 @@ from typer.testing import CliRunner
 
 from tests.brokers import run_brokers
 from tests.protocol.formats import ORDER_V2, Order, avro_record
-from tidings.cli import load, progress
-from tidings.cli.load_input import Dialect, read_messages
+from tidings.cli import progress
+from tidings.cli.files import csv_cells
+from tidings.cli.files.options import ReadOptions
+from tidings.cli.loading.loader import Loader
 from tidings.cli.main import app
 from tidings.client.commits import Commits
 from tidings.client.grpc_directory import GrpcDirectory
@@ -27,61 +29,9 @@ from tidings.storage.receipts import RECEIPTS
 from tidings.storage.stores import open_store
 
 CLEAN = 'id,name\n1,Zoë\n2,"two\nlines, ""quoted"""\n'
-ROWS = [{"id": "1", "name": "Zoë"}, {"id": "2", "name": 'two\nlines, "quoted"'}]
+ROWS = [{"id": 1, "name": "Zoë"}, {"id": 2, "name": 'two\nlines, "quoted"'}]
+TEXTS = [row | {"id": str(row["id"])} for row in ROWS]
 CSV = {"labels": {"content-type": "text/csv"}, "schema": "id, name"}
-
-
-def read(content, columns=(), **dialect):
-    content = content.encode() if isinstance(content, str) else content
-    return [each for _, each in read_messages(io.BytesIO(content), columns, Dialect(**dialect))]
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.rstrip(),
-        'id,name\r\n1,Zoë\r\n2,"two\nlines, ""quoted"""\r\n',
-        'id,name\r1,Zoë\r2,"two\nlines, ""quoted"""\r',
-        '\n id ; name \n\n1;Zoë\n;\n2;"two\nlines, ""quoted"""\n\n',
-        'id, name\n1, Zoë\n2, "two\nlines, ""quoted"""\n',
-        'sep=:\nid:name\n1:Zoë\n2:"two\nlines, ""quoted"""',
-        'id\tname\t\t\n1\tZoë\t\t\n2\t"two\nlines, ""quoted"""\t\t\n',
-    ],
-)
-def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
-    assert read(saved) == read(CLEAN) == ROWS
-
-
-def test_options_and_a_schema_settle_what_a_file_leaves_open():
-    assert read(CLEAN.encode("cp1252"), encoding="cp1252") == ROWS
-    assert read("a,b;c\n1,2;3", separator=";") == [{"a,b": "1,2", "c": "3"}]
-    assert read("NAME,id\nZoë,1", ("id", "name")) == ROWS[:1]
-    assert read("1,Zoë", ("id", "name"), header=False) == ROWS[:1]
-
-
-@pytest.mark.parametrize(
-    ("content", "columns", "said"),
-    [
-        (CLEAN.encode("cp1252"), (), "line 2 is not utf-8.*--encoding"),
-        ("a,b;c\n", (), "line 1 may be separated by"),
-        ("A title\na,b\n", (), "line 2 has 2 fields for 1"),
-        ('a,b\n"1\n1",2\n3\n', (), "line 4 has 1 fields for 2"),
-        ("a,b\n1,2\na,b\n", (), "line 3 repeats the header"),
-        ('a,b\n1,"open\n2,3\n', (), "line 2: .*Close each quote"),
-        ("a,a\n1,2\n", (), "line 1 must name each column once"),
-        ("1,Zoë\n", ("id", "name"), "line 1, the header.*--no-header"),
-        ("id\n1\n", ("id", "name"), "differ in 'name'"),
-        ('{"a": 1}\n\n{"a":\n', (), "line 3: .*jq -c"),
-        ('# A note\n{"a": 1}\n', (), "line 2 is JSON, but line 1 is not"),
-        ("a\n1\0\n", (), "line 2 has a zero byte"),
-        ('[{"a": 1}]', (), "line 1: .*one whole JSON object"),
-    ],
-)
-def test_what_is_ambiguous_or_malformed_is_refused_with_its_line(content, columns, said):
-    with pytest.raises(InvalidError, match=said):
-        read(content, columns)
 
 
 @pytest.fixture
@@ -109,11 +59,11 @@ def test_either_format_loads_into_either_kind_of_journal_once(target):
             result = target.run("load", "one.csv", "two.jsonl", "-l", selector, "--key", "id")
             assert result.stdout.startswith(f"one.csv: {word}"), result.exception
     big = {"id": "12345678901234567890123.10", "name": "big"}
-    assert by_id(target.read(as_csv)) == by_id([*ROWS, big])
+    assert by_id(target.read(as_csv)) == by_id([*TEXTS, big])
     ids = [bytes(m["id"]) for m in target.read(as_json, dict[str, msgspec.Raw])]
-    assert sorted(ids) == [b'"1"', b'"2"', big["id"].encode()]
+    assert sorted(ids) == [b"1.00", big["id"].encode(), b"2.00"]
     target.run("load", "one.csv", "-l", as_csv, "--again")
-    assert by_id(target.read(as_csv)) == by_id([*ROWS, *ROWS, big])
+    assert by_id(target.read(as_csv)) == by_id([*TEXTS, *TEXTS, big])
 
 
 @pytest.mark.parametrize(
@@ -127,11 +77,11 @@ def test_either_format_loads_into_either_kind_of_journal_once(target):
 def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
     target, tmp_path, monkeypatch, owner, step, after
 ):
-    rows = [{"id": str(number), "name": "x" * 50} for number in range(1000)]
+    rows = [{"id": number, "name": "x" * 50} for number in range(1000)]
     (tmp_path / "long.csv").write_text(
         "id,name\n" + "".join(f"{r['id']},{r['name']}\n" for r in rows)
     )
-    monkeypatch.setattr(load, "BATCH_BYTES", 10_000)
+    monkeypatch.setattr(csv_cells, "BATCH_CHARS", 10_000)
     selector, real = target.new(partitions=3), getattr(owner, step)
 
     async def fail(*args, **options):
@@ -150,13 +100,14 @@ def test_a_run_after_a_failure_at_any_step_adds_no_duplicate(
 def test_loads_that_reach_their_commit_together_commit_once(target, monkeypatch, capsys):
     selector, together, real = target.new(partitions=2), asyncio.Barrier(3), Commits.commit
 
-    async def commit(*args):
-        await together.wait()
-        return await real(*args)
+    async def commit(commits, commit):
+        if commit.intents:
+            await together.wait()
+        return await real(commits, commit)
 
     def run(address):
         with Cluster(address) as own:
-            load.Loader(own.client, selector, None, Dialect(), False).load(["one.csv"])
+            Loader(own.client, selector, ReadOptions()).load(["one.csv"])
 
     monkeypatch.setattr(Commits, "commit", commit)
     with ThreadPoolExecutor(3) as threads:
@@ -169,7 +120,7 @@ def test_loads_that_reach_their_commit_together_commit_once(target, monkeypatch,
 def test_a_receipt_of_the_first_format_is_honoured_and_finished(target):
     selector, publisher = target.new(partitions=2), Publisher(target.client.core)
     specs = [journal.spec for journal in target.client.select(selector)]
-    target.client.run(publisher.send(specs, ROWS, pending=True))
+    target.client.run(publisher.send(specs, TEXTS, pending=True))
     target.client.run(publisher.flush())
     identity = ("one.csv", hashlib.sha256(CLEAN.encode()).hexdigest(), selector)
     receipt = {"version": 1, "file": "one.csv", "messages": 2, "intents": publisher.ack_intents()}
@@ -181,7 +132,7 @@ def test_a_receipt_of_the_first_format_is_honoured_and_finished(target):
         ((), "already", 2),
     ]:
         assert f": {said}" in target.run("load", "one.csv", "-l", selector, *again).stdout
-        assert by_id(target.read(selector)) == by_id(ROWS * times)
+        assert by_id(target.read(selector)) == by_id(TEXTS * times)
 
 
 def test_a_receipt_for_other_journals_neither_counts_nor_is_replaced(target, tmp_path):
@@ -212,8 +163,11 @@ def test_one_bad_file_keeps_all_out(target, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"id": 1}\n{"name": "no id"}\n')
     selector = target.new()
     error = target.run("load", "one.csv", "bad.jsonl", "-l", selector, "--key=id").exception
-    assert str(error) == "bad.jsonl: line 2 has no field 'id': check --key (nothing was loaded)"
+    assert (
+        str(error) == "bad.jsonl: line 2: there is no field 'id': check --key (nothing was loaded)"
+    )
     assert list(target.flush(selector).values()) == [0]
+    assert not target.client.select(selector)[0].spec.schema
 
 
 class Row(msgspec.Struct):
@@ -231,7 +185,7 @@ def test_either_format_loads_into_journals_with_typed_schemas(target, tmp_path, 
     result = target.run("load", "one.csv", "a.csv", "b.jsonl", "-l", selector, "--key", "id")
     assert (result.exception, result.stderr) == (None, "")
     assert sorted(target.read(selector, Row), key=lambda row: row.id) == [
-        *(Row(int(row["id"]), row["name"], unset, []) for row in ROWS),
+        *(Row(row["id"], row["name"], unset, []) for row in ROWS),
         Row(3, "007", True, ["a"]),
         Row(4, "", unset, []),
         Row(5, "x", unset, ["b"]),
@@ -275,7 +229,7 @@ def test_without_a_cluster_store_receipts_need_the_journals_bucket(target, s3_st
     monkeypatch.setattr(GrpcDirectory, "describe", storeless)
     assert "no store for receipts" in str(target.run("load", "one.csv", "-l", in_files).exception)
     assert "loaded 2" in target.run("load", "one.csv", "-l", in_bucket).stdout
-    assert len(list(open_store(s3_store).list(RECEIPTS))) == 1
+    assert len(list(open_store(s3_store).list(RECEIPTS))) == 2  # Of its path, and of its inode.
     assert "already loaded" in target.run("load", "one.csv", "-l", in_bucket).stdout
     assert by_id(target.read(in_bucket)) == ROWS
 

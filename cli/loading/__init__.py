@@ -1,0 +1,1 @@
+"""What `journals load` decides: the journals' columns, and which rows they lack."""

@@ -1,0 +1,130 @@
+"""Recognises rows in a file whose bytes have changed, from checksums that hold no values."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable
+from typing import Any, Final, Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+SAMPLE_ROWS: Final = 128  # At least half as many are kept, evenly spaced, and the last.
+SAMPLE_COLUMNS_MAX: Final = 32
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    digest: str = ""  # Of all rows in order, or empty if that is unknown.
+    sample: dict[str, list[int]] = {}  # For each column, a checksum of each sampled row's value.
+
+
+class Fingerprinter:
+    """The result does not depend on where batches end."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._sums: dict[str, list[int]] | None = {}
+        self._stride = 1
+        self._sampled: list[pa.Table] = []
+        self._last: list[pa.Table] = []
+
+    def add(self, table: pa.Table) -> None:
+        if not len(table):
+            return
+        if any(pa.types.is_nested(field.type) for field in table.schema):
+            self._sums = None
+        if self._sums is not None:
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                for chunk in column.chunks:
+                    sums = self._sums.setdefault(name.casefold(), [0, 0, 0])
+                    sums[:] = map(zlib.crc32, _parts(chunk), sums)
+        flat = _flat(table)
+        while self.rows + len(table) > self._stride * SAMPLE_ROWS:
+            self._stride *= 2
+            if self._sampled:
+                kept = pa.concat_tables(self._sampled)
+                self._sampled = [kept.take(np.arange(0, len(kept), 2))]
+        self._sampled.append(
+            flat.take(np.arange(-self.rows % self._stride, len(flat), self._stride))
+        )
+        self._last = [flat.take([len(flat) - 1])]
+        self.rows += len(table)
+
+    def digest(self) -> str:
+        if self._sums is None:
+            return ""
+        return hashlib.sha256(
+            msgspec.json.encode([self.rows, sorted(self._sums.items())])
+        ).hexdigest()
+
+    def result(self) -> Fingerprint:
+        if not self.rows:
+            return Fingerprint(self.digest())
+        sampled = pa.concat_tables(self._sampled + self._last)
+        columns = list(zip(sampled.column_names, sampled.columns, strict=True))[:SAMPLE_COLUMNS_MAX]
+        return Fingerprint(self.digest(), {_label(n, c): _sums(c).tolist() for n, c in columns})
+
+
+def compare(
+    earlier: Fingerprint, rows: int, tables: Iterable[pa.Table]
+) -> Literal["begins with", "shares", "apart"]:
+    """How a file's rows stand to the `rows` of an earlier one."""
+    start, shares = Fingerprinter(), False
+    for table in tables:
+        if start.rows < rows:
+            start.add(table.slice(0, rows - start.rows))
+            if start.rows == rows and earlier.digest and start.digest() == earlier.digest:
+                return "begins with"
+        shares = shares or _has_any(table, earlier.sample)
+        if shares and start.rows == rows:
+            break
+    return "shares" if shares else "apart"
+
+
+def _has_any(table: pa.Table, sample: dict[str, list[int]]) -> bool:
+    """By the columns that both have, since a new column does not make a new row."""
+    table = _flat(table)
+    names = {_label(name, table[name]): name for name in table.column_names}
+    common = sorted(sample.keys() & names.keys(), key=lambda name: -len(set(sample[name])))
+    if not common:
+        return True  # With nothing to compare, it may have.
+    for name in common:  # The most varied first, which leaves few rows for the others.
+        table = table.filter(np.isin(_sums(table[names[name]]), sample[name]))
+    found = zip(*(_sums(table[names[name]]).tolist() for name in common), strict=True)
+    return not set(zip(*(sample[name] for name in common), strict=True)).isdisjoint(found)
+
+
+def _label(name: str, column: Any) -> str:
+    """A column whose type has changed spells its values otherwise, so it is not compared."""
+    return f"{name.casefold()} {column.type}"
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    return table.select([n for n, f in enumerate(table.schema) if not pa.types.is_nested(f.type)])
+
+
+def _sums(column: Any) -> Any:
+    coded = pc.dictionary_encode(pc.fill_null(_as_bytes(column.combine_chunks()), b""))
+    sums = np.fromiter(map(zlib.crc32, coded.dictionary.to_pylist()), np.uint32)
+    return sums[coded.indices.to_numpy()]
+
+
+def _as_bytes(array: Any) -> Any:
+    if "binary" not in str(array.type):
+        array = array.cast(pa.string())
+    return array.cast(pa.binary())
+
+
+def _parts(array: Any) -> tuple[Any, Any, Any]:
+    """Which values there are, their lengths and their bytes."""
+    valid = pc.is_valid(array).to_numpy(zero_copy_only=False)
+    if not len(array := array.drop_null()):
+        return valid, b"", b""
+    kind = array.type
+    if pa.types.is_decimal(kind) or (pa.types.is_primitive(kind) and kind != pa.bool_()):
+        width = kind.byte_width
+        return valid, b"", array.buffers()[1].slice(array.offset * width, len(array) * width)
+    array = _as_bytes(array)
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
+    return valid, np.diff(offsets), memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
