@@ -28,7 +28,7 @@ _STRING: Final = Type("string")
 _RECORDS: Final = (kinds.StructType, kinds.DataclassType, kinds.TypedDictType)
 _VALUES: Final = {str: _STRING, int: Type("bigint"), float: Type("double"), bool: Type("boolean")}
 # By the name of msgspec's description, and by pydantic's.
-_SCALARS: Final = {
+_SCALARS: Final[dict[object, Type]] = {
     key: Type(name)
     for name, keys in {
         "boolean": (kinds.BoolType, "bool"),
