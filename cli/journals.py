@@ -20,7 +20,8 @@ Force = Annotated[
     bool,
     typer.Option(
         "--force",
-        help="Even if brokers are yet to join, or partitions change under an application.",
+        help="Even if brokers are yet to join, or partitions change under an application. "
+        "New types of columns are not checked against the records.",
     ),
 ]
 
