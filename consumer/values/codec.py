@@ -21,7 +21,7 @@ from ...protocol.names import quote
 from ..keys import decode_key, encode_key, is_plain_key
 from .classes import Classes
 from .exact import Exact, MissingClassError
-from .kinds import ATOMS, SCALARS, Form, are_same, form_of
+from .kinds import ATOMS, SCALARS, Form, are_same, base_of, form_of
 
 VALUE_BYTES_MAX: Final = 256 << 20
 
@@ -90,7 +90,7 @@ class Values:
     def _fit(self, value: Any) -> Any:
         """It as `state_type` would have it. Raises if that does not allow it."""
         if self._has_models:
-            kept = (*ATOMS - SCALARS, bytes, bytearray)
+            kept = [*ATOMS - SCALARS, bytes, bytearray]
             plain = msgspec.to_builtins(dump_models(value), builtin_types=kept, enc_hook=_loosen)
         else:
             plain = msgspec.to_builtins(value, builtin_types=(bytes, bytearray), enc_hook=_loosen)
@@ -204,9 +204,8 @@ def _loosen(value: Any) -> Any:
         return dump_models(value)
     if isinstance(value, Mapping):
         return dict(value)
-    for base in (int, float, bytes):
-        if isinstance(value, base):
-            return base(value)
+    if form is Form.SUBCLASS:
+        return base_of(type(value))(value)
     return list(value) if hasattr(value, "__iter__") and form is Form.BUILT_IN else str(value)
 
 

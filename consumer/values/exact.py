@@ -237,7 +237,7 @@ def _clock(code: Code, value: dt.datetime | dt.time) -> tuple[Any, ...]:
             raise TypeError(
                 f"state cannot hold the time zone {zone!r}: use astimezone(ZoneInfo(name))"
             )
-        named = zone.__getinitargs__()[1:] if type(zone) is dt.timezone else ()
+        named = zone.__reduce__()[1][1:] if type(zone) is dt.timezone else ()
         zone = [offset // _MICROSECOND, *named]
     return code, value.replace(tzinfo=None).isoformat(), zone, value.fold
 

@@ -23,7 +23,14 @@ from ...protocol.models import is_model, is_pydantic
 CLASSES_KEPT_MAX: Final = 4096
 
 SCALARS: Final = frozenset({int, float, bool, str, bytes, type(None)})
-ATOMS: Final = SCALARS | {Decimal, UUID, dt.datetime, dt.date, dt.time, dt.timedelta}
+ATOMS: Final[frozenset[type]] = SCALARS | {
+    Decimal,
+    UUID,
+    dt.datetime,
+    dt.date,
+    dt.time,
+    dt.timedelta,
+}
 
 _RARE_ATOMS: Final = frozenset({complex, msgspec.UnsetType, msgspec.Raw})
 _CONTAINERS: Final = (
@@ -54,8 +61,7 @@ class Form(enum.Enum):
     NUMPY = enum.auto()
 
 
-@functools.lru_cache(maxsize=CLASSES_KEPT_MAX)
-def form_of(kind: Any) -> Form:
+def _form_of(kind: Any) -> Form:
     """Raises TypeError if no value of that class can be stored."""
     if kind in (*ATOMS, *_RARE_ATOMS, *_CONTAINERS):
         return Form.BUILT_IN
@@ -83,6 +89,9 @@ def form_of(kind: Any) -> Form:
     raise TypeError(f"state cannot hold a {kind.__name__}: {remedy}")
 
 
+form_of: Callable[[type], Form] = functools.lru_cache(CLASSES_KEPT_MAX)(_form_of)
+
+
 def base_of(kind: type) -> Any:
     return next((base for base in kind.__mro__ if base in _BASES), None)
 
@@ -92,7 +101,6 @@ def _hides_nothing(kind: type) -> bool:
     return not kind.__flags__ & _COMPILED and not vars(kind).get("__slots__")
 
 
-@functools.lru_cache(maxsize=CLASSES_KEPT_MAX)
 def field_names(kind: Any) -> tuple[str, ...]:
     if issubclass(kind, msgspec.Struct):
         return tuple(kind.__struct_fields__)

@@ -59,18 +59,21 @@ class Sharing:
             keys |= dict.fromkeys(self._owners.values())
             self._owners, self._kept, self._room = {}, [], 0
         for key in keys:
-            waiting, met = [self._values[key]], set()
-            for part in waiting:
-                if (parts := PARTS[type(part)]) and id(part) not in met:
-                    met.add(id(part))
-                    if type(part) is not tuple:
-                        self._owners[id(part)] = key
-                        self._kept.append(part)
-                    self._room -= 1 + len(inner := parts(part))
-                    if not ATOMS.issuperset(map(type, inner)):
-                        waiting += inner
+            self._note(key)
         if is_full:
             self._room = max(-2 * self._room, PARTS_KEPT_MIN)
+
+    def _note(self, key: Any) -> None:
+        waiting, met = [self._values[key]], set()
+        for part in waiting:
+            if (parts := PARTS[type(part)]) and id(part) not in met:
+                met.add(id(part))
+                if type(part) is not tuple:
+                    self._owners[id(part)] = key
+                    self._kept.append(part)
+                self._room -= 1 + len(inner := parts(part))
+                if not ATOMS.issuperset(map(type, inner)):
+                    waiting += inner
 
     def _join(self, others: list[Any], key: Any) -> None:
         members = [*dict.fromkeys(others), key]
@@ -86,12 +89,13 @@ class Sharing:
         for each in self.groups.get(key, ()):
             del self.groups[each]
             self._values[each] = _own_copy(self._values[each], taken)
-            self.unseen.append(each)
+            self._note(each)
 
 
 def _own_copy(value: Any, taken: dict[int, Any]) -> Any:
     """The value itself where it can be, with a copy in place of each part that is taken."""
-    if (parts := PARTS[type(value)]) is None:
+    kind: type = type(value)
+    if (parts := PARTS[kind]) is None:
         return value
     if id(value) in taken and not isinstance(value, tuple):
         return _own_copy(copy.copy(value), taken)
@@ -104,7 +108,7 @@ def _own_copy(value: Any, taken: dict[int, Any]) -> Any:
         for at, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (own := _own_copy(item, taken)) is not item:
                 value[at] = own
-    elif form_of(type(value)) is Form.MODEL:  # A copy of one has its own of these dicts.
+    elif form_of(kind) is Form.MODEL:  # A copy of one has its own of these dicts.
         for fields in (vars(value), value.__pydantic_extra__, value.__pydantic_private__):
             _own_copy(fields, taken)
     else:

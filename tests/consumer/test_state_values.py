@@ -333,6 +333,7 @@ def test_no_result_depends_on_where_commits_fall(kind, state_type, tmp_path, mon
     @example([("grow", 0, 1), ("share a part", 1, 0), ("grow", 0, 2), ("grow all", 0, 3)])
     @example([("grow", 0, 1), ("grow", 4, 1), ("delete", 4, 0), ("write in a scan", 4, 1)])
     @example([("put and fill", 2, 6), ("put one part twice", 3, 0), ("grow", 2, 5), ("look", 2, 0)])
+    @example([("put one part twice", 5, 0), ("move", 5, 5), ("share a part", 0, 5), ("grow", 5, 0)])
     def check(steps):
         assert run(steps, 1) == run(steps, 3) == run(steps, len(steps))
 
