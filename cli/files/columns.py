@@ -101,10 +101,13 @@ class Column:
         seen, self.first = bool(self.first and self.readings), self.first or example(present[0])
         readings, self.readings = self.readings, []
         for reading in readings:
-            twin: Any = self.readings[-1] if self.readings else None
-            # Two of a class differ in their first field, the mark or the order, and so far no more.
-            if twin and twin.__class__ == reading.__class__ and not twin.matters:
-                self.readings.append(twin._make([reading[0], *twin[1:]]))
+            # Until the mark or the order matters, the second of a class would find the same.
+            twin = self.readings[-1] if self.readings else None
+            if isinstance(twin, Numbers) and isinstance(reading, Numbers) and not twin.matters:
+                self.readings.append(twin._replace(mark=reading.mark))
+                continue
+            if isinstance(twin, Times) and isinstance(reading, Times) and not twin.matters:
+                self.readings.append(twin._replace(order=reading.order))
                 continue
             try:
                 self.readings.append(reading.including(present))
