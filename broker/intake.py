@@ -176,8 +176,9 @@ class Intake:
                     await start.add(chunk)
                 if body.ended:
                     content = await start.whole()
+                    digest = _start_sha1(content)
                     appended = await self._client.append(spec.name, content, terms, framed=True)
-                    return Commit(appended, await _sha1(content))
+                    return Commit(appended, await digest if digest else _sha1(content))
             finally:
                 self._held_bytes -= start.size
             await start.rewind()
@@ -275,7 +276,12 @@ def _busy() -> UnavailableError:
     )
 
 
-async def _sha1(content: bytes) -> bytes:
+def _start_sha1(content: bytes) -> asyncio.Future[bytes] | None:
+    """A large append is hashed while it replicates."""
     if len(content) <= INLINE_BYTES_MAX:
-        return hashlib.sha1(content).digest()
-    return (await asyncio.to_thread(hashlib.sha1, content)).digest()
+        return None
+    return asyncio.get_running_loop().run_in_executor(None, _sha1, content)
+
+
+def _sha1(content: bytes) -> bytes:
+    return hashlib.sha1(content).digest()

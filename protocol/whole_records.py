@@ -1,12 +1,14 @@
 """Keeps an append of raw bytes from running into the next writer's records.
 
-An append to a journal that names a format must end where a record does. Its last records must also
-be well formed, which covers the whole of a small append and costs a bulk one next to nothing.
+An append to a journal that names a format must end where a record does. Every record of a small
+one must also be well formed, and the last of a bulk one, which so costs next to nothing.
 No loop here visits single records, unless the format is a user's own or the append is refused.
 """
 
 import codecs
 import contextlib
+import csv
+import functools
 from abc import ABC, abstractmethod
 from typing import Final, NoReturn
 
@@ -17,7 +19,7 @@ from .columns import parse_columns
 from .errors import InvalidError
 from .fixed_frames import FIXED_MAGIC, sound_through
 from .framing import framing_for, has_framing
-from .framing_csv import unquoted
+from .framing_csv import read_rows, unquoted
 from .framing_json import DECODE_ERRORS, explain
 from .records import RECORD_BYTES_MAX, SPLIT_BYTES, RecordError
 from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
@@ -34,42 +36,47 @@ class WholeRecords(ABC):
 
     def __init__(self, spec: JournalSpec) -> None:
         self._spec = spec
-        self._rest = bytearray()  # It begins with a record.
+        self._held: list[bytes] = []  # They begin with a record.
         self._passed = 0
-        self._due = SPLIT_BYTES + INSPECTED_BYTES
-
-    @property
-    def held_bytes(self) -> int:
-        return len(self._rest)
-
-    @property
-    def room(self) -> int:
-        """A smaller block than this is only kept."""
-        return self._due - len(self._rest)
+        self.held_bytes = 0
+        self.room = SPLIT_BYTES  # A smaller block than this is only kept.
 
     def feed(self, block: bytes) -> None:
-        for at in range(0, len(block), SPLIT_BYTES):
-            self._rest += memoryview(block)[at : at + SPLIT_BYTES]
-            if len(self._rest) >= self._due:
-                self._pass()
+        if self._held and len(self._held[-1]) + len(block) < INSPECTED_BYTES:
+            self._held[-1] += block  # Or tiny blocks would take many times their size.
+        else:
+            self._held.append(block)
+        self.held_bytes += len(block)
+        self.room -= len(block)
+        if self.room <= 0:
+            self._pass()
 
     def finish(self) -> bytes:
         """What the last record lacks, to be appended with it: a line end, or nothing."""
-        if len(self._rest) > INSPECTED_BYTES:
+        if self._passed + self.held_bytes > INSPECTED_BYTES:
             self._pass()
-        return self._inspect(bytes(self._rest)) if self._rest else b""
+        return self._inspect(b"".join(self._held)) if self.held_bytes else b""
 
     def _pass(self) -> None:
-        if len(self._rest) > RECORD_BYTES_MAX and not self._cut(RECORD_BYTES_MAX):
-            self._refuse(0, f"it does not end within {RECORD_BYTES_MAX >> 20} MiB: split it")
-        end = self._cut(len(self._rest) - INSPECTED_BYTES)
-        del self._rest[:end]
-        self._passed += end
-        self._due = len(self._rest) + SPLIT_BYTES
+        """Let go of all records but the last."""
+        content, begin, reach = b"".join(self._held), 0, SPLIT_BYTES
+        while True:
+            limit = min(begin + reach, len(content) - 1)
+            if end := self._cut(content, begin, limit):
+                self._passed += end - begin
+                begin, reach = end, SPLIT_BYTES
+            elif limit - begin >= RECORD_BYTES_MAX:
+                self._refuse(0, f"it does not end within {RECORD_BYTES_MAX >> 20} MiB: split it")
+            else:
+                reach = min(2 * reach, RECORD_BYTES_MAX)
+            if limit == len(content) - 1:
+                break
+        self._held, self.held_bytes = [content[begin:]], len(content) - begin
+        self.room = SPLIT_BYTES
 
-    def _cut(self, limit: int) -> int:
-        """Where the last record within `limit` ends."""
-        return self._rest.rfind(b"\n", 0, limit) + 1
+    def _cut(self, content: bytes, begin: int, limit: int) -> int:
+        """Where the last record between `begin` and `limit` ends, or 0."""
+        return content.rfind(b"\n", begin, limit) + 1
 
     @abstractmethod
     def _inspect(self, content: bytes) -> bytes:
@@ -113,21 +120,25 @@ def _are_values(lines: bytes) -> bool:
 
 
 class _Csv(WholeRecords):
-    def _cut(self, limit: int) -> int:
-        end = super()._cut(limit)
-        if self._rest.find(b'"', 0, end) < 0:
+    def _cut(self, content: bytes, begin: int, limit: int) -> int:
+        end = super()._cut(content, begin, limit)
+        if content.find(b'"', begin, end) < 0:
             return end
-        if not np.count_nonzero(np.frombuffer(self._rest, np.uint8, end) == _QUOTE) % 2:
+        if not np.count_nonzero(np.frombuffer(content, np.uint8)[begin:end] == _QUOTE) % 2:
             return end
-        return framing_for(self._spec).boundary(b"", bytes(self._rest[:end]))
+        size = framing_for(self._spec).boundary(b"", content[begin:end])
+        return size and begin + size
 
     def _inspect(self, content: bytes) -> bytes:
         lacking = b"" if content.endswith(b"\n") else b"\n"
         self._require_utf8(content := content + lacking)
+        width = _width_of(self._spec.schema)
+        if _is_one_row(content, width):  # NumPy's calls would cost more than its append.
+            return lacking
         if b'"' in content:
             self._check_quotes(content)
-        if self._spec.schema:
-            self._check_widths(content, len(parse_columns(self._spec.schema)))
+        if width:
+            self._check_widths(content, width)
         return lacking
 
     def _check_quotes(self, content: bytes) -> None:
@@ -143,8 +154,6 @@ class _Csv(WholeRecords):
             self._refuse(at, f"it has a quote that is never closed: {_QUOTING}")
 
     def _check_widths(self, content: bytes, width: int) -> None:
-        if content.count(b"\n") == 1 and b'"' not in content and content.count(b",") + 1 == width:
-            return  # One plain row is common, and NumPy's calls would cost more than its append.
         records = framing_for(self._spec).split(content, 0)
         fields = np.diff(unquoted(records.content, _COMMA).searchsorted(records.bounds)) + 1
         if len(bad := np.flatnonzero((fields != width) & (records.stamps.clocks == 0))):
@@ -152,9 +161,22 @@ class _Csv(WholeRecords):
             self._refuse(int(records.offsets[bad[0]]), cause)
 
 
+@functools.lru_cache(maxsize=256)
+def _width_of(schema: str) -> int:
+    return len(parse_columns(schema)) if schema else 0
+
+
+def _is_one_row(content: bytes, width: int) -> bool:
+    if content.count(b"\n") == 1 and not content.count(b'"') % 2:
+        with contextlib.suppress(csv.Error):
+            return width in (0, len(next(read_rows([content.decode()]))))
+    return False
+
+
 class _Frames(WholeRecords):
-    def _cut(self, limit: int) -> int:
-        return self._through(bytes(memoryview(self._rest)[:limit]))
+    def _cut(self, content: bytes, begin: int, limit: int) -> int:
+        size = self._through(content[begin:limit])
+        return size and begin + size
 
     def _inspect(self, content: bytes) -> bytes:
         if (end := self._through(content)) < len(content):
@@ -173,10 +195,10 @@ class _Frames(WholeRecords):
 
 
 class _Own(WholeRecords):
-    def _cut(self, limit: int) -> int:
-        content = bytes(self._rest[:limit])
-        self._inspect(content[: (end := framing_for(self._spec).boundary(b"", content))])
-        return end
+    def _cut(self, content: bytes, begin: int, limit: int) -> int:
+        size = framing_for(self._spec).boundary(b"", content[begin:limit])
+        self._inspect(content[begin : begin + size])
+        return size and begin + size
 
     def _inspect(self, content: bytes) -> bytes:
         framing = framing_for(self._spec)
