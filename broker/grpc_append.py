@@ -87,8 +87,10 @@ class AppendCalls:
                 else:
                     reply = pb.AppendResponse(status=pb.SUSPENDED)
             except TidingsError as error:
+                await _drain(body)
                 reply = _refusal(error)
-            await _drain(body)
+            else:
+                await _drain(body)
             reply.header.CopyFrom(self._headers(shown))
             return reply
 

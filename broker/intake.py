@@ -92,6 +92,7 @@ class Body:
             async with asyncio.timeout(self._credit_s):
                 chunk = await self._receive()
         except TimeoutError:
+            self._credit_s = 0
             raise InvalidError(
                 f"the append arrived at under {BYTES_PER_S_MIN >> 10} KiB/s, and nothing was "
                 "written: start it once its content is ready"
