@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .joined_lines import SEAM, record_starts, seams
+from .joined_lines import SEAM, object_starts, record_starts, seams
 from .model_readers import reader, uses_pydantic
 from .not_finite import check_finite
 from .records import (
@@ -121,14 +121,14 @@ class JsonLines:
     def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
         if (end := content.rfind(b"\n") + 1) or SEAM not in content:
             return end
-        last = record_starts(b"".join((unfinished, content)), self._opening)[-1]
+        last = object_starts(b"".join((unfinished, content)))[-1]
         return max(last - len(unfinished), 0)
 
     def terminator(self, unfinished: bytes) -> bytes | None:
         # An object ends at its brace. Anything else, such as 12, may be the start of more.
         if line := _unpadded(unfinished):
             try:
-                _FIELDS.decode(line[record_starts(line, self._opening)[-1] :])
+                _FIELDS.decode(line[object_starts(line)[-1] :])
             except DECODE_ERRORS:
                 return None
         return b"\n"

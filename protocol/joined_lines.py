@@ -4,9 +4,9 @@ A journal that names no format keeps such bytes as they came, so readers have to
 A line that is valid JSON is never parted.
 """
 
+import codecs
 import contextlib
 import json
-import re
 from typing import Final
 
 import msgspec
@@ -17,7 +17,6 @@ SEAM: Final = b"}{"
 
 _ERRORS: Final = (ValueError, RecursionError, msgspec.DecodeError)
 _VALUE: Final = msgspec.json.Decoder(msgspec.Raw)
-_PADDING: Final = re.compile(r"(?:\xef\xbb\xbf)?[ \t\r\n]*")
 # Unlike msgspec, it says where a value ends. Numbers stay text, as a long one cannot be an int.
 _LEADING: Final = json.JSONDecoder(parse_int=str, parse_float=str)
 
@@ -32,32 +31,32 @@ def seams(content: bytes) -> NDArray[np.intp]:
     return np.concatenate(found)
 
 
+def object_starts(line: bytes) -> list[int]:
+    """0, and each seam that only whole objects precede. More bytes can only add to these."""
+    starts, text = [0], line.decode("latin-1")  # So that an index is an offset.
+    at = len(line) - len(line.removeprefix(codecs.BOM_UTF8).lstrip(b" \t\r"))
+    with contextlib.suppress(*_ERRORS):
+        while line.startswith(SEAM, (at := _LEADING.raw_decode(text, at)[1]) - 1):
+            starts.append(at)
+    return starts
+
+
 def record_starts(line: bytes, opening: bytes) -> list[int]:
     """Whole objects come first, then anything, and last a message that begins with `opening`."""
-    starts = [0]
-    if is_json(line):
-        return starts
-    text = line.decode("latin-1")  # So that an index is an offset.
-    at = _past_padding(text, 0)
-    with contextlib.suppress(*_ERRORS):
-        while text.startswith("{", at):
-            if (at := _past_padding(text, _LEADING.raw_decode(text, at)[1])) < len(text):
-                starts.append(at)
+    if _is_json(line):
+        return [0]
+    starts = object_starts(line)
+    if line.startswith(opening, at := starts[-1]):
+        return starts  # By itself, it would pass for a usual line, and nobody would look inside.
     while (at := line.find(opening, at + 1)) >= 0:
-        if is_json(memoryview(line)[at:]):
+        if _is_json(memoryview(line)[at:]):
             return [*starts, at]
     return starts
 
 
-def is_json(content: bytes | memoryview) -> bool:
+def _is_json(content: bytes | memoryview) -> bool:
     try:
         _VALUE.decode(content)
     except _ERRORS:
         return False
     return True
-
-
-def _past_padding(text: str, at: int) -> int:
-    found = _PADDING.match(text, at)
-    assert found
-    return found.end()

@@ -178,6 +178,8 @@ class Splitter:
 
     def finish(self) -> Iterator[Records]:
         """At the end of a read, a last record that lacks only its line end."""
+        rest, self._unfinished = bytes(self._unfinished), bytearray()
+        yield from self.feed(rest)  # Seen together, it may prove to begin with whole records.
         content = bytes(self._unfinished)
         if content and (terminator := self._framing.terminator(content)) is not None:
             found = self._framing.split(content + terminator, self.offset)

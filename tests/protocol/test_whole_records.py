@@ -108,6 +108,13 @@ def test_bytes_with_no_line_end_take_no_message_with_them(bad):
     assert (offset, record, clock > 0) == (len(bad), message, True)
 
 
+@pytest.mark.parametrize("content", [b"{}{", b"{}\n{}{", b"{}{}x\n", b"{} {}", b"{}{} {}{}\n"])
+def test_objects_beside_a_bad_record_do_not_depend_on_where_the_read_is_cut(content):
+    framing = framing_for(PLAIN)
+    for cut in range(len(content)):
+        assert split(framing, content, [cut]) == split(framing, content)
+
+
 def test_objects_with_no_line_end_never_add_up_to_one_that_is_too_long(monkeypatch):
     monkeypatch.setattr(records, "RECORD_BYTES_MAX", 100)
     found, _ = split(framing_for(PLAIN), b'{"a":1}' * 100, range(0, 700, 30))
