@@ -5,6 +5,7 @@ that was open then is read again from where it began, once it commits.
 """
 
 import itertools
+import logging
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
@@ -15,9 +16,12 @@ from ..message.arrow.inference import Shape, merge_shapes
 from ..protocol.errors import GapError
 from ..protocol.sequencer_rules import NOTHING_PENDING, ProducerState
 from ..protocol.sequencer_states import Position, ProducerStates
+from ..protocol.unfinished import unfinished_note
 from .sources import Part, Source
 from .summaries import Span, Summary, pass_over
 from .tasks import Task
+
+log = logging.getLogger(__name__)
 
 INLINE_PRODUCERS_MAX: Final = 32
 
@@ -59,6 +63,7 @@ class Walk:
         pending = (state for state in self._states if state.begin != NOTHING_PENDING)
         self._open = {s.producer: s for s in sorted(pending, key=lambda s: s.window)}
         self._shapes: dict[bytes, Shape | None] = {}  # As a step's, for each open transaction.
+        self._unfinished = -1  # Where the record begins that was last reported as that.
         self.name = cursor.name
         self.changes = 0  # Of producers' states, so far.
 
@@ -111,6 +116,9 @@ class Walk:
         # A last object may be whole without its line end.
         if self._through < end and (step := self._step(Span(self._through, end, finish=True))):
             yield step
+        if self._unfinished != self._through < end:
+            self._unfinished = self._through
+            log.warning("%s", unfinished_note(self.source.spec.name, self._through))
 
     def _pass(self, begin: int, end: int) -> None:
         if not self._skip_gaps:

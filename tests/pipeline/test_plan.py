@@ -197,6 +197,12 @@ def test_a_stream_takes_objects_that_lack_a_newline(tmp_path):
     assert read == b'{"n":1}\n{"n":2}\n'
 
 
+def test_a_stream_says_once_that_it_waits_inside_a_record(tmp_path, caplog):
+    walk = walk_of(stored(tmp_path, [b'{"n":1}\n{"n":']))
+    assert [len(list(walk.steps(13))) for _ in range(2)] == [1, 0]
+    assert caplog.text.count("unfinished record at offset 8") == 1
+
+
 def walk_of(source):
     return Walk(source, Cursor.at(0), lambda *wanted: make_summary(Request(*wanted, False, "")))
 
