@@ -4,7 +4,6 @@ Scalars stay text, since only a field knows its type: the label value `no` is no
 `1.10` a number. PyYAML's own composer has no limits, so the tree is built here from its events.
 """
 
-import codecs
 from collections.abc import Iterator
 from typing import Final
 
@@ -21,12 +20,6 @@ YAML_VALUES_MAX: Final = 1_000_000  # An alias counts as all that it stands for.
 
 _NULLS: Final = frozenset({"", "~", "null", "Null", "NULL"})
 _LOADER: Final = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_MARKS: Final = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -34,16 +27,6 @@ class Node(msgspec.Struct, frozen=True):
     line: int
     size: int = 1
     depth: int = 0
-
-
-def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a text's first bytes are a mark, or ASCII padded with zeros."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and start[:2].count(0) == 1:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return None
 
 
 def load_documents(content: bytes | str) -> list[Node]:
