@@ -229,8 +229,7 @@ class Column:
             if self.nearly_typed:
                 line, text = max(self.misfits.values())
                 found.append(f"is text, since {self._unit} {line} has {quote(text)}: see --null")
-            elif self.readings and not isinstance(last := self.readings[0], Booleans):
-                why = last.doubt() or ("lists" if last.type() else "more digits than a type holds")
+            elif self.readings and (why := self._why_text(self.readings[0])):
                 found.append(f"is text, since it has {why}")
         if reading is None and self.padded:
             line, text = self.padded
@@ -238,6 +237,14 @@ class Column:
                 f"keeps the spaces around its values, as {quote(text)} on {self._unit} {line}"
             )
         return [f"column {quote(self.name)} {remark}" for remark in found]
+
+    def _why_text(self, reading: Reading) -> str:
+        """Empty where that is plain, or is another file's doing."""
+        if isinstance(reading, Booleans):
+            return ""
+        if reading.type() is None:
+            return "more digits than a type holds"
+        return reading.doubt() or ("what may be lists" if self.sure_of() == LISTS else "")
 
     def values(self, texts: Any) -> Any:
         """Without spaces, and null where missing."""

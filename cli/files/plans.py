@@ -14,6 +14,7 @@ from .columns import Column, Example, Reading, first_misfit, reading_class
 from .layout import spelled_as
 from .numbers import Numbers, decimal_for
 from .options import ReadOptions
+from .row_signs import folded
 from .times import LOCAL
 
 
@@ -76,8 +77,8 @@ class Planner:
         self._grid, self._options, self._columns, self._cells = grid, options, columns, cells
         self.notes: list[str] = []
 
-    def plans(self, schema: pa.Schema, known: pa.Schema) -> list[Plan]:
-        """`schema` is the user's, and comes first."""
+    def plans(self, schema: pa.Schema, known: pa.Schema, declared: set[str]) -> list[Plan]:
+        """`schema` is the user's, and comes first. Types of `declared` columns need no remark."""
         present, spellings = tuple(c.name for c in self._columns.values()), tuple(known.names)
         given = {spelled_as(field.name, present): field.type for field in schema}
         if present and (absent := [name for name in given if name not in present]):
@@ -93,9 +94,9 @@ class Planner:
         ]
         habits = {habit for plan in spelled if (habit := plan.column.sure_of())}
         plans = [self._typed(draft, habits) for draft in drafts]
-        for draft, plan in zip(drafts, plans, strict=True):
-            if not text:
-                self.notes += plan.column.remarks(plan.reading, inferred=draft.type is None)
+        for plan in () if text else plans:
+            inferred = not plan.given and folded(plan.name) not in declared
+            self.notes += plan.column.remarks(plan.reading, inferred)
         used = {"\\N"}.union(*(p.column.words for p in plans if p.reading and p.column.first))
         return [self._with_nulls(plan, used) for plan in plans]
 

@@ -75,6 +75,7 @@ class Table:
         self._grid, self._path, self._options, self._names = grid, path, options, names
         self._given = parse_schema(options.schema) if options.schema else pa.schema([])
         known = pa.schema([]) if known is None else known
+        self._declared = set(map(folded, known.names))
         self._layout = find_layout(grid, options, names or known.names or self._given.names)
         self._rows = Rows(grid, self._layout, options)
         self._columns = {
@@ -111,7 +112,7 @@ class Table:
     def follow(self, known: pa.Schema) -> None:
         """Types the columns again, as if the file had been opened with `known`."""
         planner = Planner(self._grid, self._options, self._columns, self._cells)
-        self._plans = planner.plans(self._given, known)
+        self._plans = planner.plans(self._given, known, self._declared)
         self.notes = [*self._remarks, *planner.notes]
         self.schema = pa.schema([(plan.name, plan.type) for plan in self._plans])
 

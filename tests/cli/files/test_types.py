@@ -238,6 +238,10 @@ def test_files_share_columns_in_any_case_and_of_one_type(read):
     assert schema == parse_schema("Zip string, Amount decimal(38,2), Due date")
     for table in tables:
         table.follow(schema)
+    assert [table.notes for table in tables] == [
+        [],
+        ["column 'zip' is text, since it has leading zeros"],
+    ]
     assert [row for table in tables for row in next(table.batches()).to_pylist()] == [
         {"Zip": "1234", "Amount": 1, "Due": None},
         {"Zip": "0123", "Amount": Decimal("2.5"), "Due": DAYS[0]},
