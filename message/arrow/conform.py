@@ -15,6 +15,7 @@ from .readings import Reading, kind_of, match_names
 
 CAUSE_CHARS_MAX: Final = 300  # A value may be huge.
 MISFITS: Final = (ValueError, msgspec.DecodeError, RecursionError)  # ArrowInvalid is the first.
+_PROTOBUF_DURATION: Final = pa.struct([("seconds", pa.int64()), ("nanos", pa.int32())])
 
 
 def conform(array: Any, reading: Reading) -> Any:
@@ -76,6 +77,11 @@ def _scalars(array: Any, reading: Reading) -> Any:
         array = from_texts(array, reading.stored, declared=reading.declared)
     elif pa.types.is_decimal256(array.type):  # As `roomy` gives.
         array = array.cast(reading.stored)
+    elif array.type == _PROTOBUF_DURATION and pa.types.is_duration(type):
+        seconds, nanos = (part.cast(pa.int64()) for part in array.flatten())
+        array = pc.add_checked(
+            seconds.cast(pa.duration("s")).cast(type), nanos.cast(pa.duration("ns")).cast(type)
+        )
     if array.type == type:
         return array
     if pa.types.is_integer(array.type) and pa.types.is_decimal(type):

@@ -97,10 +97,12 @@ def _csv_reader(
 
 
 def _typed_reader(spec: JournalSpec, schema: pa.Schema) -> Read:
-    record, framing = record_column(spec), framing_for(spec)
+    readings = plan_fields(schema)
+    types = (part.field.type for reading in readings for part in reading.walk())
+    nanos = any(pa.types.is_timestamp(type) and type.unit == "ns" for type in types)
+    record, framing = record_column(spec, nanos), framing_for(spec)
     wanted = match_names(schema.names, record.type.names)
     type = pa.struct([field for field in record.type if field.name in wanted])
-    readings = plan_fields(schema)
 
     def read(content: bytes) -> pa.Table:
         messages = framing.decode(content)

@@ -59,15 +59,15 @@ class Column(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def record_column(spec: JournalSpec) -> Column:
-    """A journal's whole record, as a struct."""
+def record_column(spec: JournalSpec, nanos: bool = False) -> Column:
+    """A journal's whole record, as a struct. `nanos` keeps all of a Protobuf Timestamp's digits."""
     if spec.content_type == AVRO:
         return _struct(_avro_fields(parse_versions(spec.schema)[0].tree), operator.getitem)
     if not spec.schema:
         return Column(pa.struct([("value", pa.binary())]), lambda payload: {"value": payload})
     kind = message_class(spec.schema)
     hidden = uuid_number(label_value(spec.labels, "uuid-field"), kind)
-    return _protobuf_struct(kind.DESCRIPTOR, (), hidden)
+    return _protobuf_struct(kind.DESCRIPTOR, (), nanos, hidden)
 
 
 def _struct(fields: Mapping[str, Column], get: Callable[[Any, str], Any]) -> Column:
@@ -129,25 +129,26 @@ def _avro(kind: Any) -> Column:
     return Column(_AVRO_TYPES.get(f"{base} {logical}", _AVRO_TYPES[base]))
 
 
-def _protobuf_struct(message: Any, within: tuple[Any, ...], hidden: int = 0) -> Column:
+def _protobuf_struct(message: Any, within: tuple[Any, ...], nanos: bool, hidden: int = 0) -> Column:
     fields = [field for field in message.fields if field.number != hidden]
     optional = {field.name for field in fields if field.has_presence}
 
     def get(record: Any, name: str) -> Any:
         return None if name in optional and not record.HasField(name) else getattr(record, name)
 
-    return _struct({field.name: _protobuf(field, (*within, message)) for field in fields}, get)
+    within = (*within, message)
+    return _struct({field.name: _protobuf(field, within, nanos) for field in fields}, get)
 
 
-def _protobuf(field: Any, within: tuple[Any, ...]) -> Column:
+def _protobuf(field: Any, within: tuple[Any, ...], nanos: bool) -> Column:
     if field.message_type and field.message_type.GetOptions().map_entry:
-        key, value = (_protobuf_value(each, within) for each in field.message_type.fields)
+        key, value = (_protobuf_value(each, within, nanos) for each in field.message_type.fields)
         return _map(key.type, value)
-    value = _protobuf_value(field, within)
+    value = _protobuf_value(field, within, nanos)
     return _list(value) if field.is_repeated else value
 
 
-def _protobuf_value(field: Any, within: tuple[Any, ...]) -> Column:
+def _protobuf_value(field: Any, within: tuple[Any, ...], nanos: bool) -> Column:
     if field.enum_type:
         names = {value.number: value.name for value in reversed(field.enum_type.values)}
         return Column(pa.string(), lambda number: names.get(number) or str(number))
@@ -155,7 +156,9 @@ def _protobuf_value(field: Any, within: tuple[Any, ...]) -> Column:
         is_bytes = field.type == FieldDescriptor.TYPE_BYTES
         return Column(pa.binary() if is_bytes else _PROTOBUF_TYPES[field.cpp_type])
     if message.full_name == "google.protobuf.Timestamp":
+        if nanos:
+            return Column(pa.timestamp("ns", "UTC"), lambda time: time.ToNanoseconds())
         return Column(TIMESTAMP, lambda time: time.ToDatetime(datetime.UTC))
     if message in within or not message.fields:  # No struct can stand for it.
         return Column(pa.binary(), lambda value: value.SerializeToString())
-    return _protobuf_struct(message, within)
+    return _protobuf_struct(message, within, nanos)

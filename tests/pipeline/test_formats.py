@@ -9,7 +9,10 @@ import pytest
 
 from tests.pipeline.journals import journal, load
 from tests.protocol.formats import ORDER_V1, ORDER_V2, Order, avro_record, protobuf_class
+from tidings.message.arrow.decode import reader_for
 from tidings.protocol.errors import InvalidError
+from tidings.protocol.framing import framing_for
+from tidings.protocol.spec_fields import make_spec
 from tidings.protocol.specs import CSV, PROTOBUF, Codec
 
 NOON = datetime.datetime(2030, 1, 2, 12, tzinfo=datetime.UTC)
@@ -75,6 +78,18 @@ def test_protobuf_types(cluster, name):
         {"big": Decimal(2**64 - 1), "at": NOON, "raw": b"\xff", "maybe": None},
         {"big": None, "at": None, "raw": None, "maybe": {"value": 0}},
     ]
+
+
+def test_protobuf_times_are_read_to_the_nanosecond_on_request():
+    kind = protobuf_class(at="Timestamp", took="Duration")
+    spec = make_spec("a/b", schema=kind)
+    message = kind(at={"seconds": 1, "nanos": 2}, took={"seconds": -3, "nanos": -4})
+    content = bytes(framing_for(spec).encode([message]).content)
+    schema = pa.schema({"at": pa.timestamp("ns", "UTC"), "took": pa.duration("ns")})
+    expected = pa.table({"at": [10**9 + 2], "took": [-3 * 10**9 - 4]}, schema)
+    assert reader_for(spec, schema)(content) == expected
+    with pytest.raises(InvalidError, match="field 'took' holds"):
+        reader_for(spec, pa.schema({"took": pa.duration("us")}))(content)
 
 
 def test_protobuf_that_contains_itself_or_has_no_schema_is_bytes(cluster, name):
