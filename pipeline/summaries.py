@@ -105,8 +105,8 @@ def summarise(
                 if (window := window_of(offset)) not in windows:
                     windows[window] = _WindowRuns(offset)
                 windows[window].add(run, offset)
-                if last := lasts.get(run.producer):
-                    drops = drops or _drops(last, run)
+                if not drops and run.producer in lasts:
+                    drops = _drops(lasts[run.producer], run)
                 lasts[run.producer] = run
     runs, *later = [each.finish() for each in windows.values()] or [()]
     found = shape if infer else None

@@ -45,11 +45,12 @@ def conform(array: Any, reading: Reading) -> Any:
         items = conform(array.values, reading.parts[0])
         check_nulls(items, reading.parts[0])
         if pa.types.is_list(type):  # A cast would cut a list of voids short.
-            return pa.ListArray.from_arrays(array.offsets, items, type, mask=nulls)
+            return pa.ListArray.from_arrays(array.offsets, items, type=type, mask=nulls)
         return pa.ListArray.from_arrays(array.offsets, items, mask=nulls).cast(type)
     keys, items = map(conform, (array.keys, array.items), reading.parts)
     check_nulls(keys, reading.parts[0])
-    return pa.MapArray.from_arrays(array.offsets, keys, items, type, mask=nulls)
+    maps: Any = pa.MapArray  # Its stubs lack this form.
+    return maps.from_arrays(array.offsets, keys, items, type, mask=nulls)
 
 
 def whole(column: Any) -> Any:

@@ -10,6 +10,7 @@ import pyarrow.csv
 
 from ...protocol.framing_csv import Csv
 from ...protocol.records import RecordError, Records
+from .inference import Shape, merge_shapes, shape_of_numbers
 
 # Digits with a leading zero are a code, and too many for a bigint an id. Both stay text.
 _INTEGER: Final = r"-?(0|[1-9]\d{0,17})"
@@ -33,9 +34,11 @@ def read_texts(content: bytes, width: int, null: str, *, typed: bool = False) ->
     framing = Csv(tuple(names))
     records = framing.split(content, 0)
     if width and (table := _parse_records(records, names, null, typed)) is not None:
+        if _goes_on_after_a_quote(content):
+            framing.decode(content, list[str])  # Arrow reads "a"b as ab, and this refuses it.
         return table
     rows = framing.decode(content, list[str])
-    if typed:
+    if typed and rows:
         raise RecordError("the record is not CSV: quote any field that has a line end or a quote")
     if not width and any(not row for row in rows):
         raise RecordError("it has nothing but a UUID")
@@ -47,6 +50,14 @@ def read_texts(content: bytes, width: int, null: str, *, typed: bool = False) ->
         for at in range(max(map(len, rows), default=width))
     }
     return pa.table(columns)
+
+
+def _goes_on_after_a_quote(content: bytes) -> bool:
+    if b'"' not in content:
+        return False
+    array = np.frombuffer(content, np.uint8)
+    closing = np.flatnonzero(array == ord('"'))[1::2]
+    return not np.isin(array.take(closing + 1, mode="clip"), [*b'",\r\n']).all()
 
 
 def _parse_records(records: Records, names: list[str], null: str, typed: bool) -> pa.Table | None:
@@ -86,7 +97,7 @@ def _parse(content: bytes, names: list[str], null: str, typed: bool) -> pa.Table
         return None
 
 
-def shape_of_texts(texts: Any) -> str:
+def shape_of_texts(texts: Any) -> Shape:
     if texts.null_count == len(texts):
         return "null"
     values = pc.unique(texts)
@@ -95,4 +106,11 @@ def shape_of_texts(texts: Any) -> str:
         for shape, pattern in _PATTERNS.items()
         if pc.all(pc.match_substring_regex(values, pattern)).as_py()
     )
-    return next(fitting, "string")
+    if (shape := next(fitting, "string")) not in ("bigint", "double"):
+        return shape
+    whole = pc.match_substring_regex(values, _PATTERNS["bigint"])
+    integers = shape_of_numbers(values.filter(whole).cast(pa.int64()))
+    if shape == "bigint":
+        return integers
+    fractions = values.filter(pc.invert(whole)).cast(pa.float64())
+    return merge_shapes(integers, shape_of_numbers(fractions))

@@ -152,7 +152,7 @@ def _in_another_case(names: Iterable[str]) -> str:
 
 def _contains(content: bytes, pattern: str) -> bool:
     """By Arrow's RE2, which is many times as fast as `re`."""
-    offsets = pa.py_buffer(np.array([0, len(content)], np.int64))
+    offsets = pa.py_buffer(np.array([0, len(content)], np.int64).tobytes())
     buffers: Any = [None, offsets, pa.py_buffer(content)]
     text: Any = pa.Array.from_buffers(pa.large_string(), 1, buffers)
     return bool(pc.match_substring_regex(text, pattern)[0].as_py())

@@ -47,7 +47,7 @@ def take_apart(values: Sequence[Any], reading: Reading, *, any_case: bool = Fals
             for part in reading.parts
         ]
         return pa.StructArray.from_arrays(arrays, names, mask=nulls)
-    offsets = pa.array(np.cumsum([0, *map(len, filled)]), pa.int32())
+    offsets: Any = pa.array(np.cumsum([0, *map(len, filled)]), pa.int32())
     members = list(itertools.chain.from_iterable(filled))
     if reading.kind == "list":
         items = take_apart(members, reading.parts[0], any_case=any_case)

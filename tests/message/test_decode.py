@@ -148,6 +148,14 @@ def test_typed_csv_tells_empty_from_null_in_rows_with_and_without_a_uuid():
     }
 
 
+@pytest.mark.parametrize("record", [b'"a"b,c', b"a\rb,c", b"a", b"a,b,c", b"\xff,a"])
+def test_csv_that_other_readers_refuse_is_malformed(record):
+    spec = spec_of("a string, b string", CSV)
+    for read in (reader_for(spec), framing_for(spec).decode):
+        with pytest.raises(RecordError):
+            read(record + b"\n")
+
+
 @pytest.mark.parametrize("space", [b"", b" "])
 def test_a_given_schema_reads_undeclared_fields_as_any_type(space):
     stamp = "2030-01-02T03:04:05.000006789Z"
@@ -188,6 +196,17 @@ def test_keys_in_another_case_are_found_on_request():
     with pytest.raises(RecordError, match="'userId' or 'UserID'"):
         read(b'{"userId":"a","UserID":"b"}\n')
     assert reader_for(spec_of(), schema)(b'{"userId":"a"}\n')["userid"].to_pylist() == [None]
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"), [("1", 1), ("0.1", Decimal("0.1")), ("1e-30", "1e-30")]
+)
+def test_a_big_integer_in_csv_keeps_its_digits_whatever_is_beside_it(other, expected):
+    spec, big = spec_of(form=CSV), 2**53 + 1
+    content = f"{big}\n{other}\n".encode()
+    shape = shape_of(spec, framing_for(spec).split(content, 0), "")
+    table = reader_for(spec, merge_schemas([spec], {spec.name: shape}))(content)
+    assert table["_c0"].to_pylist() == [type(expected)(big), expected]
 
 
 def merged(*journals):
