@@ -5,7 +5,9 @@ otherwise are first written again.
 """
 
 import re
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final, cast
 
@@ -21,6 +23,7 @@ from .options import ReadOptions
 from .text import open_text
 
 BATCH_CHARS: Final = 4 << 20
+BATCHES_AHEAD: Final = 2
 
 _HINT: Final = re.compile(rf'\s*"?sep=([^"\r\n])"?[ \t,;]*{LINE_END}', re.IGNORECASE)  # Excel's.
 _QUOTED_MISSING: Final = re.compile(f'"({"|".join(map(re.escape, MISSING))})"')
@@ -72,16 +75,27 @@ class CsvGrid:
         )
 
     def cells(self, line: int, width: int, least: int) -> Iterator[Cells]:
-        rest = ""
-        for lines in self._lines(line):
-            lines = rest + lines
-            end = self._dialect.whole(lines)
-            if end:
-                cells, count = self._parse(lines[:end], line, width, least)
-                yield cells
+        parsing: deque[Future[tuple[Cells, int]]] = deque()
+
+        def parsed(ahead: int) -> Iterator[Cells]:
+            nonlocal line
+            while len(parsing) > ahead:
+                cells, count = parsing.popleft().result()
+                ragged = {line + at: fields for at, fields in cells.ragged.items()}
+                yield Cells(cells.columns, line + cells.lines, ragged)
                 line += count
-            if len(rest := lines[end:]) > RECORD_BYTES_MAX:
-                break
+
+        rest = ""
+        # Arrow's parser lets go of the interpreter, so the next batches parse while one is typed.
+        with ThreadPoolExecutor(BATCHES_AHEAD) as threads:
+            for lines in self._lines(line):
+                lines = rest + lines
+                if end := self._dialect.whole(lines):
+                    parsing.append(threads.submit(self._parse, lines[:end], width, least))
+                    yield from parsed(BATCHES_AHEAD)
+                if len(rest := lines[end:]) > RECORD_BYTES_MAX:
+                    break
+            yield from parsed(0)
         if rest:
             raise MalformedError(
                 f"line {line}: a field in quotes does not end at a separator. Close each quote, "
@@ -116,14 +130,14 @@ class CsvGrid:
         if last := "".join(parts):
             yield last if last.endswith(("\n", "\r")) else last + "\n"
 
-    def _parse(self, text: str, line: int, width: int, least: int) -> tuple[Cells, int]:
-        """Also how many lines that was."""
+    def _parse(self, text: str, width: int, least: int) -> tuple[Cells, int]:
+        """Its lines count from 0. Also returns how many there are."""
         dialect, columns = self._dialect, None
         ragged: dict[int, int] = {}
         if dialect.is_standard(text):
             columns = self._columns(text, dialect.separator, width)
         if columns is None:
-            text, ragged = self._rewritten(text, line, width, least)
+            text, ragged = self._rewritten(text, width, least)
             columns = self._columns(text, ",", width)
             assert columns, "rewritten records are well-formed"
         spans = np.ones(len(columns[0]), np.int64)
@@ -131,7 +145,7 @@ class CsvGrid:
             for column in columns:
                 breaks = pc.count_substring_regex(column.dictionary, LINE_END)
                 spans += breaks.take(column.indices).fill_null(0).to_numpy()
-        return Cells(columns, line + np.cumsum(spans) - spans, ragged), int(spans.sum())
+        return Cells(columns, np.cumsum(spans) - spans, ragged), int(spans.sum())
 
     def _columns(self, text: str, separator: str, width: int) -> list[Any] | None:
         """None if some row is of another width."""
@@ -159,10 +173,8 @@ class CsvGrid:
             return None
         return [column.combine_chunks() for column in table.columns]
 
-    def _rewritten(
-        self, text: str, line: int, width: int, least: int
-    ) -> tuple[str, dict[int, int]]:
-        dialect, records, ragged = self._dialect, [], {}
+    def _rewritten(self, text: str, width: int, least: int) -> tuple[str, dict[int, int]]:
+        dialect, line, records, ragged = self._dialect, 0, [], {}
         for record in dialect.record.findall(text):
             if '"' in record or "\\" in record or dialect.separator != ",":
                 fields = dialect.fields(record)

@@ -166,7 +166,9 @@ class Times(NamedTuple):
 
 def is_time(text: str) -> bool:
     """Whether it is spelled like a date or a time, be it one or not."""
-    return any(re.match(layout, text) for layout in (*_LAYOUTS, _TIME))
+    # The layouts are slow to compile, and most files need none.
+    likely = re.match(r"[^:]{1,2}:|[^-/. ]*[-/. ][^-/. ]*[-/. ]", text) and re.search(r"\d\d", text)
+    return bool(likely) and any(re.match(layout, text) for layout in (_ISO, *_LAYOUTS, _TIME))
 
 
 @functools.cache
