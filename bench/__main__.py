@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import tidings
-from bench import allocator, growth, hour, idle, lake, large, recovery, shard
+from bench import allocator, growth, hour, idle, lake, large, load, recovery, shard
 from bench.peers.compare import add_options, compare
 from bench.peers.workloads import WORKLOADS
 from tests.environment import isolate
@@ -17,6 +17,7 @@ ON_A_CLUSTER = {
     "shard": shard.measure,
     "idle": idle.measure,
     "large": large.measure,
+    "load": load.measure,
 }
 ON_THEIR_OWN = {
     "recovery": recovery.measure,

@@ -9,16 +9,17 @@ from typing import Any, Final
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from ...protocol.errors import InvalidError
-from ...protocol.framing_json import DECODE_ERRORS
+from ...protocol.framing_json import DECODE_ERRORS, line_bounds
 from ...protocol.names import quote
 from ...protocol.type_text import COLUMNS_MAX
-from .json_records import JsonBatch, check_object, read_json
+from .json_records import LINES, JsonBatch, check_object, read_json
 from .json_shapes import VALUES, Shape, fields_of, merge_fields
+from .tables import KEPT_BYTES_MAX
 
 FIELDS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])
-LINES: Final = msgspec.json.Encoder()
 
 _ESCAPED_COLON: Final = re.compile(rb"\\u003[aA]")
 
@@ -30,20 +31,28 @@ class JsonFile:
         self.notes: list[str] = []
         self.fields: dict[str, Shape] = {}  # No more are noted once there are too many to declare.
         self.rivals: set[str] = set()  # Keys that one record has in two cases, in lower case.
+        self._kept: list[pa.Table] | None = []
         for batch in read_json(path, encoding):
             records = _decode(batch)
+            if self._kept is not None and pa.total_allocated_bytes() < KEPT_BYTES_MAX:
+                self._kept.append(_as_table(batch.content))
+            else:
+                self._kept = None
             if len(self.fields) <= COLUMNS_MAX:
                 fields = fields_of(records)
                 self.fields = merge_fields(self.fields, fields)
                 self._find_rivals(fields, records)
             self.rows += len(records)
 
-    def batches(self, renames: Mapping[str, str]) -> Iterator[list[msgspec.Raw]]:
-        for texts, _ in read_json(self._path, self._encoding):
-            if renames.keys() & self.fields.keys():
-                records = FIELDS.decode_lines(LINES.encode_lines(texts))
-                texts = as_texts({renames.get(k, k): v for k, v in r.items()} for r in records)
-            yield texts
+    def batches(self, renames: Mapping[str, str]) -> Iterator[pa.Table]:
+        """Each has one column, of whole lines."""
+        again = (_as_table(batch.content) for batch in read_json(self._path, self._encoding))
+        for table in self._kept or again:
+            if renames:
+                records = FIELDS.decode_lines(content_of(table))
+                renamed = [{renames.get(k, k): v for k, v in each.items()} for each in records]
+                table = _as_table(LINES.encode_lines(renamed))
+            yield table
 
     def place(self, row: int) -> str:
         index = row
@@ -67,24 +76,34 @@ def spellings(names: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def as_texts(records: Iterable[Mapping[str, object]]) -> list[msgspec.Raw]:
-    return list(map(msgspec.Raw, map(LINES.encode, records)))
+def content_of(table: pa.Table) -> bytes:
+    """The lines of a batch, or of a slice of one."""
+    array: Any = table[0].chunk(0)
+    bounds = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
+    return bytes(memoryview(array.buffers()[2])[bounds[0] : bounds[-1]])
+
+
+def _as_table(content: bytes) -> pa.Table:
+    bounds = line_bounds(content).astype(np.int32)
+    buffers: Any = [None, pa.py_buffer(bounds.data), pa.py_buffer(content)]
+    lines = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, buffers)
+    return pa.table({"json": pa.concat_arrays([lines])})  # A copy, in memory that Arrow counts.
 
 
 def _decode(batch: JsonBatch) -> list[dict[str, Any]]:
-    content = LINES.encode_lines(batch.texts)
+    content, lines = batch
     try:
         records = VALUES.decode_lines(content)
         # The decoder keeps the last of two equal keys, and so drops a colon.
         sound = LINES.encode_lines(records).count(b":") == content.count(b":")
     except DECODE_ERRORS:
-        for text, line in zip(batch.texts, batch.lines.tolist(), strict=True):
-            check_object(bytes(text), line)
-        raise InvalidError(f"line {batch.lines[0]} or one after it is nested too deeply") from None
-    if not sound or _ESCAPED_COLON.search(content):
-        for text, line in zip(batch.texts, batch.lines.tolist(), strict=True):
+        for text, line in zip(content.splitlines(), lines.tolist(), strict=True):
+            check_object(text, line)
+        raise InvalidError(f"line {lines[0]} or one after it is nested too deeply") from None
+    if not sound or (b"\\" in content and _ESCAPED_COLON.search(content)):
+        for text, line in zip(content.splitlines(), lines.tolist(), strict=True):
             try:
-                json.loads(bytes(text), object_pairs_hook=_check_keys, parse_int=str)
+                json.loads(text, object_pairs_hook=_check_keys, parse_int=str)
             except (InvalidError, RecursionError) as error:
                 raise InvalidError(f"line {line}: {error}") from None
     return records

@@ -21,16 +21,18 @@ from .text import open_text
 
 BLOCK_BYTES: Final = 1 << 20
 
+LINES: Final = msgspec.json.Encoder()
+
 _SPACE: Final = b" \t\r\n"
 # What lies around the objects, with a brace for each. The last group is an array still open.
 _OUTLINE: Final = re.compile(rb"(?:\{|\[(?:\{(?:,\{)*+)?\])*+(\[\{(?:,\{)*+)?")
 _ITEMS: Final = msgspec.json.Decoder(list[msgspec.Raw])
-_LINES: Final = msgspec.json.Decoder(msgspec.Raw)
+_TEXTS: Final = msgspec.json.Decoder(msgspec.Raw)
 _WHOLE: Final = msgspec.json.Decoder(float_hook=str)
 
 
 class JsonBatch(NamedTuple):
-    texts: list[msgspec.Raw]  # With no white space between tokens.
+    content: bytes  # A line for each object, with no white space between tokens.
     lines: Offsets  # Where each begins in the file.
 
 
@@ -40,9 +42,9 @@ def read_json(path: Path, encoding: str | None) -> Iterator[JsonBatch]:
     for block in itertools.chain(_blocks(path, encoding), [b""]):
         content = rest + block
         if not in_array and (plain := _plain_lines(content)):
-            texts, done = plain
-            yield JsonBatch(texts, np.arange(line, line + len(texts)))
-            line, rest = line + len(texts), content[done:]
+            compact, count = plain
+            yield JsonBatch(compact, np.arange(line, line + count))
+            line, rest = line + count, content[content.rindex(b"\n") + 1 :]
             continue
         begins, ends = _objects(content)
         done = int(ends[-1]) if len(ends) else 0
@@ -55,14 +57,14 @@ def read_json(path: Path, encoding: str | None) -> Iterator[JsonBatch]:
             # A broken object throws out all that follows, so the earlier fault is the true one.
             bad, in_array = _check_outline(gaps, in_array, last=False)
             try:
-                texts = _compact(b",".join(objects[:bad]))
+                compact = _as_lines(_compact(b",".join(objects[:bad])))
             except DECODE_ERRORS:
                 for text, number in zip(objects, lines.tolist(), strict=True):
                     check_object(text, number)
                 raise
             if bad is not None:
                 raise _stray(gaps[bad], line + int(np.searchsorted(breaks, [0, *stops][bad])))
-            yield JsonBatch(texts, lines)
+            yield JsonBatch(compact, lines)
             line += len(breaks)
             if content.startswith((b"\n", b"\r\n"), done):  # So that the next block can be plain.
                 line, done = line + 1, content.index(b"\n", done) + 1
@@ -71,8 +73,8 @@ def read_json(path: Path, encoding: str | None) -> Iterator[JsonBatch]:
     _check_end(rest, line, in_array)
 
 
-def _plain_lines(content: bytes) -> tuple[list[msgspec.Raw], int] | None:
-    """The objects and where they end, if each whole line is just one, as is usual."""
+def _plain_lines(content: bytes) -> tuple[bytes, int] | None:
+    """The objects and their number, if each whole line is just one, as is usual."""
     array = np.frombuffer(content, np.uint8)
     ends = np.flatnonzero(array == ord("\n"))
     if not len(ends) or not content.startswith(b"{"):
@@ -80,18 +82,23 @@ def _plain_lines(content: bytes) -> tuple[list[msgspec.Raw], int] | None:
     lasts = ends - 1 - (array[ends - 1] == ord("\r"))
     if (array[lasts] != ord("}")).any() or (array[ends[:-1] + 1] != ord("{")).any():
         return None
-    lines = content[: ends[-1]]
+    lines = content[: ends[-1] + 1]
     try:
         # No value has a brace right after a brace, so none of these spans two lines.
-        if len(_LINES.decode_lines(lines)) == len(ends):
-            return _compact(lines.replace(b"\n", b",")), len(lines) + 1
+        if len(_TEXTS.decode_lines(lines)) != len(ends):
+            return None
+        compact = _compact(lines[:-1].replace(b"\n", b","))
     except DECODE_ERRORS:
-        pass
-    return None
+        return None
+    return lines if len(compact) == len(lines) + 1 else _as_lines(compact), len(ends)
 
 
-def _compact(items: bytes) -> list[msgspec.Raw]:
-    return _ITEMS.decode(msgspec.json.format(b"[%b]" % items, indent=-1))
+def _compact(items: bytes) -> bytes:
+    return msgspec.json.format(b"[%b]" % items, indent=-1)
+
+
+def _as_lines(array: bytes) -> bytes:
+    return LINES.encode_lines(_ITEMS.decode(array))
 
 
 def _blocks(path: Path, encoding: str | None) -> Iterator[bytes]:
@@ -165,7 +172,8 @@ def _check_end(rest: bytes, line: int, in_array: bool) -> None:
 
 def _stray(gap: bytes, line: int) -> InvalidError:
     lines = gap.splitlines(keepends=True)
-    blank = b"".join(itertools.takewhile(lambda text: not text.strip(b"[]," + _SPACE), lines))
+    leading = list(itertools.takewhile(lambda text: not text.strip(b"[]," + _SPACE), lines))
+    blank = b"".join(leading)
     text = gap[len(blank) :].strip() or gap.strip()
     line += len(_line_ends(blank if blank != gap else gap.rstrip()))
     shown = repr(text.splitlines()[0][:40].decode(errors="replace")) if text else "a missing comma"
@@ -173,3 +181,7 @@ def _stray(gap: bytes, line: int) -> InvalidError:
         f"line {line}: {shown} is out of place. A JSON file holds objects, either one after "
         "another or in an array with commas between them. If this is CSV, give --separator"
     )
+
+
+def texts_of(content: bytes) -> list[msgspec.Raw]:
+    return _TEXTS.decode_lines(content)

@@ -4,6 +4,7 @@ A reader can show a field of mixed kinds as text, but no declared type takes it.
 no type here, and neither does one that is always null, so that it stays open.
 """
 
+import contextlib
 import decimal
 import itertools
 import operator
@@ -59,17 +60,21 @@ def merge_fields(fields: dict[str, Shape], others: dict[str, Shape]) -> dict[str
 
 
 def fields_of(objects: list[dict[str, Any]], depth: int = 0) -> dict[str, Shape]:
+    return {name: _shape_of(values, depth + 1) for name, values in _columns(objects).items()}
+
+
+def _columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    present = sum(map(len, objects))
+    if objects and present == len(objects[0]) * len(objects):
+        with contextlib.suppress(KeyError):
+            return {name: list(map(operator.itemgetter(name), objects)) for name in objects[0]}
     names = dict.fromkeys(itertools.chain.from_iterable(objects))
-    present, possible = sum(map(len, objects)), len(names) * len(objects)
-    if present == possible:
-        columns = {name: list(map(operator.itemgetter(name), objects)) for name in names}
-    elif present * SPARSE >= possible:
-        columns = {name: list(map(dict.get, objects, itertools.repeat(name))) for name in names}
-    else:
-        columns = defaultdict(list)
-        for name, value in itertools.chain.from_iterable(map(dict.items, objects)):
-            columns[name].append(value)
-    return {name: _shape_of(values, depth + 1) for name, values in columns.items()}
+    if present * SPARSE >= len(names) * len(objects):
+        return {name: list(map(dict.get, objects, itertools.repeat(name))) for name in names}
+    columns = defaultdict(list)
+    for name, value in itertools.chain.from_iterable(map(dict.items, objects)):
+        columns[name].append(value)
+    return columns
 
 
 def _shape_of(values: list[Any], depth: int) -> Shape:
@@ -89,10 +94,11 @@ def _shape_of(values: list[Any], depth: int) -> Shape:
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> Shape:
-    values = list(set(filter(None, values)))
+    values = list(filter(None, values))
     if len(kinds) == 1:
         return _integers(values) if int in kinds else _fractions(values)
-    integers, fractions = ([v for v in values if type(v) is kind] for kind in (int, bytes))
+    integers = [value for value in values if isinstance(value, int)]
+    fractions = [value for value in values if isinstance(value, bytes)]
     return merge(_integers(integers), _fractions(fractions))
 
 
@@ -104,14 +110,14 @@ def _integers(values: list[int]) -> Numbers:
 
 
 def _fractions(values: list[bytes]) -> Shape:
-    texts = pc.utf8_ltrim(pa.array(values, pa.string()), "-")
+    texts: Any = pc.utf8_ltrim(pa.array(values, pa.string()), "-")
     unusual = pc.match_substring_regex(texts, f"[eE]|.{{{DOUBLE_DIGITS + 2}}}")
     plain = texts.filter(pc.invert(unusual))
     points = pc.find_substring(plain, ".")
     digits = pc.max(points).as_py() or 0
     scale = (pc.max(pc.subtract(pc.binary_length(plain), points)).as_py() or 1) - 1
     past_double = False
-    for text in texts.filter(unusual).to_pylist():
+    for text in texts.filter(unusual).unique().to_pylist():
         try:
             number = decimal.Decimal(text)
         except decimal.InvalidOperation:  # Its exponent has no end.
@@ -139,10 +145,10 @@ def type_of(shape: Shape) -> pa.DataType | None:
     if isinstance(shape, list):
         return None if (item := type_of(shape[0])) is None else pa.list_(item)
     if isinstance(shape, dict):
-        types = {name: type_of(each) for name, each in shape.items()}
+        types: dict[str, Any] = {name: type_of(each) for name, each in shape.items()}
         named = all(shape) and 0 < len({name.lower() for name in shape}) == len(shape)
         return pa.struct(types) if named and None not in types.values() else None
-    return {"boolean": pa.bool_(), "string": pa.string()}.get(shape)
+    return pa.type_for_alias(shape) if shape in ("boolean", "string") else None
 
 
 def is_rounded(shape: Shape, type: Any) -> bool:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import pyarrow as pa
 
@@ -198,7 +198,7 @@ class Source:
 
     def _uncompressed(self) -> Iterator[bytes]:
         try:
-            with pa.input_stream(str(self._path), compression=self._codec) as stream:
+            with pa.input_stream(str(self._path), cast(Any, self._codec)) as stream:
                 while chunk := stream.read(CHUNK_BYTES):
                     yield chunk
         except OSError as error:

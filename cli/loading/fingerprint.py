@@ -105,7 +105,7 @@ def _flat(table: pa.Table) -> pa.Table:
 
 
 def _sums(column: Any) -> Any:
-    coded = pc.dictionary_encode(pc.fill_null(_as_bytes(column.combine_chunks()), b""))
+    coded = _as_bytes(column.combine_chunks()).fill_null(b"").dictionary_encode()
     sums = np.fromiter(map(zlib.crc32, coded.dictionary.to_pylist()), np.uint32)
     return sums[coded.indices.to_numpy()]
 

@@ -15,11 +15,12 @@ from ...protocol.loose_values import ABSENT
 from ...protocol.names import quote
 from ...protocol.records import RecordError
 from ...protocol.specs import CSV, JSON_LINES
-from ..files.json_file import FIELDS, LINES, JsonFile
+from ..files.json_file import FIELDS, JsonFile, content_of
+from ..files.json_records import LINES
 from ..files.parquet import ParquetTable
 from ..files.tables import Table
 from .destination import Destination
-from .inputs import Input, content_of
+from .inputs import Input
 from .json_framer import JsonFramer, lacks_key, read_lines
 from .schemas import is_spelled_out
 
@@ -90,7 +91,7 @@ class _TableFramer:
         wanted = field.with_type(self._types.get(field.name.lower(), field.type))
         if field.type != pa.string() or (self._destination.typed and not is_spelled_out(wanted)):
             return column
-        column = pc.if_else(pc.equal(column, ""), None, column)
+        column = pc.if_else(pc.equal(column, pa.scalar("")), None, column)
         if not is_spelled_out(wanted):
             return column
         values = column.to_pylist()

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
-import msgspec
-import numpy as np
 import pyarrow as pa
 
 from ...protocol.errors import InvalidError
-from ...protocol.framing_json import line_bounds
 from ...protocol.records import RecordError
-from ..files.json_file import LINES, JsonFile
+from ..files.json_file import JsonFile
 from ..files.parquet import ParquetTable
 from ..files.sources import Source
 from ..files.tables import Table
@@ -23,10 +20,6 @@ from .receipts import Past
 from .reports import shown_name
 
 T = TypeVar("T")
-
-JSON_COLUMN: Final = "json"  # The only one of a JSON file's tables. Each row is a whole line.
-
-_TEXTS: Final = msgspec.json.Decoder(msgspec.Raw)
 
 
 class Input:
@@ -58,7 +51,7 @@ class Input:
     def tables(self) -> Iterator[pa.Table]:
         self.source.plain()
         if isinstance(self.reader, JsonFile):
-            yield from map(_as_table, self.reader.batches(self.renames))
+            yield from self.reader.batches(self.renames)
         else:
             yield from map(pa.table, self.reader.batches())
 
@@ -99,20 +92,3 @@ class Input:
                         raise InvalidError(f"{place}: {error}") from None
                     yield done
                 advance(size * end // count - size * begin // count)
-
-
-def content_of(table: pa.Table) -> bytes:
-    """The lines of a JSON file's table."""
-    array: Any = table[JSON_COLUMN].chunk(0)
-    bounds = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
-    return bytes(memoryview(array.buffers()[2])[bounds[0] : bounds[-1]])
-
-
-def texts_of(content: bytes) -> list[msgspec.Raw]:
-    return _TEXTS.decode_lines(content)
-
-
-def _as_table(texts: list[msgspec.Raw]) -> pa.Table:
-    content = LINES.encode_lines(texts)
-    buffers: Any = [None, *map(pa.py_buffer, (line_bounds(content).astype(np.int32), content))]
-    return pa.table({JSON_COLUMN: pa.Array.from_buffers(pa.binary(), len(texts), buffers)})

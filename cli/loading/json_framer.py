@@ -20,8 +20,10 @@ from ...protocol.framing_json import line_bounds
 from ...protocol.key_fields import respelled
 from ...protocol.names import quote
 from ...protocol.records import RecordError
+from ..files.json_file import content_of
+from ..files.json_records import texts_of
 from ..files.json_shapes import is_rounded, type_of
-from .inputs import Input, content_of, texts_of
+from .inputs import Input
 from .schemas import shapes_of
 
 

@@ -115,7 +115,7 @@ def shapes_of(input: Input) -> dict[str, Shape]:
 
 
 def _json_schema(inputs: Sequence[Input], destination: Destination, known: pa.Schema) -> pa.Schema:
-    shapes = functools.reduce(merge_fields, map(shapes_of, inputs), {})
+    shapes: dict[str, Shape] = functools.reduce(merge_fields, map(shapes_of, inputs), {})
     if len(shapes.keys() | known.names) > COLUMNS_MAX:
         return pa.schema([])
     there = {field.name: field.type for field in known}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import duckdb
 import psutil
+import pyarrow as pa
 import pytest
 
 import tidings
@@ -19,6 +20,7 @@ from tests.cluster.helpers import kill, living, wait_for
 from tests.conftest import TIDINGS, run_tidings
 from tests.pipeline.journals import journal
 from tests.pipeline.standalone import Standalone
+from tidings.pipeline.session import start_spark
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WAIT_S = 900
@@ -97,6 +99,32 @@ def test_the_flights_are_the_same_in_every_view(tmp_path, s3_store):
     assert [tuple(json.loads(line).values()) for line in lines] == expected
     db.read_parquet(f"{tmp_path}/table/month=*/*.parquet").create_view("flights", replace=True)
     assert db.sql(carriers).fetchall() == expected
+
+
+def test_the_loaded_flights_give_duckdbs_answers_for_each_column(cluster, tmp_path):
+    with zipfile.ZipFile(data_file()) as archive:
+        original = archive.extract("flights.csv", tmp_path)
+    selector = cluster.create("loaded/flights")
+    assert "loaded 336,776" in succeed(cluster, "journals", "load", original, "-l", selector)
+
+    db = duckdb.connect()
+    flights = db.read_csv(original, na_values="NA").to_arrow_table()
+    numbers = [field.name for field in flights.schema if pa.types.is_integer(field.type)]
+    assert (flights.num_columns, len(numbers)) == (19, 14)
+    sums = [f"sum({name})::bigint" for name in numbers]
+    others = [f"{each}({name})" for name in flights.column_names for each in ("max", "count")]
+    queries = [f"select {', '.join(sums + others)} from flights"]
+    queries += [
+        f"select distinct {name} from flights order by 1 nulls last"
+        for name in flights.column_names
+    ]
+    with start_spark(cluster.address) as spark:
+        loaded = spark.read.format("tidings").option("selector", selector).load()
+        loaded.cache().createOrReplaceTempView("flights")
+        for query in queries:
+            ours = spark.sql(query).toArrow()
+            theirs = db.sql(query).to_arrow_table()
+            assert [c.to_pylist() for c in ours.columns] == [c.to_pylist() for c in theirs.columns]
 
 
 def test_a_stream_is_exact_through_kills_of_its_driver_and_executors(cluster, standalone, tmp_path):

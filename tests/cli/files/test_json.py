@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tidings.cli.files import json_records
+from tidings.cli.files import json_file, json_records
 from tidings.cli.files.json_file import JsonFile
 from tidings.cli.files.json_shapes import type_of
 from tidings.cli.files.kinds import kind_of
@@ -28,7 +28,7 @@ LAYOUTS = [
     lambda rows: "".join(json.dumps(row, indent=1) for row in rows),
     lambda rows: "".join("\ufeff" + json.dumps([row]) + "\n" for row in rows),
     lambda rows: "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n",
-    lambda rows: "\n".join(map(json.dumps, rows)),
+    lambda rows: "\n".join(json.dumps(row, separators=",:") for row in rows),
     json.dumps,
 ]
 
@@ -58,9 +58,12 @@ def test_objects_come_back_in_any_layout_wherever_blocks_end(saved, monkeypatch,
 
     with monkeypatch.context() as patch:
         patch.setattr(json_records, "_blocks", small_blocks)
+        patch.setattr(json_file, "KEPT_BYTES_MAX", 0 if size == 7 else json_file.KEPT_BYTES_MAX)
         for layout in LAYOUTS:
             file = JsonFile(saved(layout(rows)), None)
-            assert [msgspec.json.decode(t) for batch in file.batches({}) for t in batch] == rows
+            assert [
+                json.loads(line) for batch in file.batches({}) for line in batch[0].to_pylist()
+            ] == rows
             assert file.rows == len(rows)
 
 

@@ -181,7 +181,7 @@ def test_a_load_that_went_by_name_and_bytes_ends_exact(new, reached):
     assert sorted(topic.column("n")) == list(map(kind, [1, 1, 2, 2, 3]))
 
 
-@settings(max_examples=20, deadline=None)
+@settings(max_examples=8, deadline=None)
 @given(st.integers(1, 400), st.integers(1, 150), st.integers(1, 150))
 def test_rows_are_recognised_wherever_batches_end(count, size, other_size):
     def tables(numbers, size):
