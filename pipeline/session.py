@@ -89,6 +89,7 @@ def start_spark(
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.catalogImplementation": "in-memory",
         "spark.sql.session.timeZone": "UTC",
+        "spark.sql.timeType.enabled": "true",  # Or a column of times of day cannot be written.
         **(conf or {}),
         "spark.master": master,
     }
