@@ -2,17 +2,24 @@
 
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Collection, Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.machinery import EXTENSION_SUFFIXES, BuiltinImporter, FrozenImporter
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from ..protocol.errors import InvalidError
+from .pinning import dependencies
 
 Parts = tuple[str, ...]  # Of a module's name. A package's own file ends in "__init__".
 
-# Shards have these already, and a bundle must not shadow them.
-PROVIDED: Final = sys.stdlib_module_names | {"tidings", "ray", "msgspec", "__main__"}
+_OURS: Final = ("tidings", "__main__")
+_STANDARD: Final = Path(sysconfig.get_path("stdlib")).resolve()
+
+
+def is_provided(name: str) -> bool:
+    """Whether a shard may import it before its bundle, whose module would then never run."""
+    return name in _OURS or name in sys.stdlib_module_names or name in dependencies()
 
 
 class _Found(NamedTuple):
@@ -24,19 +31,24 @@ class LocalModules:
     """Those under `root`, and those that Python finds outside any folder of installed packages.
 
     The latter are editable installs and additions to the path, less what requirements `supplied`.
-    The package named `own` counts wherever it is.
+    The package named `own` counts wherever it is. If this process `runs` the consumer's code, what
+    it has imported is what the code means.
     """
 
-    def __init__(self, root: Path, supplied: Collection[str], own: str = "") -> None:
-        self._root, self._supplied, self._own = root, supplied, own
+    def __init__(
+        self, root: Path, supplied: Collection[str], own: str = "", *, runs: bool = False
+    ) -> None:
+        self._root, self._supplied, self._own, self._runs = root, supplied, own, runs
         self._tops: dict[str, _Found] = {}
 
     def locate(self, module: Parts) -> Iterator[tuple[Path, Parts]]:
         """The files that importing `module` runs. Its last part may be a mere attribute."""
-        if not module or module[0] in PROVIDED:
+        if not module or module[0] in _OURS:
             return
         if module[0] not in self._tops:
             self._tops[module[0]] = self._find_top(module[0])
+            if is_provided(module[0]):
+                self._refuse_clash(module[0])
         found = self._tops[module[0]]
         for count in range(1, len(module) + 1):
             if count > 1:
@@ -50,9 +62,29 @@ class LocalModules:
                 )
             yield found.file, module[:count] + (("__init__",) if found.folders else ())
 
+    def _refuse_clash(self, name: str) -> None:
+        (file, folders), self._tops[name] = self._tops[name], _Found()
+        if file is None or BuiltinImporter.find_spec(name) or FrozenImporter.find_spec(name):
+            return
+        folder = file.parents[1 if folders else 0]
+        if folder.resolve() in (_STANDARD, _STANDARD / "lib-dynload") or _holds_installed(folder):
+            return
+        if not self._runs and (folder / "__init__.py").is_file():
+            return  # Within a package, it has a longer name.
+        whose = (
+            "standard library" if name in sys.stdlib_module_names else "packages that Tidings uses"
+        )
+        raise InvalidError(
+            f"{file.parent if folders else file} has the name of a module in the {whose}, which a "
+            f"shard would import as {name} in its place: rename yours"
+        )
+
     def _find_top(self, name: str) -> _Found:
         own = name == self._own
         near = _find_in([self._root] if own or not _holds_installed(self._root) else [], name)
+        imported = getattr(sys.modules.get(name), "__file__", None) if self._runs else None
+        if imported and near.file and not own and Path(imported).resolve() != near.file.resolve():
+            near = _Found()
         if near.file or name in self._supplied:
             return near if near.file else _Found()
         try:

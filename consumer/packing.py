@@ -16,7 +16,7 @@ from ..protocol.errors import InvalidError
 from ..protocol.names import quote
 from ..protocol.text import as_utf8
 from .bundles import Bundle
-from .local_modules import PROVIDED, LocalModules, Parts
+from .local_modules import LocalModules, Parts, is_provided
 from .notebook import notebook_source
 from .packages import Packages
 from .pinning import pin
@@ -42,7 +42,7 @@ def pack(consumer: object, requirements: Requirements | None = ()) -> Bundle:
     """
     entry = _named_entry(consumer) if isinstance(consumer, str) else _class_entry(consumer)
     packages = pin(read_requirements(requirements))
-    files = _gather(entry, _modules_in(packages))
+    files = _gather(entry, _modules_in(packages), runs=not isinstance(consumer, str))
     return Bundle(".".join(entry.module), entry.consumer, files, packages)
 
 
@@ -94,7 +94,11 @@ def _class_entry(consumer: object) -> _Entry:
         _require_guard(module, path)
     parts = tuple(module.__spec__.name.split(".")) if module.__spec__ else ()
     depth = len(parts) - (path.name != "__init__.py")
-    if parts and 0 < depth < len(path.parents):
+    if (
+        parts
+        and 0 < depth < len(path.parents)
+        and (parts[0] == "tidings" or not is_provided(parts[0]))
+    ):
         # A loader such as pytest's can give a file a name that no import would find.
         files = LocalModules(path.parents[depth], (), own=parts[0]).locate(parts)
         if parts[0] == "tidings" or any(file.samefile(path) for file, _ in files):
@@ -103,7 +107,7 @@ def _class_entry(consumer: object) -> _Entry:
 
 
 def _script_entry(path: Path, consumer: str) -> _Entry:
-    usable = path.stem.isidentifier() and path.stem not in PROVIDED
+    usable = path.stem.isidentifier() and not is_provided(path.stem)
     name = path.stem if usable else RENAMED_SCRIPT
     return _Entry(path.parent, (name,), consumer, _parse(path)[0])
 
@@ -136,11 +140,11 @@ def _modules_in(packages: Packages) -> set[str]:
     return names
 
 
-def _gather(entry: _Entry, supplied: set[str]) -> dict[str, bytes]:
+def _gather(entry: _Entry, supplied: set[str], *, runs: bool) -> dict[str, bytes]:
     top, name = entry.module[0], ".".join(entry.module)
     if entry.script is None and top in {*supplied, "tidings"}:
         return {}
-    local = LocalModules(entry.root, supplied, own=top)
+    local = LocalModules(entry.root, supplied, own=top, runs=runs)
     files: dict[str, bytes] = {}
     if entry.script is None:
         waiting = list(local.locate(entry.module))

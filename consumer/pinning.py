@@ -1,5 +1,7 @@
 """Resolving requirements to exact versions, around the packages that Tidings already has."""
 
+import functools
+import re
 import sys
 import tempfile
 import venv
@@ -21,6 +23,7 @@ WHEELS_BYTES_MAX: Final = 64 << 20
 
 # Where these are installed, a shard may have imported them before it loads a bundle.
 _STORE_EXTRAS: Final = "tidings[azure,gcs]"
+_TOP_MODULE: Final = re.compile(r"(\w+)(/__init__\.py|\.py|\.[^/,]*so),")
 
 
 def pin(requirements: Sequence[Requirement]) -> Packages:
@@ -45,7 +48,19 @@ def pin(requirements: Sequence[Requirement]) -> Packages:
     return Packages(tuple(sorted(pins)), _read_wheels(wheels))
 
 
-def _installed_for(root: str) -> dict[str, metadata.Distribution]:
+@functools.cache
+def dependencies() -> frozenset[str]:
+    """The top-level modules of the packages that Tidings runs on."""
+    found = set()
+    # Only Ray's agent imports OpenCensus, which brings a module of so common a name as `proto`.
+    for name, each in _installed_for(_STORE_EXTRAS, without="opencensus").items():
+        for line in (each.read_text("RECORD") or "").splitlines() if name != "tidings" else ():
+            if match := _TOP_MODULE.match(line):
+                found.add(match[1])
+    return frozenset(found)
+
+
+def _installed_for(root: str, without: str = "") -> dict[str, metadata.Distribution]:
     """The installed packages that a requirement needs, at any depth."""
     found: dict[str, metadata.Distribution] = {}
     seen: set[tuple[str, str]] = set()
@@ -54,7 +69,7 @@ def _installed_for(root: str) -> dict[str, metadata.Distribution]:
         needed = waiting.pop()
         name = canonicalize_name(needed.name)
         for extra in {"", *needed.extras}:
-            if (name, extra) in seen:
+            if (name, extra) in seen or name == without:
                 continue
             seen.add((name, extra))
             try:
