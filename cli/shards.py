@@ -3,13 +3,11 @@
 import sys
 from typing import Annotated, Literal
 
-import msgspec
 import typer
 
-from ..protocol.errors import InvalidError
 from . import shards_recovery
 from .common import Address, DryRun, LabelColumns, SpecsFile
-from .shards_common import Selector, ShardId, operating, parse_argument
+from .shards_common import Selector, ShardId, operating
 
 app = typer.Typer(
     no_args_is_help=True, help="List, edit, repair and query the shards of applications."
@@ -110,22 +108,21 @@ def query(
     shard: ShardId,
     method: Annotated[str, typer.Argument(metavar="QUERY", help="A @tidings.query method.")],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="JSON, or else text.")
+        list[str] | None,
+        typer.Argument(metavar="[ARGUMENT]...", help="As annotated, or else JSON or text."),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")] = 120,
     address: Address = None,
 ) -> None:
     """Wait until the shard has read all that its journal holds now, then print a query's answer."""
     from ..cluster.entry import connect
+    from ..consumer.arguments import Argument
+    from .shards_answer import answer_json
 
     with connect(address) as cluster:
-        parsed = map(parse_argument, arguments or ())
+        parsed = map(Argument, arguments or ())
         answer = cluster._apps().query_fresh(shard, method, *parsed, timeout_s=timeout)
-    try:
-        encoded = msgspec.json.format(msgspec.json.encode(answer), indent=0)
-    except (TypeError, ValueError) as error:
-        raise InvalidError(f"the answer has no JSON form ({error}): ask from Python") from None
-    sys.stdout.buffer.write(encoded + b"\n")
+    sys.stdout.buffer.write(answer_json(answer) + b"\n")
 
 
 app.command()(shards_recovery.prune)

@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-import msgspec
 import typer
 
 from ..protocol.errors import NotFoundError
@@ -52,14 +51,6 @@ class Operator(NamedTuple):
         from ..consumer.listing import find_shard
 
         return self.cluster.client.run(find_shard(self.etcd, id))
-
-
-def parse_argument(text: str) -> Any:
-    """JSON, or else text."""
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import typer
 from ..protocol.errors import UnavailableError
 from .common import Address, parse_pairs
 from .output import tell, warn
-from .shards_common import parse_argument
 
 if TYPE_CHECKING:
     from ..cluster.apps import App
@@ -37,7 +36,7 @@ def submit(
     ] = None,
     param: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="An argument of the class: JSON, or else text."),
+        typer.Option(metavar="NAME=VALUE", help="For the class. JSON, unless it is text."),
     ] = None,
     requirements: Annotated[
         str | None,
@@ -63,9 +62,10 @@ def submit(
 ) -> None:
     """Run a consumer on the cluster. It goes on after this command has ended."""
     from ..cluster.entry import connect
+    from ..consumer.arguments import Argument
 
     texts = parse_pairs(param, "--param", once=True)
-    params = {key: parse_argument(text) for key, text in texts.items()}
+    params = {key: Argument(text) for key, text in texts.items()}
     with connect(address) as cluster:
         app = cluster.submit(
             consumer,

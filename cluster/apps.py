@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..actors.router import Router
 from ..consumer.api import Consumer
+from ..consumer.arguments import Argument
 from ..consumer.bundles import upload
 from ..consumer.offsets import TIMEOUT_S, Offsets, check_timeout
 from ..consumer.packing import pack
@@ -78,6 +79,9 @@ class Apps:
         validate_app(name, hot_standbys)
         check_timeout(timeout_s)
         sources, join = selector_text("sources", sources), join_texts(join)
+        texts = _texts(params)
+        if params and texts:
+            params = {**params, **{key: Argument(text).guess() for key, text in texts.items()}}
         options = make_options(params, min_txn_s, max_txn_s, dead_letters)
         begin = Start.parse(start)
         bundle = pack(consumer, requirements)
@@ -86,7 +90,8 @@ class Apps:
         if (stored := run(etcd.get(APPS_PREFIX + name))) and not force:
             run(check_keys_stay(etcd, client, decode_app(stored.value), sources, join))
         offsets = {} if stored else run(begin.offsets(client, inputs))
-        queries = try_bundle(bundle, options.params)
+        queries, text_params = try_bundle(bundle, options.params)
+        options.params.update((key, texts[key]) for key in text_params if key in texts)
         code = Code(self._store, upload(self._store, bundle), bundle.consumer, queries)
         asked = AppSpec(name, new_id(name), sources, hot_standbys, code, options, join)
 
@@ -152,3 +157,9 @@ class Apps:
         if job != self._ray_job:
             self.router.forget_handles()
             self._ray_job = job
+
+
+def _texts(params: object) -> dict[str, str]:
+    """The parameters that came from the command line."""
+    items = params.items() if isinstance(params, Mapping) else ()
+    return {key: value.text for key, value in items if type(value) is Argument}

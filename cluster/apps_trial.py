@@ -6,10 +6,11 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NamedTuple, NoReturn
 
 import msgspec
 
+from ..consumer.arguments import text_parameters
 from ..consumer.bundles import Bundle, load
 from ..consumer.packages import install
 from ..consumer.shape import bounded, check_params
@@ -20,13 +21,18 @@ TRIAL_S_MAX: Final = 120.0
 _VERDICT: Final = "verdict.json"
 
 
-class _Verdict(msgspec.Struct):
+class Tried(NamedTuple):
     queries: tuple[str, ...] = ()
+    text_params: tuple[str, ...] = ()  # Those that the class annotates as text.
+
+
+class _Verdict(msgspec.Struct):
+    tried: Tried = Tried()
     error: str = ""
 
 
-def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> tuple[str, ...]:
-    """The names of the consumer's queries. InvalidError unless it loads and takes `params`."""
+def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> Tried:
+    """Raises InvalidError unless the consumer loads and takes `params`."""
     if bundle.packages:
         install(bundle.packages)  # Here, since it may take longer than an import may.
     with tempfile.TemporaryDirectory(prefix="tidings-trial-") as folder:
@@ -54,7 +60,7 @@ def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> tuple
             ) from None
     if verdict.error:
         raise InvalidError(verdict.error)
-    return verdict.queries
+    return verdict.tried
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -71,7 +77,7 @@ def _main() -> None:
         bundle, names = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Bundle, list[str]])
         shape = load(bundle, folder / "code")
         check_params(shape, dict.fromkeys(names))
-        verdict = _Verdict(queries=shape.queries)
+        verdict = _Verdict(Tried(shape.queries, text_parameters(shape.consumer)))
     except TidingsError as error:
         verdict = _Verdict(error=str(error))
     (folder / _VERDICT).write_bytes(msgspec.json.encode(verdict))

@@ -1,19 +1,14 @@
 """Running a consumer's queries beside its transactions, each on one commit and with a deadline."""
 
 import asyncio
-import datetime
-import decimal
-import sqlite3
 import threading
-import uuid
-from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Final
 
-import msgspec
-
 from ..protocol.errors import NotPrimaryError, QueryError
+from .answers import AnswerError, plain_answer
 from .api import Consumer
+from .arguments import ArgumentError, read_arguments
 from .shape import describe_error
 from .state import CommittedState
 from .store import StateView, StoreSession
@@ -22,17 +17,6 @@ from .values.codec import Values
 QUERY_THREADS: Final = 4
 QUERY_S_MAX: Final = 30.0
 OVERDUE_THREADS_MAX: Final = 16
-
-_KEPT_TYPES: Final = (
-    bytes,
-    bytearray,
-    datetime.datetime,
-    datetime.date,
-    datetime.time,
-    datetime.timedelta,
-    decimal.Decimal,
-    uuid.UUID,
-)
 
 
 class Query:
@@ -45,6 +29,7 @@ class Query:
         self._overdue = False
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = getattr(self._consumer, method)
         with self._session.read() as view:
             state = CommittedState(view, self._values)
             with self._lock:
@@ -53,8 +38,9 @@ class Query:
                 self._reading = view, state
             # The caller may not have the consumer's classes, so neither result nor error uses them.
             try:
-                result = getattr(self._consumer, method)(state, *args, **kwargs)
-                return msgspec.to_builtins(result, builtin_types=_KEPT_TYPES, enc_hook=_plain)
+                return plain_answer(function(state, *read_arguments(function, args), **kwargs))
+            except (ArgumentError, AnswerError) as error:
+                raise QueryError(f"query {method} {error}") from None
             except BaseException as error:
                 raise QueryError(f"query {method} raised:\n{describe_error(error)}") from None
             finally:
@@ -115,17 +101,3 @@ class Queries:
     def close(self) -> None:
         self._closed = True
         self._threads.shutdown(wait=False)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, sqlite3.Row):
-        return dict(value)
-    if hasattr(value, "to_pylist"):  # Arrow's.
-        return value.to_pylist()
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
-        return value.tolist()
-    if isinstance(value, Iterable):
-        return list(value)
-    raise TypeError(f"a query must return plain data or structs, not a {type(value).__name__}")

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Final, Literal, NoReturn, Self
 from weakref import WeakSet
 
+import numpy as np
+
 from ..protocol.errors import InvalidError
 from .store import Item, StateView, paged
 
@@ -26,6 +28,11 @@ _PRAGMAS: Final = (
     *("foreign_key_list", "foreign_key_check", "integrity_check", "quick_check"),
     *("user_version", "defer_foreign_keys"),
 )
+
+# Otherwise sqlite3 stores NumPy's numbers as blobs of their bytes, which SQL cannot add or compare.
+for _code in np.typecodes["AllInteger"] + "?ef":
+    sqlite3.register_adapter(np.dtype(_code).type, np.generic.item)
+sqlite3.register_adapter(np.datetime64, lambda time: None if np.isnat(time) else str(time))
 
 Configure = Callable[[sqlite3.Connection], object]
 

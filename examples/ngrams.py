@@ -45,7 +45,7 @@ class Tally(tidings.Consumer[Gram]):
             txn.state[each.gram] = txn.state.get(each.gram, 0) + each.count
 
     @tidings.query
-    def count(self, state, gram):
+    def count(self, state, gram: str):
         return state.get(gram, 0)
 
     @tidings.query

@@ -88,7 +88,7 @@ class Visits(tidings.Consumer[Click]):
         txn.publish(self.closed, closed, key="user")
 
     @tidings.query
-    def open_visits(self, state, user):
+    def open_visits(self, state, user: str):
         return [visit for _, visit in state.scan(prefix=("open", user))]
 
 

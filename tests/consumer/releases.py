@@ -36,8 +36,8 @@ class Second(WordCount):
 
 
 class Joining(tidings.Consumer[Line]):
-    def __init__(self, mark=None):
-        self._mark = mark
+    def __init__(self, mark=None, code: str = ""):
+        self._mark = [mark, code] if code else mark
 
     def consume(self, txn, lines):
         for line in lines:

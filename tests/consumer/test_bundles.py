@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import spec_from_file_location
 from typing import Any, Generic, TypeVar
@@ -56,14 +57,14 @@ def test_a_bundle_holds_the_local_imports_and_nothing_else(tmp_path):
         *("consumer_script.py", "helper.py", "lazy.py"),
         *("tools/__init__.py", "tools/text.py", "tools/rules.py"),
     }
-    assert try_bundle(bundle) == ("total",)
+    assert try_bundle(bundle).queries == ("total",)
 
 
 def test_a_file_in_a_package_keeps_its_relative_imports(tmp_path):
     files = {"shop/__init__.py": "", "shop/app.py": "from . import models\n" + COUNT}
     write(tmp_path, {**files, "shop/models.py": ""})
     bundle = pack(f"{tmp_path}/shop/app.py:Count")
-    assert (bundle.module, try_bundle(bundle)) == ("shop.app", ("total",))
+    assert (bundle.module, try_bundle(bundle).queries) == ("shop.app", ("total",))
 
 
 SHOP = {
@@ -77,7 +78,7 @@ def test_a_module_is_found_by_name_and_not_run(tmp_path, monkeypatch):
     write(tmp_path, {**SHOP, "shop/models.py": "import pathlib; pathlib.Path('ran').touch()"})
     monkeypatch.chdir(tmp_path)
     bundle = pack("shop.jobs.count:Count")
-    assert (set(bundle.files), try_bundle(bundle)) == (set(SHOP), ("total",))
+    assert (set(bundle.files), try_bundle(bundle).queries) == (set(SHOP), ("total",))
     assert not (tmp_path / "ran").exists()
     for missing in ("shop.jobs.cuont", "shop.jobs", "absent", "json"):
         with pytest.raises(InvalidError, match=f"there is no module {missing} of your own"):
@@ -109,6 +110,38 @@ def test_an_editable_install_is_local_and_other_installs_are_not(tmp_path, monke
     assert set(pack("shop.jobs.count:Count").files) == set(SHOP)
 
 
+@pytest.mark.parametrize("file", ["statistics.py", "email/__init__.py", "click.py", "msgspec.py"])
+def test_a_local_module_that_a_shard_would_not_import_is_refused(tmp_path, file):
+    name = file.partition("/")[0].removesuffix(".py")
+    write(tmp_path, {"app.py": "import helper\n" + COUNT, "helper.py": "", file: ""})
+    assert set(pack(f"{tmp_path}/app.py:Count").files) == {"app.py", "helper.py"}
+    write(tmp_path, {"helper.py": f"def later():\n    from {name} import mean"})
+    with pytest.raises(InvalidError, match=rf"{name}\S* has the name of a module.*rename yours"):
+        pack(f"{tmp_path}/app.py:Count")
+
+
+def test_names_that_python_itself_does_not_confuse_are_allowed(tmp_path):
+    imports = "import time, os, proto\n" + COUNT
+    write(tmp_path, {"yaml.py": imports, "time.py": "", "proto/__init__.py": ""})
+    assert set(pack(f"{tmp_path}/yaml.py:Count").files) == {
+        "consumer_script.py",
+        "proto/__init__.py",
+    }
+    write(tmp_path, {"shop/__init__.py": "", "shop/queue.py": "", "shop/a.py": "import queue"})
+    assert set(pack(f"{tmp_path}/shop/a.py:Count").files) == {"a.py"}
+
+
+def test_of_two_local_modules_the_one_that_was_imported_is_shipped(tmp_path, monkeypatch):
+    write(tmp_path, {"near/rules_job.py": "import rules\n" + COUNT, "near/rules.py": "N = 1"})
+    write(tmp_path, {"far/rules.py": "N = 2"})
+    for folder in ("near", "far"):
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    try:
+        assert pack(import_module("rules_job").Count).files["rules.py"] == b"N = 2"
+    finally:
+        del sys.modules["rules"], sys.modules["rules_job"]
+
+
 def test_a_compiled_local_module_is_refused(tmp_path):
     write(tmp_path, {"app.py": "import fast\n" + COUNT, f"fast{EXTENSION_SUFFIXES[0]}": ""})
     with pytest.raises(InvalidError, match=r"fast is compiled.*as a wheel"):
@@ -117,13 +150,13 @@ def test_a_compiled_local_module_is_refused(tmp_path):
 
 def test_a_consumer_of_our_own_needs_no_files():
     bundle = pack(WordCount)
-    assert (bundle.files, try_bundle(bundle)) == ({}, shape_of(WordCount).queries)
+    assert (bundle.files, try_bundle(bundle).queries) == ({}, shape_of(WordCount).queries)
 
 
 def test_the_trial_checks_params(tmp_path):
-    write(tmp_path, {"app.py": COUNT + "    def __init__(self, output, n=2): pass"})
+    write(tmp_path, {"app.py": COUNT + "    def __init__(self, output: str, n=2): pass"})
     bundle = pack(f"{tmp_path}/app.py:Count")
-    assert try_bundle(bundle, {"output": "a"}) == ("total",)
+    assert try_bundle(bundle, {"output": "a"}) == (("total",), ("output",))
     with pytest.raises(InvalidError, match=r"does not fit the parameters.*'m'"):
         try_bundle(bundle, {"output": "a", "m": 1})
 
@@ -131,7 +164,7 @@ def test_the_trial_checks_params(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it_loads(tmp_path, encoding):
     (tmp_path / "app.py").write_bytes(COUNT.rstrip().replace("\n", "\r\n").encode(encoding))
-    assert try_bundle(pack(f"{tmp_path}/app.py:Count")) == ("total",)
+    assert try_bundle(pack(f"{tmp_path}/app.py:Count")).queries == ("total",)
 
 
 @pytest.mark.parametrize(

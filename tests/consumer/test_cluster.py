@@ -141,9 +141,11 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
     def shards(*args):
         return tidings_cli("shards", *args, here=True)
 
-    assert submit(EXAMPLE.read_text(), here=False).returncode == 0
-    cluster.publish(source, [Line("to be or not to be")])
+    annotated = EXAMPLE.read_text().replace("state, word)", "state, word: str)")
+    assert submit(annotated, here=False).returncode == 0
+    cluster.publish(source, [Line("to be or not to be"), Line("1984")])
     assert shards("query", shard, "count", "be").stdout == "2\n"
+    assert shards("query", shard, "count", "1984").stdout == "1\n"
 
     broken = submit("import absent")
     assert (broken.returncode, "No module named 'absent'" in broken.stderr) == (1, True)

@@ -157,16 +157,18 @@ def test_the_command_joins_journals_and_passes_parameters(cluster, name, tidings
     written = cluster.publish(shared, [Line("all")])
     consumer = f"{Path(__file__).with_name('releases.py')}:Joining"
     options = ["--join", right, "--join", shared, "--param", "mark=7", "--start", "earliest"]
+    options, mark = [*options, "--param", "code=12"], [7, "12"]
     ran = tidings_cli("submit", consumer, "--name", name, "--sources", left, *options)
     assert (ran.returncode, ran.stderr) == (0, "")
 
     app = cluster.app(name)
     assert (
-        list(app.query_all("seen", "all", read_through=written).values()) == [[["shared", 7]]] * 2
+        list(app.query_all("seen", "all", read_through=written).values())
+        == [[["shared", mark]]] * 2
     )
     cluster.publish(right, [Line("a")], key="text")
     seen = tidings_cli("shards", "query", app.shard_for("a"), "seen", "a", here=True).stdout
-    assert json.loads(seen) == [["left", 7], ["right", 7], ["right", 7]]
+    assert json.loads(seen) == [["left", mark], ["right", mark], ["right", mark]]
     other = cluster.create(f"{name}/other", partitions=2)
     with pytest.raises(InvalidError, match="in place of"):
         cluster.submit(Joining, name=name, sources=left, join=[other, shared])

@@ -48,7 +48,7 @@ def test_versions_are_fixed_at_submit_and_local_wheels_travel(tmp_path, index):
 
     wheel.unlink()
     make_wheel(index, "networkx", "0.2")
-    assert try_bundle(bundle) == ("total",)
+    assert try_bundle(bundle).queries == ("total",)
     [folder] = cached(tmp_path)
     assert {path.name for path in folder.iterdir() if not path.suffix} == {"mine", "networkx"}
     with pytest.raises(InvalidError, match=r"No module named 'mine'\n.*list it in requirements"):
@@ -59,7 +59,7 @@ def test_a_consumer_may_come_whole_from_a_wheel_with_its_data(tmp_path):
     source = "import pathlib\npathlib.Path(__file__).with_name('data.txt').read_text()\n" + COUNT
     wheel = make_wheel(tmp_path, "shop", files={"shop/app.py": source, "shop/data.txt": ""})
     bundle = pack("shop.app:Count", [wheel])
-    assert (bundle.files, try_bundle(bundle)) == ({}, ("total",))
+    assert (bundle.files, try_bundle(bundle).queries) == ({}, ("total",))
 
 
 def test_nothing_replaces_what_tidings_runs_on(tmp_path, index):

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import tidings
@@ -254,3 +255,23 @@ def test_a_cursor_that_the_consumer_keeps_does_not_hold_off_bases(tmp_path, monk
         assert session.tidy(for_base=True)
         session.begin()
         assert kept.execute("SELECT count(*) FROM t").fetchone() == (3,)
+
+
+def test_numpy_numbers_are_stored_as_numbers_and_no_column_of_a_row_is_lost():
+    class Sums(tidings.Consumer[dict]):
+        store = tidings.SQLite(lambda db: setattr(db, "row_factory", sqlite3.Row))
+
+        def consume(self, txn, messages):
+            txn.db.execute("CREATE TABLE t (n)")
+            numbers = [*np.arange(4), np.float32(0.5), np.uint8(10), np.True_]
+            txn.db.executemany("INSERT INTO t VALUES (?)", zip(numbers))
+
+        @tidings.query
+        def rows(self, state, sql):
+            return state.db.execute(sql)
+
+    with Driver(Sums) as driver:
+        driver.consume([{}])
+        assert driver.query("rows", "SELECT sum(n) AS n FROM t") == [{"n": 17.5}]
+        with pytest.raises(QueryError, match="the column 'n' twice"):
+            driver.query("rows", "SELECT a.n, b.n FROM t a, t b")
