@@ -124,6 +124,6 @@ async def _watched(
             finally:
                 step.cancel()
                 await asyncio.gather(step, return_exceptions=True)
-        yield chunk and chunk.content
+        yield chunk.content if chunk else None
         if chunk is None:
             return
