@@ -5,41 +5,33 @@ other then widens or follows. `AsyncClient.change` refuses a schema that stored 
 """
 
 import asyncio
+import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
-from typing import Final, TypeVar
+from collections.abc import Sequence
+from typing import Final
 
 import pyarrow as pa
 
-from ..message.arrow.inference import Shape, arrow_type, infer_shape, merge_shapes
 from ..message.arrow.target import Target
 from ..message.arrow.widening import given_columns, is_bare, plan_specs, widen
-from ..protocol.column_types import arrow_schema, from_arrow
+from ..protocol.column_changes import holds
+from ..protocol.column_types import arrow_schema
 from ..protocol.errors import (
     ConflictError,
-    GapError,
     InvalidError,
     NotAllowedError,
     NotFoundError,
     RightsError,
 )
-from ..protocol.framing import framing_for, uuid_field
+from ..protocol.framing import framing_for
 from ..protocol.labels import SELECTOR_TERMS_MAX, Selector, Term
 from ..protocol.routes import Change, Journal
-from ..protocol.specs import JSON_LINES, JournalSpec, declared_columns
-from ..protocol.type_text import Columns, Type
-from .backwards import last_offset_of
-from .committed import Position, read_committed
+from ..protocol.specs import JournalSpec, declared_columns
+from ..protocol.type_text import Columns
 from .core import AsyncClient
-
-T = TypeVar("T")
+from .sampling import find_kinds, find_written
 
 ATTEMPTS_MAX: Final = 16
-JOURNALS_AT_ONCE: Final = 16
-SAMPLE_BYTES: Final = 4 << 20  # From the ends of all the journals together.
-SAMPLE_BYTES_MIN: Final = 64 << 10
-SAMPLE_BYTES_MAX: Final = 256 << 20  # If all that is nearer the end is uncommitted.
 FOLLOWED_KEPT_S: Final = 30.0
 FOLLOWED_MAX: Final = 64
 
@@ -57,7 +49,9 @@ class Declarer:
         for declared in dict.fromkeys(map(declared_columns, specs)):
             columns = widen(columns, declared, dict(declared))
         taken = {name.lower() for name, _ in columns}
-        kinds = (kind for kind in await self._kinds(specs) if kind[0].lower() not in taken)
+        kinds = (
+            kind for kind in await find_kinds(self._client, specs) if kind[0].lower() not in taken
+        )
         return arrow_schema((*columns, *kinds))
 
     async def declare(
@@ -80,12 +74,29 @@ class Declarer:
         await asyncio.to_thread(target.check, table)
         return target
 
+    async def confirm(self, unapplied: Sequence[Change], given: pa.Schema) -> None:
+        """Apply what a dry run planned, once rows that are still pending are written under it."""
+        try:
+            await self._change(list(unapplied))
+            return
+        except ConflictError:
+            planned = [change.upsert for change in unapplied if change.upsert]
+        target = await self.declare([each.spec for each in await self._list(planned)], given)
+        names = set(map(str.lower, given.names))
+        for before, after in zip(planned, target.specs, strict=True):
+            now = dict(declared_columns(after))
+            for name, type in declared_columns(before):
+                if name.lower() in names and not (name in now and holds(type, now[name])):
+                    raise ConflictError(
+                        f"another writer has changed the column {name!r} of journal {after.name} "
+                        "meanwhile, so nothing was committed: run this again"
+                    )
+
     async def _settle(self, specs: Sequence[JournalSpec], table: pa.Table, dry_run: bool) -> Target:
         for _ in range(ATTEMPTS_MAX):
             # Before the listing, or the records of a writer that has just declared would pass for
             # those of a journal with no schema.
-            empty = await _each(self._is_empty, list(filter(is_bare, specs)))
-            written = {spec.name for spec, is_empty in empty if not is_empty}
+            written = await find_written(self._client, list(filter(is_bare, specs)))
             journals = await self._list(specs)
             specs = [journal.spec for journal in journals]
             bare = {spec.name for spec in specs if is_bare(spec)}
@@ -96,17 +107,31 @@ class Declarer:
                 if spec != journal.spec
             ]
             planned = await self._following(planned.specs, table)
-            if dry_run or not changes:
+            if not changes:
                 return planned
+            if not journals[0].linked:
+                return await self._following(specs, table, "Gazette's brokers keep none")
             await asyncio.to_thread(planned.check, table)  # A refused table changes no schema.
+            if dry_run:  # Asking for what is so already shows whether we have the right.
+                planned = dataclasses.replace(planned, unapplied=tuple(changes))
+                changes = [Change(each.mod_revision, each.spec) for each in journals]
             try:
-                await self._client.change(changes)
+                await self._change(changes)
             except ConflictError:
                 continue
             except (InvalidError, NotAllowedError, RightsError) as error:
                 return await self._following(specs, table, str(error))
             return planned
         raise ConflictError(f"others keep changing the spec of {specs[0].name}: try again")
+
+    async def _change(self, changes: list[Change]) -> None:
+        try:
+            await self._client.change(changes)
+        except InvalidError as error:  # The records are read before the revisions are compared.
+            listed = await self._list([change.upsert for change in changes if change.upsert])
+            if [each.mod_revision for each in listed] != [c.expect_mod_revision for c in changes]:
+                raise ConflictError(str(error)) from error
+            raise
 
     async def _following(
         self, specs: Sequence[JournalSpec], table: pa.Table, obstacle: str = ""
@@ -115,7 +140,7 @@ class Declarer:
             declared = declared_columns(spec)
             return widen(declared, given_columns(spec, table.schema), ()) != declared
 
-        kinds = await self._kinds(list(filter(lacks_some, specs)))
+        kinds = await find_kinds(self._client, list(filter(lacks_some, specs)))
         return Target(tuple(specs), kinds, obstacle)
 
     async def _list(self, specs: Sequence[JournalSpec]) -> list[Journal]:
@@ -127,67 +152,3 @@ class Declarer:
         if gone := [spec.name for spec in specs if spec.name not in found]:
             raise NotFoundError(f"journal {gone[0]} has just been deleted: create it again")
         return [found[spec.name] for spec in specs]
-
-    async def _is_empty(self, spec: JournalSpec) -> bool:
-        try:
-            return await self._client.head(spec.name) == 0
-        except (NotAllowedError, RightsError):
-            return False
-
-    async def _kinds(self, specs: Sequence[JournalSpec]) -> Columns:
-        specs = [spec for spec in specs if spec.content_type == JSON_LINES]
-        share = max(SAMPLE_BYTES // max(len(specs), 1), SAMPLE_BYTES_MIN)
-        shape: Shape = {}
-        for _, found in await _each(lambda spec: self._recent_shape(spec, share), specs):
-            shape = merge_shapes(shape, found)
-        hidden = set(map(uuid_field, specs))
-        return tuple(kind for kind in _kind_of(shape).fields if kind[0] not in hidden)
-
-    async def _recent_shape(self, spec: JournalSpec, reach: int) -> Shape:
-        try:
-            head = await self._client.head(spec.name)
-            while True:
-                before = max(head - reach, 0)
-                begin = await last_offset_of(self._client, spec.name, b"\n", before) + 1
-                shape = await self._shape_between(spec, begin, head)
-                if shape or not begin or reach >= SAMPLE_BYTES_MAX:
-                    return shape
-                reach *= 8
-        except (NotAllowedError, RightsError):  # A writer that may not read has nothing to follow.
-            return {}
-
-    async def _shape_between(self, spec: JournalSpec, begin: int, end: int) -> Shape:
-        shape: Shape = {}
-        while begin < end:
-            try:
-                read = read_committed(self._client, spec, Position(begin), end=end)
-                async with aclosing(read) as batches:
-                    async for batch in batches:
-                        if batch.count:
-                            shape = merge_shapes(shape, await asyncio.to_thread(infer_shape, batch))
-                break
-            except GapError as gap:
-                begin = max(gap.resume, begin + 1)
-        return shape
-
-
-def _kind_of(shape: Shape) -> Type:
-    """Unlike a declared struct, it may have names that differ only in case."""
-    if isinstance(shape, dict) and shape:
-        return Type("struct", tuple((name, _kind_of(each)) for name, each in shape.items()))
-    if isinstance(shape, list):
-        return Type("array", (("item", _kind_of(shape[0])),))
-    return from_arrow(arrow_type(shape, pa.null()))
-
-
-async def _each(
-    ask: Callable[[JournalSpec], Awaitable[T]], specs: Sequence[JournalSpec]
-) -> list[tuple[JournalSpec, T]]:
-    answers: list[T] = []
-    for begin in range(0, len(specs), JOURNALS_AT_ONCE):
-        asked = map(ask, specs[begin : begin + JOURNALS_AT_ONCE])
-        for answer in await asyncio.gather(*asked, return_exceptions=True):
-            if isinstance(answer, BaseException):
-                raise answer
-            answers.append(answer)
-    return list(zip(specs, answers, strict=True))

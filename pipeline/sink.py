@@ -35,7 +35,8 @@ from ..protocol.errors import InvalidError
 from ..protocol.mappings import check_mapping
 from ..protocol.names import check_word
 from ..protocol.records import RecordError
-from ..protocol.specs import PROTOBUF
+from ..protocol.routes import Change
+from ..protocol.specs import CSV, PROTOBUF
 from .commits import JOB, QUERY, commit_once
 from .options import WriteOptions
 from .sink_columns import SinkColumns
@@ -52,6 +53,8 @@ class Written(WriterCommitMessage):
     rows: int
     digest: int  # A sum, so that neither the order of rows nor their division into tasks counts.
     query: str | None  # A stream's id, which lasts as long as its checkpoint.
+    # The schemas that the rows were written for. A stream's commit runs in another sink.
+    unapplied: tuple[Change, ...]
 
 
 class _Sink:
@@ -68,7 +71,11 @@ class _Sink:
             if spec.content_type == PROTOBUF and not spec.schema:
                 raise InvalidError(f"journal {spec.name} cannot take rows: give it a `schema`.")
         self._columns = SinkColumns(schema, specs, options.key)
-        self._target = client.run(Declarer(client.core).declare(specs, self._columns.schema))
+        # Declared at the commit, so that a failed job types nothing. But a CSV record's UUID is
+        # only found under a schema of its width, so there it has to come first.
+        later = all(spec.content_type != CSV for spec in specs)
+        declaring = Declarer(client.core).declare(specs, self._columns.schema, dry_run=later)
+        self._target = client.run(declaring)
 
     def write(self, iterator: Iterator[Any]) -> WriterCommitMessage:
         options, client = self._options, client_for(self._options.address)
@@ -89,7 +96,7 @@ class _Sink:
         ends = client.run(publisher.flush())
         task = TaskContext.get()
         query = task.getLocalProperty("sql.streaming.queryId") if task else None
-        return Written(publisher.ack_intents(), ends, count, digest, query)
+        return Written(publisher.ack_intents(), ends, count, digest, query, self._target.unapplied)
 
     def _commit(self, tasks: Sequence[Any], writer: str, batch: int = 0, plan: str = "") -> None:
         parts: dict[str, list[bytes]] = defaultdict(list)
@@ -104,6 +111,8 @@ class _Sink:
         intents = {journal: b"".join(each) for journal, each in parts.items()}
         rows, digest = sum(task.rows for task in tasks), f"{sum(task.digest for task in tasks):x}"
         options, client = self._options, client_for(self._options.address)
+        if unapplied := (tasks[0] if tasks else self._target).unapplied:
+            client.run(Declarer(client.core).confirm(unapplied, self._columns.schema))
         commit = Commit(writer, batch, intents, ends, options.selector, rows, digest, plan)
         commits = Commits(client.core, self._target.specs)
         client.run(commit_once(client.core, commits, commit, options.deterministic))

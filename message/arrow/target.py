@@ -1,7 +1,7 @@
 """The journals that a table is written to, and the table as each of them is to store it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from ...protocol.errors import InvalidError
 from ...protocol.framing import uuid_field
 from ...protocol.names import quote
 from ...protocol.records import RecordError
+from ...protocol.routes import Change
 from ...protocol.specs import CSV, JSON_LINES, JournalSpec, declared_columns, schema_of_columns
 from ...protocol.type_text import Columns, Type
 from ...protocol.uuids import UUID_CHARS, from_text, unpack
@@ -35,6 +36,8 @@ class Target:
     specs: tuple[JournalSpec, ...]
     kinds: Columns = ()  # What readers infer for the JSON fields that no schema declares.
     obstacle: str = ""  # Why the schema that the table needs could not be applied.
+    # After a dry run, what would make the journals' specs these.
+    unapplied: tuple[Change, ...] = field(default=(), compare=False)
 
     def check(self, table: pa.Table) -> None:
         """Raises RecordError for a row that would change, or InvalidError for a whole column."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from tests.message.tables import exact
-from tidings.client import declaring
+from tidings.client import sampling
 from tidings.client.declaring import Declarer
 from tidings.client.publisher import Publisher
 from tidings.protocol.errors import InvalidError
@@ -100,7 +100,7 @@ def test_journals_with_records_and_no_schema_are_followed(cluster):
 
 
 async def test_only_committed_records_have_kinds(cluster, client, monkeypatch):
-    monkeypatch.setattr(declaring, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1)
     specs, publisher = await client.partitions(topic(cluster, partitions=1)), Publisher(client)
     await publisher.send(specs, [{"n": 1}])
     await publisher.send(specs, [{"n": "n/a"}] * 3000, pending=True)

@@ -7,16 +7,19 @@ import pyarrow as pa
 import pytest
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from tests.pipeline.journals import load, open_source
 from tidings.pipeline.data_source import Journals
 from tidings.pipeline.sources import client_for
 from tidings.protocol.errors import ConflictError, InvalidError
 from tidings.storage.stores import open_store
 
+NUMBERS = pa.schema({"n": pa.int64()})
 
-def sink(cluster, selector, stream=False, **options):
+
+def sink(cluster, selector, stream=False, schema=NUMBERS, **options):
     source = Journals({"address": cluster.address, "selector": selector, **options})
     make = source.streamWriter if stream else source.writer
-    return make(from_arrow_schema(pa.schema({"n": pa.int64()})), False)
+    return make(from_arrow_schema(schema) if isinstance(schema, pa.Schema) else schema, False)
 
 
 def attempt(writer, *values, query=None):
@@ -125,3 +128,62 @@ def test_a_sink_refuses_what_it_cannot_write(cluster, name):
     narrow = cluster.create(f"{name}-narrow", schema="n tinyint")
     with pytest.raises(InvalidError, match=r"the row \{'n': 300\} was refused.*schema 'n bigint'"):
         attempt(sink(cluster, narrow), 1, 300)
+
+
+def test_label_columns_are_written_only_where_they_are_data(cluster, name):
+    for region in ("eu", "us"):
+        labels = {"region": region, "from": name}
+        cluster.publish(cluster.create(f"{name}/{region}", labels=labels), [{"n": 1}])
+
+    def copy(target, read=f"name={name}/eu", marked=None, key=None, **fields):
+        selector = cluster.create(f"{name}/{target}", **fields)
+        _, schema = open_source(cluster.address, marked or read)
+        writer = sink(cluster, selector, schema=schema, **({"key": key} if key else {}))
+        writer.commit([writer.write(iter(load(cluster.address, read).to_batches()))])
+        return list(cluster.read(selector))
+
+    assert copy("plain") == [{"n": 1}]
+    assert copy("keyed", key="region") == [{"n": 1, "region": "eu"}]
+    assert copy("declared", schema="region string") == [{"n": 1, "region": "eu"}]
+    both = f"from={name}"
+    assert sorted(row["region"] for row in copy("both", both)) == ["eu", "us"]
+    with pytest.raises(InvalidError, match="'region' is a label of the journals"):
+        copy("clash", both, labels={"region": "all"})
+    with pytest.raises(InvalidError, match="'region' is a label of the journals"):
+        copy("union", both, marked=f"name={name}/eu")
+
+
+def test_a_repeat_is_known_after_the_schema_has_widened(cluster, name):
+    selector = cluster.create(name)
+    for _ in range(2):
+        writer = sink(cluster, selector, jobId=name)
+        writer.commit([attempt(writer, 1)])
+        cluster.publish(selector, pa.table({"n": [0.5]}))
+    assert committed(cluster, selector) == [0.5, 0.5, 1]
+
+
+def test_a_job_types_its_journals_only_by_committing(cluster, name):
+    selector = cluster.create(name)
+    failed, slow = (sink(cluster, selector, schema=pa.schema({"n": pa.bool_()})) for _ in range(2))
+    attempt(failed, True)
+    late = attempt(slow, False)
+    first, second = sink(cluster, selector), sink(cluster, selector)
+    written = attempt(second, 2)
+    first.commit([attempt(first, 1)])
+    second.commit([written])
+    with pytest.raises(InvalidError, match="declares it bigint"):
+        slow.commit([late])
+    assert (cluster.client.journal(name).spec.schema, committed(cluster, selector)) == (
+        "n bigint",
+        [1, 2],
+    )
+
+
+def test_rows_do_not_commit_under_a_type_that_might_change_them(cluster, name):
+    selector = cluster.create(name)
+    writer = sink(cluster, selector)
+    written = attempt(writer, 2**53 + 1)
+    cluster.publish(selector, pa.table({"n": [0.5]}))
+    with pytest.raises(ConflictError, match="another writer has changed the column 'n'"):
+        writer.commit([written])
+    assert committed(cluster, selector) == [0.5]

@@ -20,6 +20,7 @@ from tidings.pipeline.options import ReadOptions
 from tidings.pipeline.query import run_query
 from tidings.pipeline.session import _launch_java, start_spark
 from tidings.pipeline.tables import update_table
+from tidings.protocol.column_types import storable_schema
 from tidings.protocol.errors import (
     ConflictError,
     DamagedError,
@@ -208,9 +209,37 @@ def test_a_job_shows_all_of_its_rows_or_none(spark, cluster, name):
     with pytest.raises(PySparkException, match="Division by zero"):
         write("1 div (3 - id)")
     write("named_struct('at', timestamp'2030-01-02', 'tags', map('a', id))")
+    at = datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC)
     assert sorted(cluster.read(selector), key=lambda row: row["id"]) == [
-        {"id": n, "value": {"at": "2030-01-02T00:00:00Z", "tags": {"a": n}}} for n in range(4)
+        {"id": n, "value": {"at": at, "tags": {"a": n}}} for n in range(4)
     ]
+
+
+def test_every_type_survives_the_sink_and_no_label_is_copied(spark, cluster, name):
+    source = cluster.create(f"{name}/in", labels={"region": "eu"})
+    cluster.publish(source, [{"n": 1}])
+    frame = reader(spark, source).load()
+    frame = frame.selectExpr(
+        *(
+            "*",
+            "1Y tiny",
+            "0.1F f",
+            "array(double('NaN'), double('-inf'), -0.0D) d",
+            "null nothing",
+        ),
+        *("100.250BD price", "X'00FF' bytes", "date'0001-01-02' day", "cast('a' as char(2)) c"),
+        *("timestamp'2030-01-02 03:04:05.000006+01:00' at", "timestamp_ntz'2030-01-02' local"),
+        *("interval '-1 02:03:04.5' day to second took", "interval 3 hours shift"),
+        "map(date'2030-01-02', named_struct('a b', map(array(1), 1.5BD))) nested",
+    )
+    target = cluster.create(f"{name}/out")
+    frame.write.format("tidings").mode("append").save(selector=target)
+    sent, read = frame.drop("region").toArrow(), reader(spark, target).load().toArrow()
+    assert storable_schema(read.schema) == storable_schema(sent.schema)
+    assert repr(read.to_pylist()) == repr(sent.to_pylist())
+    opaque = spark.sql("select parse_json('1') v")
+    with pytest.raises(PySparkException, match="has a variant, which no journal holds"):
+        opaque.write.format("tidings").mode("append").save(selector=target)
 
 
 def test_a_stream_whose_last_batch_is_run_again_writes_each_row_once(
