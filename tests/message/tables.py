@@ -5,6 +5,7 @@ import decimal
 import math
 import time
 
+import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
 
@@ -88,6 +89,21 @@ def exact(value):
     if isinstance(value, float):
         return "NaN" if math.isnan(value) else value.hex()
     return value if value is None or isinstance(value, str) else (type(value).__name__, value)
+
+
+def narrowed(value, type):
+    """Python has no float32, and its readers give one as the shortest decimal that spells it."""
+    if value is None:
+        return None
+    if isinstance(type, pa.Schema):
+        return [narrowed(row, pa.struct(type)) for row in value]
+    if pa.types.is_struct(type):
+        return {name: narrowed(each, type.field(name).type) for name, each in value.items()}
+    if pa.types.is_map(type):
+        return {key: narrowed(each, type.item_type) for key, each in value.items()}
+    if pa.types.is_list(type):
+        return [narrowed(each, type.value_type) for each in value]
+    return float(np.float32(value)) if type == pa.float32() and isinstance(value, float) else value
 
 
 def rows_of(table):

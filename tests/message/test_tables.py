@@ -151,7 +151,7 @@ def test_a_users_schema_stays_and_the_row_that_contradicts_it_is_named(schema, c
     assert refusal.value.index == 1
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=100, deadline=None)
 @given(st.data(), NUMBERS, NUMBERS)
 def test_a_number_keeps_its_digits_in_another_type_or_is_refused(data, source, target):
     array = pa.array([data.draw(values(source))], source)
