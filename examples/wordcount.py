@@ -11,7 +11,7 @@ class WordCount(tidings.Consumer[Line]):
             txn.state[word] = txn.state.get(word, 0) + n
 
     @tidings.query
-    def count(self, state, word):       # Sees committed state only.
+    def count(self, state, word: str):  # Sees committed state only.
         return state.get(word, 0)
 
 if __name__ == "__main__":
