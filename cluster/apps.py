@@ -90,7 +90,7 @@ class Apps:
         if (stored := run(etcd.get(APPS_PREFIX + name))) and not force:
             run(check_keys_stay(etcd, client, decode_app(stored.value), sources, join))
         offsets = {} if stored else run(begin.offsets(client, inputs))
-        queries, text_params = try_bundle(bundle, options.params)
+        queries, text_params = try_bundle(bundle, options.params, inputs)
         options.params.update((key, texts[key]) for key in text_params if key in texts)
         code = Code(self._store, upload(self._store, bundle), bundle.consumer, queries)
         asked = AppSpec(name, new_id(name), sources, hot_standbys, code, options, join)

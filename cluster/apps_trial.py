@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple, NoReturn
 
@@ -12,9 +12,11 @@ import msgspec
 
 from ..consumer.arguments import text_parameters
 from ..consumer.bundles import Bundle, load
+from ..consumer.decoding import check_source
 from ..consumer.packages import install
 from ..consumer.shape import bounded, check_params
 from ..protocol.errors import InvalidError, TidingsError
+from ..protocol.specs import JournalSpec
 
 TRIAL_S_MAX: Final = 120.0
 
@@ -31,15 +33,17 @@ class _Verdict(msgspec.Struct):
     error: str = ""
 
 
-def try_bundle(bundle: Bundle, params: Mapping[str, Any] | None = None) -> Tried:
-    """Raises InvalidError unless the consumer loads and takes `params`."""
+def try_bundle(
+    bundle: Bundle, params: Mapping[str, Any] | None = None, inputs: Sequence[JournalSpec] = ()
+) -> Tried:
+    """Raises InvalidError unless the consumer loads, takes `params` and can read `inputs`."""
     if bundle.packages:
         install(bundle.packages)  # Here, since it may take longer than an import may.
     with tempfile.TemporaryDirectory(prefix="tidings-trial-") as folder:
         try:
             ended = subprocess.run(
                 [sys.executable, "-P", "-m", __name__],
-                input=msgspec.json.encode((bundle, list(params or ()))),
+                input=msgspec.json.encode((bundle, list(params or ()), inputs)),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd=folder,
@@ -74,9 +78,12 @@ def _main() -> None:
     # A script without a guard must not do its work a second time here.
     vars(sys.modules["tidings"]).update(local=_refuse, connect=_refuse)
     try:
-        bundle, names = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Bundle, list[str]])
+        asked = tuple[Bundle, list[str], list[JournalSpec]]
+        bundle, names, inputs = msgspec.json.decode(sys.stdin.buffer.read(), type=asked)
         shape = load(bundle, folder / "code")
         check_params(shape, dict.fromkeys(names))
+        for spec in inputs:
+            check_source(spec, shape)
         verdict = _Verdict(Tried(shape.queries, text_parameters(shape.consumer)))
     except TidingsError as error:
         verdict = _Verdict(error=str(error))

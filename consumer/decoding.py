@@ -45,7 +45,9 @@ def decode(source: JournalSpec, batch: Batch, shape: Shape, skipped: Collection[
 
 
 def check_source(source: JournalSpec, shape: Shape) -> None:
-    _parser(source, shape)
+    """Raises InvalidError if no record of the journal could become the consumer's Arrow batch."""
+    if (schema := shape.consumer.arrow_schema) is not None:
+        _arrow_parser(source, schema)
 
 
 def _find_bad(

@@ -16,6 +16,7 @@ from tidings.consumer import bundles
 from tidings.consumer.packing import pack
 from tidings.consumer.shape import ERROR_CHARS_MAX, describe_error, shape_of
 from tidings.protocol.errors import DamagedError, InvalidError
+from tidings.protocol.specs import JournalSpec
 
 T = TypeVar("T")
 
@@ -118,6 +119,16 @@ def test_a_local_module_that_a_shard_would_not_import_is_refused(tmp_path, file)
     write(tmp_path, {"helper.py": f"def later():\n    from {name} import mean"})
     with pytest.raises(InvalidError, match=rf"{name}\S* has the name of a module.*rename yours"):
         pack(f"{tmp_path}/app.py:Count")
+
+
+def test_an_arrow_consumer_is_refused_a_format_that_gives_no_batches(tmp_path):
+    source = COUNT.replace("[int]):", "):\n    arrow_schema = pyarrow.schema({'n': 'int64'})\n")
+    write(tmp_path, {"app.py": "import pyarrow\n" + source})
+    inputs = [
+        JournalSpec(name, labels=(("content-type", f"text/{name}"),)) for name in ("csv", "own")
+    ]
+    with pytest.raises(InvalidError, match=r"journal own holds text/own.*remove arrow_schema"):
+        try_bundle(pack(f"{tmp_path}/app.py:Count"), inputs=inputs)
 
 
 def test_names_that_python_itself_does_not_confuse_are_allowed(tmp_path):

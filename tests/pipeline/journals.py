@@ -27,7 +27,7 @@ def journal(cluster, name, *fragments, tail=b"", **fields):
     """A journal whose store holds `fragments`. Returns its selector."""
     selector = cluster.create(name, flush_interval=0, **fields)
     for content in fragments:
-        cluster.client.append(name, content)
+        cluster.client.run(cluster.client.core.append(name, content, framed=True))
         cluster.client.flush(name)
     if tail:
         cluster.client.append(name, tail)

@@ -56,10 +56,10 @@ def test_a_batch_takes_one_job_and_waiting_for_a_line_end_takes_none(cluster, na
     query = Query(cluster, f"prefix={name}/")
     assert (query.step(), jobs) == ([1, 1], [2])
     journal(cluster, f"{name}/a", *records(2), tail=b'{"n":3}\n')
-    journal(cluster, f"{name}/b", tail=b'{"n":4}')
+    journal(cluster, f"{name}/b", tail=b'{"n":4')
     assert [query.step() for _ in range(4)] == [[2, 3], [], [], []]
-    assert jobs == [2, 3]
-    cluster.client.append(f"{name}/b", b"\n")
+    assert jobs == [2, 3, 1]  # The last asks whether the record is whole as it is.
+    cluster.client.append(f"{name}/b", b"}\n")
     assert query.step() == [4]
 
 
