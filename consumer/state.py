@@ -10,7 +10,7 @@ from ..protocol.errors import InvalidError
 from .api import Key, MutableState, QueryState, State
 from .keys import comparable, encode_key, encode_plain_keys, is_plain_key, key_range
 from .store import Changes, Item, StateView
-from .values.codec import Values, stored_key, unstorable
+from .values.codec import Values, stored_key
 from .values.kinds import ATOMS, PARTS, SCALARS
 from .values.sharing import Sharing
 from .written import WrittenKeys
@@ -133,7 +133,7 @@ class BufferedState(_Scanning, MutableState):
         self._order: WrittenKeys | None = None
         self._lent: dict[Any, bytes] = {}  # The stored form of each value that is not to be cached.
         self._sharing = Sharing(cache)
-        self._shared = self._sharing.groups
+        self._put_keys, self._shared = self._sharing.put, self._sharing.groups
 
     @property
     def touched(self) -> int:
@@ -142,12 +142,20 @@ class BufferedState(_Scanning, MutableState):
 
     def get(self, key: Any, default: Any = None) -> Any:
         value = self._cache.get(key, _UNKNOWN)
-        if value is _UNKNOWN or self._shared:
-            key = self._load(key)
-            if key in self._shared:
-                self._sharing.separate(key)
-            value = self._cache[key]
+        if value is _UNKNOWN or self._put_keys or self._shared:
+            value = self._fetch(key, value)
         return default if value is _ABSENT else value
+
+    def _fetch(self, key: Any, value: Any) -> Any:
+        if value is _UNKNOWN:
+            count = len(self._cache)
+            value = self._cache[key := self._load(key)]
+            if len(self._cache) > count:  # Just loaded, so it shares nothing.
+                return value
+        if PARTS[type(value)] is None:
+            return value
+        self._sharing.separate(key)
+        return self._cache[key]
 
     def __contains__(self, key: Any) -> bool:
         value = self._cache.get(key, _UNKNOWN)
@@ -155,8 +163,6 @@ class BufferedState(_Scanning, MutableState):
 
     def _load(self, key: Any) -> Any:
         """Have it in the cache, and return what it is there under."""
-        if key in self._cache:
-            return key
         if type(key) is str:
             encoded = self._view.get(encode_key(key))
         else:
@@ -173,7 +179,7 @@ class BufferedState(_Scanning, MutableState):
         self._cache[key] = value
         if type(value) not in ATOMS or len(encoded) > CACHE_VALUE_BYTES_MAX:
             self._lent[key] = encoded
-            self._sharing.unseen.append(key)
+            self._sharing.loaded.append(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if type(value) in self._atoms and key in self._cache:
@@ -191,13 +197,11 @@ class BufferedState(_Scanning, MutableState):
                 self._values.with_key(key, b"")
                 key = comparable(key)
         if value is not held and value is not _ABSENT and type(value) not in self._atoms:
-            try:
-                if PARTS[type(value)] is None:
-                    self._values.admit(key, value)
-                elif type(value) is not tuple or not ATOMS.issuperset(map(type, value)):
-                    self._sharing.put(key, value)
-            except TypeError as error:
-                raise unstorable(key, error) from None
+            if PARTS[type(value)] is None:
+                self._values.admit(key, value)
+            elif type(value) is not tuple or not ATOMS.issuperset(map(type, value)):
+                self._put_keys.pop(key, None)
+                self._put_keys[key] = None
         self._cache[key] = value
         self._written[key] = given
 

@@ -131,9 +131,9 @@ class Values:
             if len(encoded) > VALUE_BYTES_MAX:
                 raise ValueError(f"it is over {VALUE_BYTES_MAX} bytes, so split it between keys")
         except RecursionError:
-            raise unstorable(key, "it holds itself, or is nested too deeply") from None
+            raise _unstorable(key, "it holds itself, or is nested too deeply") from None
         except _REFUSALS as error:
-            raise unstorable(key, error) from None
+            raise _unstorable(key, error) from None
         return encoded
 
     def with_key(self, key: Any, encoded: bytes) -> bytes:
@@ -172,7 +172,7 @@ def stored_key(encoded: bytes) -> bytes:
     return encoded[: _key_end(encoded)] if encoded.startswith(_KEYED) else b""
 
 
-def unstorable(key: Any, cause: object) -> InvalidError:
+def _unstorable(key: Any, cause: object) -> InvalidError:
     return InvalidError(f"state[{quote(key)}] cannot be stored: {cause}")
 
 

@@ -129,7 +129,7 @@ def set_attribute(record: Any, name: str, value: object) -> None:
 class _Parts(dict[type, Callable[[Any], Collection[Any]] | None]):
     """By class, what gives the values inside one that could be changed in place.
 
-    None for an atom, which has no parts and never changes. It raises as `form_of` does.
+    None for an atom, which has no parts and never changes. Also for what cannot be stored.
     """
 
     def __missing__(self, kind: Any) -> Callable[[Any], Collection[Any]] | None:
@@ -142,7 +142,10 @@ PARTS: Final = _Parts()
 
 
 def _parts_of(kind: Any) -> Callable[[Any], Collection[Any]] | None:
-    form = form_of(kind)
+    try:
+        form = form_of(kind)
+    except TypeError:
+        return None
     if kind in ATOMS | _RARE_ATOMS or form in (Form.ENUM, Form.TEXT, Form.SECRET):
         return None
     if form is Form.NUMPY and kind.__name__ != "ndarray":

@@ -12,27 +12,41 @@ from typing import Any, Final
 
 from .kinds import ATOMS, PARTS, Form, attributes, form_of, set_attribute
 
-# Replaced values are forgotten when the parts known have doubled, and are at least this many.
+# Values that were replaced are forgotten once their parts outnumber the others by this much.
+GROWTH: Final = 3
 PARTS_KEPT_MIN: Final = 10_000
 
 
 class Sharing:
-    """`values` is the transaction's, by key."""
+    """`values` is the transaction's, by key. None is looked into until one is read again."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
-        # For a key, all that may share with it, in the order in which they were put.
-        self.groups: dict[Any, dict[Any, None]] = {}
-        self.unseen: list[Any] = []  # Keys whose values are not in `_owners` yet.
+        # The first two have the keys whose values are not in `_owners` yet.
+        self.put: dict[Any, None] = {}  # In the order of their last puts.
+        self.loaded: list[Any] = []
+        self.groups: dict[Any, dict[Any, None]] = {}  # For a key, all that may share with it.
         self._values = values
         self._owners: dict[int, Any] = {}  # By the id of each part, its key.
         self._kept: list[Any] = []  # Those parts, so that no other object gets one's id.
         self._room = PARTS_KEPT_MIN
 
-    def put(self, key: Any, value: Any) -> None:
-        """Raises TypeError if some part of the value cannot be stored."""
-        if self.unseen or self._room < 0:
-            self._catch_up()
-        owners, waiting, others, met = self._owners, [value], [], set()
+    def separate(self, key: Any) -> None:
+        """Before the key's value is handed out."""
+        if self.put:
+            if self.loaded or self._room < 0:
+                self._catch_up()
+            for each in self.put:
+                self._look_into(each)
+            self.put.clear()
+        if key in self.groups:
+            taken: dict[int, Any] = {}
+            for each in self.groups[key]:
+                del self.groups[each]
+                self._values[each] = _own_copy(self._values[each], taken)
+                self._note(each)
+
+    def _look_into(self, key: Any) -> None:
+        owners, waiting, others, met = self._owners, [self._values[key]], [], set()
         for part in waiting:
             if (parts := PARTS[type(part)]) is None:
                 continue
@@ -53,15 +67,16 @@ class Sharing:
             self._join(others, key)
 
     def _catch_up(self) -> None:
-        keys, is_full = dict.fromkeys(self.unseen), self._room < 0
-        self.unseen.clear()
+        keys, is_full = dict.fromkeys(self.loaded), self._room < 0
+        self.loaded.clear()
         if is_full:
             keys |= dict.fromkeys(self._owners.values())
             self._owners, self._kept, self._room = {}, [], 0
         for key in keys:
-            self._note(key)
+            if key not in self.put:
+                self._note(key)
         if is_full:
-            self._room = max(-2 * self._room, PARTS_KEPT_MIN)
+            self._room = max(-GROWTH * self._room, PARTS_KEPT_MIN)
 
     def _note(self, key: Any) -> None:
         waiting, met = [self._values[key]], set()
@@ -82,14 +97,6 @@ class Sharing:
         for each in chain(*(group for group in groups.values() if group is not joined), members):
             joined[each], self.groups[each] = None, joined
         joined[key] = joined.pop(key)
-
-    def separate(self, key: Any) -> None:
-        """Before the key's value is handed out."""
-        taken: dict[int, Any] = {}
-        for each in self.groups.get(key, ()):
-            del self.groups[each]
-            self._values[each] = _own_copy(self._values[each], taken)
-            self._note(each)
 
 
 def _own_copy(value: Any, taken: dict[int, Any]) -> Any:

@@ -268,6 +268,10 @@ class Scripted(tidings.Consumer[dict]):
                     value = state[key] = [[]]
                     assert state.get("absent") is None
                     value.insert(0, seed)
+                case "put and fill with a part" if other in state:
+                    part = state[other][-1]
+                    value = state[key] = []
+                    value.append(part)
                 case "put twice":
                     state[key] = state[other] = [seed, []]
                 case "put one part twice":
@@ -300,7 +304,7 @@ class Scripted(tidings.Consumer[dict]):
 
 NAMES = (
     *("put and fill", "put twice", "put one part twice", "grow", "copy", "share a part", "move"),
-    *("delete", "grow all", "write in a scan", "look"),
+    *("delete", "grow all", "write in a scan", "look", "put and fill with a part"),
 )
 PLACES = st.integers(0, len(KEYS) - 1)
 STEPS = st.lists(st.tuples(st.sampled_from(NAMES), PLACES, PLACES), min_size=4, max_size=12)
@@ -348,7 +352,7 @@ def test_a_value_of_a_bad_class_fails_on_the_line_that_puts_it():
         state_type = int | list
 
         def consume(self, txn, numbers):
-            for value in ("seven", [{"lock": object()}]):
+            for value in ("seven", object()):
                 with pytest.raises(InvalidError, match=r"state\['key'\] cannot be stored"):
                     txn.state["key"] = value
             txn.publish("name=keys", [{"count": len(txn.state)}])
