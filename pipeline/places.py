@@ -9,8 +9,8 @@ import pyarrow as pa
 from pyspark.sql.pandas.types import to_arrow_metadata
 
 from ..message.arrow.decode_typed import TIMESTAMP
-from ..message.arrow.widening import INFERRED_LABEL
 from ..protocol.errors import InvalidError
+from ..protocol.schema_changes import INFERRED_LABEL
 from ..protocol.specs import JournalSpec
 from .options import ReadOptions
 from .sources import Part, Source

@@ -1,14 +1,17 @@
 """Keeps an apply from taking away the means to read what a journal already holds."""
 
 import json
-from typing import Any
+from typing import Any, Final
 
 from msgspec.structs import replace
 
 from .column_changes import carry_json_columns, next_csv_columns
 from .errors import InvalidError
-from .labels import label_value
+from .labels import label_value, make_labels
 from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec, validate_spec, within
+
+# A checksum of the schema that a writer declared. Any other is the user's, and so a rule to keep.
+INFERRED_LABEL: Final = "inferred-schema"
 
 
 def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
@@ -18,8 +21,13 @@ def carry_schema(before: JournalSpec, after: JournalSpec) -> JournalSpec:
     fault = ""
     if after.content_type != before.content_type:
         fault = f"its content-type is {before.content_type}"
-    elif after.schema in ("", before.schema):
-        after = replace(after, schema=before.schema)
+    elif not after.schema:
+        # The writer's mark stays too, or the spec that created the journal could not be repeated.
+        labels = [label for label in after.labels if label[0] != INFERRED_LABEL]
+        labels += [label for label in before.labels if label[0] == INFERRED_LABEL]
+        after = replace(after, schema=before.schema, labels=make_labels(labels))
+    elif after.schema == before.schema:
+        pass
     elif after.content_type == CSV:
         schema, fault = next_csv_columns(before.schema, after.schema)
         after = replace(after, schema=schema)

@@ -29,8 +29,9 @@ class JsonFile:
         self._path, self._encoding = path, encoding
         self.rows = 0
         self.notes: list[str] = []
-        self.fields: dict[str, Shape] = {}  # No more are noted once there are too many to declare.
+        self.fields: dict[str, Shape] = {}
         self.rivals: set[str] = set()  # Keys that one record has in two cases, in lower case.
+        self.surveyed = True  # False if it has too many fields to declare, and so to note.
         self._kept: list[pa.Table] | None = []
         for batch in read_json(path, encoding):
             records = _decode(batch)
@@ -38,10 +39,11 @@ class JsonFile:
                 self._kept.append(_as_table(batch.content))
             else:
                 self._kept = None
-            if len(self.fields) <= COLUMNS_MAX:
+            if self.surveyed:
                 fields = fields_of(records)
                 self.fields = merge_fields(self.fields, fields)
                 self._find_rivals(fields, records)
+                self.surveyed = len(self.fields) <= COLUMNS_MAX
             self.rows += len(records)
 
     def batches(self, renames: Mapping[str, str]) -> Iterator[pa.Table]:

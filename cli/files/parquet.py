@@ -71,7 +71,13 @@ def _plain(field: Any, leaves: Iterator[Any]) -> Any:
     if type.num_fields:
         item = _plain(type.value_field, leaves)
         return field if item == type.value_field else field.with_type(pa.list_(item))
-    if next(leaves).physical_type == "INT96":
+    leaf = next(leaves)
+    if leaf.converted_type == "INTERVAL":  # Arrow would give its bytes.
+        raise InvalidError(
+            f"column {field.name!r} holds intervals of months and days, which have no type here: "
+            "write it as text"
+        )
+    if leaf.physical_type == "INT96":
         return field.with_type(pa.timestamp("us", "UTC"))
     if name := (field.metadata or {}).get(b"ARROW:extension:name"):
         raise InvalidError(

@@ -23,7 +23,8 @@ CHUNK_BYTES: Final = 1 << 20
 FRESH_S: Final = 60.0
 FRESH_BYTES_MAX: Final = 64 << 20
 
-_CODECS: Final = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+# The last is a skippable frame, with which pzstd begins.
+_CODECS: Final = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd"}
 _SUFFIXES: Final = (".gz", ".gzip", ".zst", ".zstd")
 # Hidden files, the markers and work folders of Spark and Hadoop, and Excel's lock files.
 _NOT_DATA: Final = (".", "_", "~$")

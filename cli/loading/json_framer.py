@@ -20,7 +20,7 @@ from ...protocol.framing_json import line_bounds
 from ...protocol.key_fields import respelled
 from ...protocol.names import quote
 from ...protocol.records import RecordError
-from ..files.json_file import content_of
+from ..files.json_file import JsonFile, content_of
 from ..files.json_records import texts_of
 from ..files.json_shapes import is_rounded, type_of
 from .inputs import Input
@@ -34,9 +34,11 @@ class JsonFramer:
         self._specs = [replace(spec, schema="") for spec in target.specs]
         shapes, asked = shapes_of(input), {name.lower() for name in given.names}
         types = {field.name: field for field in (*given, *(declared_schema(self._spec) or ()))}
+        surveyed = isinstance(input.reader, JsonFile) and input.reader.surveyed
         doubted = []
         for name, field in types.items():
-            if (shape := shapes.get(name, "null")) == "null" or type_of(shape) == field.type:
+            shape = shapes.get(name, "null")
+            if surveyed and (shape == "null" or type_of(shape) == field.type):
                 continue
             if is_rounded(shape, field.type) and name.lower() not in asked:
                 raise InvalidError(
@@ -52,8 +54,8 @@ class JsonFramer:
             + (json_of(pa.repeat(value, 1))[0].as_py() or "null").encode()
             for name, value in input.folder_values.items()
         )
-        self._has_uuids = uuid_field(self._spec) in shapes
-        self.is_sure = not (doubted or key or self._has_uuids)
+        self._may_have_uuids = uuid_field(self._spec) in shapes or not surveyed
+        self.is_sure = not (doubted or key or self._may_have_uuids)
         holder = msgspec.defstruct(
             "Keyed", [("key", Any, msgspec.UNSET)], rename={"key": key or "key"}, gc=False
         )
@@ -65,9 +67,11 @@ class JsonFramer:
             try:
                 read_lines(self._doubted, content)
             except RecordError as error:
-                remedy = "Correct it, or apply a schema that has another type for it, or none"
+                remedy = (
+                    "Correct it, or apply a wider type, or load it into new journals with --text"
+                )
                 raise RecordError(f"{str(error).rstrip('.')}. {remedy}", error.index) from None
-        if self._has_uuids:
+        if self._may_have_uuids:
             self.encode(table)
         elif self._key:
             self._keys_in(content)

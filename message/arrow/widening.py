@@ -12,13 +12,11 @@ from msgspec.structs import replace
 from ...protocol.column_types import columns_of, from_arrow
 from ...protocol.framing import uuid_field
 from ...protocol.labels import label_value, make_labels
+from ...protocol.schema_changes import INFERRED_LABEL
 from ...protocol.specs import CSV, JSON_LINES, JournalSpec, declared_columns, schema_of_columns
 from ...protocol.type_text import DECIMAL_DIGITS_MAX, INTEGER_BITS, Columns, Type, decimal_of
 from .casts import NUMBERS, VOID, UnfitError, cast, find, storable
 from .parts import one_array, slices
-
-# A checksum of the schema that a writer declared. Any other is the user's, and so a rule to keep.
-INFERRED_LABEL: Final = "inferred-schema"
 
 _DIGITS: Final = {"tinyint": 3, "smallint": 5, "int": 10, "bigint": 19}
 _FLOATS: Final = ("float", "double")

@@ -15,6 +15,7 @@ from tests.cli.loading.conftest import write
 from tests.protocol.formats import ORDER_V2
 from tidings.protocol.column_types import declared_schema, type_text
 from tidings.protocol.errors import InvalidError
+from tidings.protocol.routes import Change
 
 CSV = {"labels": {"content-type": "text/csv"}}
 NOON = datetime.datetime(2030, 1, 2, 12, tzinfo=datetime.UTC)
@@ -77,6 +78,15 @@ def test_files_share_one_schema_which_later_ones_follow_or_widen(new):
     }
     with pytest.raises(InvalidError, match=r"line 3: .*'Amount'.*'lots'"):
         topic.load(write("may.csv", "item,amount\n6,1\n7,lots\n"))
+
+
+def test_the_spec_that_created_a_journal_can_be_applied_again_after_a_load(new):
+    topic = new()
+    [created] = topic.specs
+    for number, value in enumerate(["1", "0.5"]):
+        topic.load(write(f"{number}.csv", f"n\n{value}\n"))
+        topic.cluster.client.run(topic.cluster.client.core.change([Change(0, created)]))
+    assert topic.column("n") == [1, Decimal("0.5")]
 
 
 def test_a_journal_with_records_and_no_schema_keeps_its_kinds(new):
@@ -168,6 +178,9 @@ def test_parquet_that_would_lose_a_part_of_a_value_is_refused_with_its_row(new):
     pq.write_table(pa.table({"at": pa.array([1000, 1001], pa.timestamp("ns"))}), "a.parquet")
     with pytest.raises(InvalidError, match=r"row 2: .*microsecond"):
         topic.load("a.parquet")
+    duckdb.sql("copy (select interval 1 month wait) to 'b.parquet'")
+    with pytest.raises(InvalidError, match="'wait' holds intervals"):
+        topic.load("b.parquet")
     assert topic.untouched
 
 
@@ -206,3 +219,10 @@ def test_parquet_loads_into_avro(new):
     assert [(row["id"], row["name"]) for row in topic.rows()] == [(1, "a")]
     with pytest.raises(InvalidError, match="--decimal applies only"):
         topic.load(write("b.csv", "id;name\n1.000;b\n"), "--decimal=,")
+
+
+def test_a_declared_field_is_checked_behind_more_keys_than_can_be_declared(new, monkeypatch):
+    monkeypatch.setattr("tidings.cli.files.json_records._blocks", lambda *_: blocks)
+    blocks = [b"".join(b'{"k%d":1}\n' % n for n in range(5000)), b'{"n":"one"}\n']
+    with pytest.raises(InvalidError, match=r"line 5001: .*'n'"):
+        new(schema="n int").load(write("a", b"".join(blocks)))
