@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, MappingView, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from itertools import chain
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NoReturn, cast
 
 import msgspec
 import numpy as np
@@ -100,7 +100,7 @@ def _distinct(names: Collection[Any], what: str = "column") -> Collection[Any]:
 
 
 def _from_numpy(value: Any) -> Any:
-    if not isinstance(value, np.generic | np.ndarray):
+    if not issubclass(type(value), np.generic | np.ndarray):
         return list(value) if isinstance(value, Iterator) else _refuse(value)
     if names := value.dtype.names:
         return list(value) if value.ndim else {name: value[name] for name in names}
@@ -115,7 +115,7 @@ def _from_arrow(value: Any) -> Any:
     if isinstance(value, pa.RecordBatchReader):
         value = value.read_all()
     if isinstance(value, pa.Scalar):
-        return _from_arrow(pa.repeat(value, 1))[0]
+        return _from_arrow(pa.repeat(cast(Any, value), 1))[0]
     if isinstance(value, pa.Table | pa.RecordBatch):
         return _rows(value.column_names, list(map(_from_arrow, value.columns)))
     if not isinstance(value, pa.Array | pa.ChunkedArray):
@@ -125,7 +125,8 @@ def _from_arrow(value: Any) -> Any:
     if pa.types.is_time(value.type):
         return value.cast(pa.time64("us")).to_pylist()  # Raises rather than round.
     # Python's times end at the microsecond, so a finer one is given as ISO 8601 text.
-    zone, is_span = getattr(value.type, "tz", None), pa.types.is_duration(value.type)
+    zone: Any = getattr(value.type, "tz", None)
+    is_span = pa.types.is_duration(value.type)
     coarse = value.cast(pa.duration("us") if is_span else pa.timestamp("us", zone), safe=False)
     fine = plain_value(np.asarray(value))
     assert isinstance(fine, list)

@@ -215,7 +215,9 @@ def _model(kind: Any, stored: dict[str, Any], extra: Any, given: list[str], priv
     model = kind.__new__(kind)
     names = set(given) & {*fields, *(extra or ())}
     for name, value in (("extra", extra), ("fields_set", names), ("private", private)):
-        object.__setattr__(model, f"__pydantic_{name}__", value)
+        # A RootModel has None on its class, and no slot.
+        if value is not None or getattr(kind, f"__pydantic_{name}__") is not None:
+            object.__setattr__(model, f"__pydantic_{name}__", value)
     vars(model).update(fields)
     return model
 

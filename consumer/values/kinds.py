@@ -22,7 +22,7 @@ from ...protocol.models import is_model, is_pydantic
 
 CLASSES_KEPT_MAX: Final = 4096
 
-SCALARS: Final = frozenset({int, float, bool, str, bytes, type(None)})
+SCALARS: Final[frozenset[type]] = frozenset({int, float, bool, str, bytes, type(None)})
 ATOMS: Final[frozenset[type]] = SCALARS | {
     Decimal,
     UUID,

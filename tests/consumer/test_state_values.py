@@ -88,6 +88,15 @@ class Offer(Price):
         return value * 100
 
 
+class Tags(pydantic.RootModel[set[str]]):
+    pass
+
+
+class Strict(pydantic.BaseModel, strict=True, frozen=True, extra="allow"):
+    pair: tuple[int, Size]
+    price: Price
+
+
 @pydantic.dataclasses.dataclass
 class Fee:
     amount: Decimal = pydantic.Field(gt=0)
@@ -151,6 +160,8 @@ def test_any_value_comes_back_typed_or_not(value):
         (Any, [np.datetime64(1, "ns"), np.str_(""), Path("/a"), Fraction(1, 3), ip_address("::1")]),
         (Price, Price(Amount="9.50", at=NOON, url="https://example.com/a", secret="s")),
         (Price, Offer(Amount=1, percent=2)),
+        (Tags, Tags({"a"})),
+        (Strict, Strict(pair=(1, Size.LARGE), price=Offer(Amount=1, percent=2), more=NOON)),
         (Price | Fee | int, Fee(Decimal("0.10"))),
         (dict[UUID, Price], {UUID(int=1): Price(Amount=1)}),
     ],
@@ -159,6 +170,7 @@ def test_a_value_comes_back_as_it_was_and_not_as_its_type_would_make_it(state_ty
     for kind in (state_type, Any):
         back = round_trip(kind, value)
         assert (type(back), repr(back)) == (type(value), repr(value))
+        assert repr(getattr(back, "__dict__", None)) == repr(getattr(value, "__dict__", None))
 
 
 def test_a_model_keeps_what_its_repr_does_not_show():
