@@ -27,6 +27,7 @@ from ..client.declaring import Declarer
 from ..client.publisher import Publisher
 from ..client.publisher_encoder import Encoder
 from ..client.publisher_tables import check_key
+from ..client.sampling import find_kinds
 from ..message.arrow.encode import Lines
 from ..message.arrow.parts import slices
 from ..message.arrow.target import storable_columns
@@ -39,7 +40,7 @@ from ..protocol.routes import Change
 from ..protocol.specs import CSV, PROTOBUF
 from .commits import JOB, QUERY, commit_once
 from .options import WriteOptions
-from .sink_columns import SinkColumns
+from .sink_columns import LABEL_NAME, SinkColumns
 from .sources import client_for
 
 JOB_ID_BYTES_MAX: Final = 200
@@ -70,7 +71,12 @@ class _Sink:
         for spec in specs:
             if spec.content_type == PROTOBUF and not spec.schema:
                 raise InvalidError(f"journal {spec.name} cannot take rows: give it a `schema`.")
-        self._columns = SinkColumns(schema, specs, options.key)
+        wanted = [options.key or ""]
+        if any(LABEL_NAME in field.metadata for field in schema):
+            # Where records have such a field already, readers need all to have it.
+            kinds = client.run(find_kinds(client.core, [spec for spec in specs if not spec.schema]))
+            wanted += dict(kinds)
+        self._columns = SinkColumns(schema, specs, wanted)
         # Declared at the commit, so that a failed job types nothing. But a CSV record's UUID is
         # only found under a schema of its width, so there it has to come first.
         later = all(spec.content_type != CSV for spec in specs)

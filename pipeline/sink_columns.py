@@ -4,7 +4,7 @@ The source marks each column that it makes of a label, and Spark carries the mar
 Such a column says where a row came from. As a field it would hide the next journal's own label.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 import pyarrow as pa
@@ -26,11 +26,13 @@ _OPAQUE: Final = {"variant": "to_json", "geometry": "st_asbinary", "geography": 
 
 class SinkColumns:
     def __init__(
-        self, schema: types.StructType, specs: Sequence[JournalSpec], key: str | None
+        self, schema: types.StructType, specs: Sequence[JournalSpec], wanted: Iterable[str]
     ) -> None:
+        """A label column that is `wanted`, or is in a journal's schema, is written."""
         if twice := [name for name in schema.names if schema.names.count(name) > 1]:
             raise InvalidError(f"two columns are named {twice[0]!r}: rename one.")
-        wanted = {name.lower() for spec in specs for name in _fields(spec)} | {(key or "").lower()}
+        fields = [name for spec in specs for name in _fields(spec)]
+        wanted = set(map(str.lower, [*wanted, *fields]))
         labels = {name.lower() for spec in specs for name, _ in spec.labels}
         self._left_out: dict[str, str] = {}
         for field in schema:

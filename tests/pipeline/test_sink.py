@@ -145,6 +145,8 @@ def test_label_columns_are_written_only_where_they_are_data(cluster, name):
     assert copy("plain") == [{"n": 1}]
     assert copy("keyed", key="region") == [{"n": 1, "region": "eu"}]
     assert copy("declared", schema="region string") == [{"n": 1, "region": "eu"}]
+    cluster.publish(cluster.create(f"{name}/followed"), [{"n": 0, "region": "us"}])
+    assert copy("followed")[1:] == [{"n": 1, "region": "eu"}]
     both = f"from={name}"
     assert sorted(row["region"] for row in copy("both", both)) == ["eu", "us"]
     with pytest.raises(InvalidError, match="'region' is a label of the journals"):
