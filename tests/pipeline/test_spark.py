@@ -337,3 +337,9 @@ def test_declared_types_come_back_from_the_source_and_from_plain_files(spark, cl
         table = frame.toArrow().sort_by("id")
         assert table["price"].type == typed.SCHEMA.field("price").type
         assert table.cast(typed.SCHEMA).to_pylist(maps_as_pydicts="strict") == typed.ROWS
+
+
+def test_a_time_of_day_can_be_kept_in_parquet(spark, cluster, name, tmp_path):
+    cluster.publish(cluster.create(name, schema="at time"), [{"at": typed.AT.time()}])
+    reader(spark, f"name={name}").load().write.parquet(str(tmp_path / "times"))
+    assert duckdb.read_parquet(f"{tmp_path}/times/*.parquet").fetchall() == [(typed.AT.time(),)]
