@@ -1,4 +1,4 @@
-"""Publishes messages: maps them to partitions, frames them in batches and stamps their UUIDs."""
+"""Publishes messages: stamps their UUIDs, appends them in order and commits transactions."""
 
 import asyncio
 import functools
@@ -7,30 +7,24 @@ import time
 from collections import abc
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import Final
 
-from ..message.tables import is_table
-from ..protocol.errors import InvalidError, NotFoundError, UnavailableError
+from ..protocol.errors import NotFoundError, UnavailableError
 from ..protocol.frames import Appended
-from ..protocol.framing import framing_for
 from ..protocol.labels import Selector
 from ..protocol.mappings import Key, Mapping, check_mapping
-from ..protocol.records import RecordError
-from ..protocol.specs import JournalSpec, declared_columns
+from ..protocol.specs import JournalSpec
 from ..protocol.uuids import Bytes, Flag, Producer
 from ..runtime.forks import abandon, renew_in_children
 from ..runtime.loop import LoopThread
 from .backwards import last_offset_of
 from .core import AsyncClient
-from .publisher_encoder import Encoded, Encoder
-from .publisher_feed import Pace, Pump, Source, batches
-
-if TYPE_CHECKING:
-    from .declaring import Declarer
+from .latest_specs import LatestSpecs
+from .publisher_drafter import Drafter, checked_source
+from .publisher_encoder import Encoded
+from .publisher_feed import Pump, Source
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 ACKNOWLEDGE_WAIT_S: Final = 120.0  # For the commit of the transaction before.
 # The client bounds each journal's share. This bounds the sum, however many partitions there are.
@@ -102,9 +96,8 @@ class Publisher:
     def _begin(self) -> None:
         # A message outside a transaction rolls back its producer's open one, so each has its own.
         self._outside, self._inside = Producer.new(), Producer.new()
-        self._encoder = Encoder()
-        self._declarer: Declarer | None = None  # Only a publisher of tables imports Arrow.
-        self._specs: dict[str, JournalSpec] = {}
+        self._drafter = Drafter(self._client)
+        self._named: dict[str, LatestSpecs] = {}
         self._sent = _Appends()
         self._in_transaction: dict[str, Callable[[Bytes], bytes]] = {}  # Acknowledgements' forms.
         self._before_transaction: Bytes  # An acknowledgement too early to commit any of it.
@@ -123,7 +116,7 @@ class Publisher:
         Messages with one key go to one journal, in order; without a key they take turns.
         If a message is refused or the source raises, all before it is published and none after.
         """
-        messages = _checked(messages)
+        messages = checked_source(messages)
         return await self._publish(selector, messages, key, mapping)
 
     def publish_blocking(
@@ -136,7 +129,7 @@ class Publisher:
         mapping: Mapping = "modulo",
     ) -> dict[str, int]:
         """`publish` from outside the client's loop. The calling thread iterates over `messages`."""
-        messages = _checked(messages)
+        messages = checked_source(messages)
         if isinstance(messages, list | tuple | AsyncIterable):
             return loop.run(self._publish(selector, messages, key, mapping))
         pump = Pump(messages)
@@ -153,7 +146,7 @@ class Publisher:
         self, selector: Selector | str, source: Source, key: Key | None, mapping: Mapping
     ) -> dict[str, int]:
         check_mapping(mapping, key)
-        specs = await self._client.partitions(selector)
+        specs = LatestSpecs(self._client, await self._client.partitions(selector))
         appends = _Appends()
         try:
             await self._write_all(specs, source, key, mapping, appends, pending=False)
@@ -175,13 +168,12 @@ class Publisher:
 
         Pending messages join the open transaction, and stay unseen until `acknowledge`.
         """
-        messages = _checked(messages)
+        messages = checked_source(messages)
         check_mapping(mapping, key)
-        if isinstance(to, str):
-            if to not in self._specs:
-                self._specs[to] = (await self._client.journal(to)).spec
-            to = [self._specs[to]]
-        await self._write_all(to, messages, key, mapping, self._sent, pending)
+        if isinstance(to, str) and to not in self._named:
+            self._named[to] = LatestSpecs(self._client, [(await self._client.journal(to)).spec])
+        specs = self._named[to] if isinstance(to, str) else LatestSpecs(self._client, to)
+        await self._write_all(specs, messages, key, mapping, self._sent, pending)
 
     async def send_encoded(self, writes: Iterable[Encoded], *, pending: bool = False) -> None:
         """`send` for messages that an `Encoder` has framed already, perhaps on another thread."""
@@ -250,97 +242,16 @@ class Publisher:
 
     async def _write_all(
         self,
-        specs: Sequence[JournalSpec],
+        specs: LatestSpecs,
         source: Source,
         key: Key | None,
         mapping: Mapping,
         appends: _Appends,
         pending: bool,
     ) -> None:
-        for spec in specs:
-            framing_for(spec)  # Refused now, not when the first message happens to map to it.
-        pace, written = Pace(), 0
-        listed = isinstance(source, list | tuple) and not any(map(is_table, source[:1]))
-        if listed and any(map(declared_columns, specs)):
-            for write in await self._encode_whole(specs, source, key, mapping):
+        async with aclosing(self._drafter.drafts(specs, source, key, mapping)) as writes:
+            async for write in writes:
                 await self._write(write, appends, pending)
-            return
-        async with aclosing(batches(source, pace)) as gathered:
-            async for batch in gathered:
-                if is_table(batch[0]):
-                    pace.count = 1  # Each may be large.
-                    for frame in batch:
-                        specs, rows = await self._write_table(
-                            specs, frame, key, mapping, appends, pending, written
-                        )
-                        written += rows
-                    continue
-                writes, count, refusal = self._encoder.encode_valid(specs, batch, key, mapping)
-                for write in writes:
-                    await self._write(write, appends, pending)
-                written += count
-                if refusal is not None:
-                    raise InvalidError(
-                        f"the message at index {written} was refused: {refusal}. "
-                        f"The {written:,} before it were published, and none after it."
-                    ) from refusal.__cause__
-                pace.observe(count, sum(len(write.draft.content) for write in writes))
-                await asyncio.sleep(0)  # Let the appends leave while the next batch is encoded.
-
-    async def _encode_whole(
-        self, specs: Sequence[JournalSpec], source: Source, key: Key | None, mapping: Mapping
-    ) -> list[Encoded]:
-        """So that a list with a value that contradicts its column can be mended and sent again."""
-        pace, writes, done = Pace(), list[Encoded](), 0
-        async for batch in batches(source, pace):
-            encoded, count, refusal = self._encoder.encode_valid(specs, batch, key, mapping)
-            if refusal is not None:
-                raise InvalidError(
-                    f"the message at index {done + count} was refused: {refusal}. "
-                    "None was published."
-                ) from refusal.__cause__
-            writes += encoded
-            done += count
-            pace.observe(count, sum(len(write.draft.content) for write in encoded))
-            await asyncio.sleep(0)
-        return writes
-
-    async def _write_table(
-        self,
-        specs: Sequence[JournalSpec],
-        frame: object,
-        key: Key | None,
-        mapping: Mapping,
-        appends: _Appends,
-        pending: bool,
-        before: int,
-    ) -> tuple[Sequence[JournalSpec], int]:
-        """Returns the specs as they now are, and the number of rows."""
-        from ..message.arrow.data_frames import as_table
-        from .declaring import Declarer
-        from .publisher_tables import check_key, encode_slices
-
-        table, written = await asyncio.to_thread(as_table, frame), 0
-        if not table.num_rows:
-            return specs, 0
-        check_key(key, table.column_names)
-        self._declarer = self._declarer or Declarer(self._client)
-        try:
-            target = await self._declarer.declare(specs, table)
-            self._specs |= {spec.name: spec for spec in target.specs if spec.name in self._specs}
-            parts = encode_slices(self._encoder, target, table, key, mapping)
-            while part := await asyncio.to_thread(next, parts, None):
-                for write in part[1]:
-                    await self._write(write, appends, pending)
-                written += part[0]
-        except RecordError as error:
-            done = before + written
-            outcome = f"Only the first {done:,} rows were" if done else "Nothing was"
-            raise InvalidError(
-                f"the row at index {before + error.index} was refused: {error}. "
-                f"{outcome} published."
-            ) from error.__cause__
-        return target.specs, written
 
     async def _write(self, write: Encoded, appends: _Appends, pending: bool) -> None:
         await appends.room()
@@ -372,16 +283,3 @@ class Publisher:
                 f"the last transaction in {journal} is still not acknowledged after "
                 f"{ACKNOWLEDGE_WAIT_S:.0f} s. Pass what ack_intents() returns to acknowledge()."
             ) from None
-
-
-def _checked(messages: T) -> T | list[object]:
-    """A data frame goes on as a series of one."""
-    if is_table(messages):
-        return [messages]
-    iterable = isinstance(messages, Iterable | AsyncIterable)
-    if not iterable or isinstance(messages, str | bytes | abc.Mapping):
-        raise InvalidError(
-            f"messages must be a list or another iterable of them, not a "
-            f"{type(messages).__name__}. To publish one message, put it in a list."
-        )
-    return messages

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from ..client.committed import Batch, decode_batch, read_committed
 from ..client.core import AsyncClient
+from ..client.latest_specs import LatestSpecs
 from ..client.starts import position_at
 from ..protocol.errors import GapError, NotFoundError
 from ..protocol.labels import Selector, as_selector
@@ -61,10 +62,12 @@ class _Reader:
         self._reached: dict[str, Batch] = {}  # For a journal that stops matching, and comes back.
 
     async def in_turn(self, specs: list[JournalSpec]) -> AsyncGenerator[Iterator[Any], None]:
-        for spec in specs:
+        latest = LatestSpecs(self._client, specs, stale=True)
+        for index, spec in enumerate(specs):
             async with aclosing(self._batches(spec, block=False)) as batches:
                 async for batch in batches:
-                    yield self._decoded(spec, batch)
+                    if batch.count:
+                        yield self._decoded((await latest.refreshed())[index], batch)
 
     async def following(self, selector: Selector) -> AsyncGenerator[Iterator[Any], None]:
         ready: asyncio.Queue[Batch | Exception] = asyncio.Queue(BATCHES_AHEAD_MAX)

@@ -1,22 +1,20 @@
 """A shard's input: the committed batches of its sources, read a little ahead."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import Final, Self
 
-from msgspec.structs import replace
-
 from ..client.committed import Batch, Position, read_committed
 from ..client.core import AsyncClient
+from ..client.latest_specs import LatestSpecs
 from ..client.records import log_waiting
 from ..client.starts import first_since, position_at
 from ..protocol.errors import GapError, InvalidError, TidingsError
 from ..protocol.sequencer_rules import NOTHING_PENDING
-from ..protocol.specs import CSV, JSON_LINES, JournalSpec, declared_columns
+from ..protocol.specs import JournalSpec
 from ..protocol.unfinished import HidingError
 from ..runtime.tasks import Signal
 from .progress import Progress
@@ -24,8 +22,6 @@ from .shape import describe_error
 from .specs import ShardSpec, Skip, rollback_remedy
 
 BATCHES_AHEAD_MAX: Final = 4
-COLUMNS_FRESH_S: Final = 2.0
-COLUMNS_WAIT_S: Final = 1.0
 
 Item = tuple[JournalSpec, Batch]
 
@@ -134,12 +130,12 @@ class Input:
         batches = read_committed(
             self._client, source, position, end=end, block=True, gaps=gaps, waiting=waiting
         )
-        last, asked = None, time.monotonic()
+        last, latest = None, LatestSpecs(self._client, [source], stale=True)
         try:
             async with aclosing(batches):
                 async for last in batches:
-                    if last.count and time.monotonic() - asked > COLUMNS_FRESH_S:
-                        source, asked = await self._with_new_columns(source), time.monotonic()
+                    if last.count:
+                        (source,) = await latest.refreshed()
                     await self._put(source, last)
         except GapError as gap:
             at = last.position if last else position
@@ -147,16 +143,6 @@ class Input:
             pending = [p.begin for p in at.producers if NOTHING_PENDING != p.begin < gap.resume]
             offset = min(pending) if pending and gap.resume <= at.read_through else at.read_through
             raise StoppedAtGapError(name, offset, gap) from gap
-
-    async def _with_new_columns(self, source: JournalSpec) -> JournalSpec:
-        """Without its column, a date or a decimal would arrive as text or a float, and no error."""
-        if source.content_type in (JSON_LINES, CSV):
-            with suppress(TidingsError, TimeoutError):  # Reading needs no directory.
-                async with asyncio.timeout(COLUMNS_WAIT_S):
-                    now = (await self._client.select(f"name={source.name}"))[0].spec
-                if now.content_type == source.content_type and declared_columns(now):
-                    return replace(source, schema=now.schema)
-        return source
 
     def _note_waiting(self, name: str, note: str) -> None:
         log_waiting(note)

@@ -1,23 +1,33 @@
 import uuid
 from datetime import date
 from decimal import Decimal
+from typing import Any
+
+import pytest
 
 import tidings
 from tests.consumer.test_runtime import WAIT_S, Shard
 from tidings.allocator.etcd import Etcd
-from tidings.consumer import reading
+from tidings.client import latest_specs
+from tidings.client.publisher import Publisher
+from tidings.cluster.reading import open_read
 from tidings.consumer.sources import log_spec
+from tidings.protocol.errors import InvalidError
 from tidings.protocol.spec_fields import make_spec
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(latest_specs, "WAIT_S", WAIT_S)
 
 
 async def test_a_running_consumer_gets_new_columns_typed(
     client, etcd_endpoints, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(reading, "COLUMNS_FRESH_S", 0)
-    monkeypatch.setattr(reading, "COLUMNS_WAIT_S", WAIT_S)
+    monkeypatch.setattr(latest_specs, "FRESH_S", 1000)
     etcd, seen = Etcd(etcd_endpoints), []
     shard = Shard(client, etcd, f"t{uuid.uuid4().hex}", tmp_path)
-    source = make_spec(shard.source.name, schema="price decimal(12,2)")
+    source = make_spec(shard.source.name)
     await client.apply(source, log_spec(shard.app, source))
 
     class Watch(tidings.Consumer):
@@ -26,8 +36,11 @@ async def test_a_running_consumer_gets_new_columns_typed(
 
     replica = shard.start(Watch)
     try:
+        assert await replica.reach({source.name: 0}, WAIT_S), replica.health
+        await client.apply(make_spec(source.name, schema="price decimal(12,2)"))
         rows = await shard.publish([{"price": Decimal("9.50")}])
         assert await replica.reach(shard.written, WAIT_S), replica.health
+        monkeypatch.setattr(latest_specs, "FRESH_S", 0)
         await client.apply(make_spec(source.name, schema="day date"))
         rows += await shard.publish([{"price": Decimal("0.10"), "day": date(2030, 1, 2)}])
         assert await replica.reach(shard.written, WAIT_S), replica.health
@@ -35,3 +48,29 @@ async def test_a_running_consumer_gets_new_columns_typed(
     finally:
         await shard.kill(replica)
         await etcd.close()
+
+
+async def test_a_read_opened_before_types_were_declared_gives_them(client):
+    name, rows = f"t{uuid.uuid4().hex}", [{"price": Decimal("9.50")}]
+    await client.apply(make_spec(name))
+    batches = await open_read(client, f"name={name}", Any, None, False, False)
+    await client.apply(make_spec(name, schema="price decimal(12,2)"))
+    await Publisher(client).publish(f"name={name}", rows)
+    assert repr([row async for batch in batches for row in batch]) == repr(rows)
+
+
+async def test_a_running_publisher_follows_new_columns(client, monkeypatch):
+    monkeypatch.setattr(latest_specs, "FRESH_S", 0)
+    name, publisher = f"t{uuid.uuid4().hex}", Publisher(client)
+    await client.apply(make_spec(name, schema="n int"))
+    await publisher.send(name, [{"n": 1}])
+
+    async def messages():
+        await client.apply(make_spec(name, schema="n bigint, day date"))
+        yield {"n": 1 << 40}
+        yield {"day": "soon"}
+
+    with pytest.raises(InvalidError, match=r"index 1 .* 'day' is declared date"):
+        await publisher.publish(f"name={name}", messages())
+    with pytest.raises(InvalidError, match="'day' is declared date"):
+        await publisher.send(name, [{"day": "soon"}])
