@@ -12,12 +12,11 @@ from .type_text import Columns, parse_types, spell
 
 # Names alone are one line, so no list of them begins like this.
 _TYPED_CSV: Final = re.compile(r"\s*struct\s*<[ \t\r]*\n", re.IGNORECASE)
-# Types that also end ordinary names, such as `order date` and `query string`.
-_EVERYDAY: Final = frozenset(
-    {"date", "time", "timestamp", "string", "long", "short", "real", "binary", "byte", "void"}
-)
+# Whole headers are made of names such as `order date` and `start time`.
+_EVERYDAY: Final = frozenset({"date", "time", "timestamp"})
 _ONLY_IN_TYPES: Final = re.compile(
-    r"\w\s+(bigint\b|(decimal|varchar)\(\d)|\b(array|map|struct)<", re.IGNORECASE
+    r"(?i:\w\s+(bigint\b|(decimal|varchar)\(\d)|\b(array|map|struct)<)"
+    r"|(^|,)\s*\w+:?\s+(int|INT|integer|INTEGER|bool|boolean|str|(int|float)(32|64))\s*(,|$|not )"
 )
 
 
@@ -36,9 +35,11 @@ def stored_csv_schema(text: str) -> str:
     lines = "\n" in text.strip()
     try:
         columns = typed_columns(text)
-    except InvalidError:
-        if lines or (_ONLY_IN_TYPES.search(text) and '"' not in text):
+    except InvalidError as error:
+        if lines:
             raise
+        if _ONLY_IN_TYPES.search(text) and '"' not in text:
+            raise InvalidError(f"{error}. If these are names alone, put each in quotes") from None
         return text
     names = not lines and all(
         len(words := each.lower().split()) == 2 and words[1] in _EVERYDAY and "<" not in each

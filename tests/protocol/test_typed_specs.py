@@ -118,10 +118,23 @@ def test_a_field_of_no_one_type_stays_open_in_json_and_is_refused_in_csv(record)
         spec(record, CSV)
 
 
-@pytest.mark.parametrize("text", ["order date, ship date", "a, b", "query string, request time"])
+@pytest.mark.parametrize("text", ["order date, ship date", "a, b", "query string, user agent"])
 def test_a_csv_header_stays_names(text):
     assert not declared(text, CSV)
     assert parse_columns(spec(text, CSV).schema) == tuple(text.split(", "))
+
+
+@pytest.mark.parametrize("text", ["name string, day date", "id bigint", "name string"])
+def test_csv_columns_of_everyday_types_have_them(text):
+    assert declared(text, CSV) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["id int, name text", "id INT, name", "id: int, name: str", "x float64, y float64"]
+)
+def test_csv_types_with_a_slip_are_not_taken_for_names(text):
+    with pytest.raises(InvalidError, match=r"expected a type.*in quotes"):
+        spec(text, CSV)
 
 
 @pytest.mark.parametrize("text", ["struct<order date, ship date>", "order date,\nship date"])
