@@ -23,6 +23,7 @@ from .records import (
     too_long,
     without_models,
 )
+from .repeated_keys import check_keys_differ
 from .scalars import json_value
 from .scalars import plain_value as plain_value
 from .uuids import UUID_CHARS, Bytes, from_text, to_text, unpack
@@ -63,6 +64,7 @@ class JsonLines:
             bounds = line_bounds(lines)
         if _contains(lines, b"null"):
             check_finite(messages)
+        check_keys_differ(lines)
 
         field = self._opening + b"0" * UUID_CHARS + b'"'
         growth = len(field)

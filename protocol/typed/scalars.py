@@ -17,7 +17,7 @@ import numpy as np
 
 from ..names import quote
 from ..not_finite import spell_real
-from ..type_text import INTEGER_BITS, INTERVAL, Type
+from ..type_text import DECIMAL_DIGITS_MAX, INTEGER_BITS, INTERVAL, Type
 
 NUMBER: Final = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 
@@ -221,7 +221,7 @@ def _write_decimals(type: Type, values: list[Any], kinds: set[type]) -> list[Any
         for index, scaled in enumerate(_scaled(type, numbers)):
             if not scaled.is_finite():
                 raise misfit(type, scaled)
-            usual = numbers[index].as_tuple().exponent in range(-type.scale, 1)
+            usual = int(numbers[index].as_tuple().exponent) >= -DECIMAL_DIGITS_MAX
             texts[index] = format(numbers[index] if usual else scaled, "f")
     return list(map(msgspec.Raw, texts))
 

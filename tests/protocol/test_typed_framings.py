@@ -100,7 +100,7 @@ FORMS = [
     ("double", -math.inf, '"-Infinity"', -math.inf),
     ("float", 0.1, "0.1", 0.1),
     ("decimal(12,2)", Decimal("9.50"), "9.50", Decimal("9.50")),
-    ("decimal(12,2)", Decimal("1E+3"), "1000.00", Decimal("1000.00")),
+    ("decimal(12,2)", Decimal("1E+3"), "1000", Decimal("1000")),
     ("decimal(12,2)", 0.1, "0.1", Decimal("0.1")),
     ("decimal(12,2)", msgspec.Raw(b"9.50"), "9.50", Decimal("9.50")),
     ("binary", b"\0\1", '"AAE="', b"\0\1"),
@@ -273,3 +273,21 @@ def test_untyped_csv_tells_an_empty_string_from_none():
             (None, None),
             (None, None),
         ]
+
+
+@either_format
+def test_a_decimal_keeps_its_digits_whatever_is_in_its_batch(kind):
+    framing = framing_for(spec("p decimal(38,2)", kind))
+    content = written(framing, [{"p": Decimal(text)} for text in ("9.50", "9.500", "1E+2")])
+    assert [str(row["p"]) for row in framing.decode(content)] == ["9.50", "9.500", "100"]
+
+
+@pytest.mark.parametrize("schema", ["", "id int"])
+@pytest.mark.parametrize("before", [0, 500])
+@pytest.mark.parametrize("key", [1, -1.5, date(2030, 1, 2)])
+def test_keys_that_json_would_merge_are_refused(schema, before, key):
+    framing, sound = framing_for(spec(schema, JSON_LINES)), [{"n": {key: 1, "2": 2}}] * before
+    assert framing.decode(written(framing, sound)) == [{"n": {str(key): 1, "2": 2}}] * before
+    with pytest.raises(RecordError, match=f"both '{key}'") as refusal:
+        framing.encode([*sound, {"n": {key: 1, str(key): 2}}])
+    assert refusal.value.index == before
