@@ -21,7 +21,7 @@ from ..protocol.errors import (
     InvalidError,
     NotAllowedError,
     NotFoundError,
-    RightsError,
+    TokenError,
 )
 from ..protocol.framing import framing_for
 from ..protocol.labels import SELECTOR_TERMS_MAX, Selector, Term
@@ -119,7 +119,7 @@ class Declarer:
                 await self._change(changes)
             except ConflictError:
                 continue
-            except (InvalidError, NotAllowedError, RightsError) as error:
+            except (InvalidError, NotAllowedError, TokenError) as error:
                 return await self._following(specs, table, str(error))
             return planned
         raise ConflictError(f"others keep changing the spec of {specs[0].name}: try again")

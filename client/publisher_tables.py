@@ -40,7 +40,7 @@ class TableFramer:
         name, values = self._key_column(key)
         if len(names) == 1:
             return np.zeros(len(values), np.intp)
-        chosen: Any = slice(None)
+        chosen: NDArray[np.intp] = np.arange(len(values))
         if not (pa.types.is_nested(values.type) or pa.types.is_null(values.type)):
             encoded = pc.dictionary_encode(values, null_encoding="encode")
             values, chosen = encoded.dictionary, encoded.indices.to_numpy()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ..message.arrow.inference import Shape, arrow_type, infer_shape, merge_shapes
 from ..protocol.column_types import from_arrow
-from ..protocol.errors import GapError, NotAllowedError, RightsError
+from ..protocol.errors import GapError, NotAllowedError, TokenError
 from ..protocol.framing import uuid_field
 from ..protocol.specs import JSON_LINES, JournalSpec
 from ..protocol.type_text import Columns, Type
@@ -54,7 +54,7 @@ async def _is_empty(client: AsyncClient, spec: JournalSpec) -> bool:
                 if batch.count:
                     return False
         return True
-    except (GapError, NotAllowedError, RightsError):
+    except (GapError, NotAllowedError, TokenError):
         return False
 
 
@@ -67,7 +67,7 @@ async def _recent_shape(client: AsyncClient, spec: JournalSpec, reach: int) -> S
             if shape or not begin or reach >= SAMPLE_BYTES_MAX:
                 return shape
             reach *= 8
-    except (NotAllowedError, RightsError):  # A writer that may not read has nothing to follow.
+    except (NotAllowedError, TokenError):  # A writer that may not read has nothing to follow.
         return {}
 
 

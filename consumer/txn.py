@@ -76,7 +76,8 @@ class Outputs:
         from ..client.publisher_tables import check_key, encode_slices
         from ..message.arrow.data_frames import as_table
 
-        specs, table = self.find(selector), as_table(frame)
+        specs = self.find(selector)
+        table = as_table(frame, specs)
         if not table.num_rows:
             return []
         check_key(key, table.column_names)

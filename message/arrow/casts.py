@@ -34,7 +34,7 @@ def storable(array: Any) -> Any:
         viewed = values.type in (pa.string_view(), pa.binary_view())
         return storable((storable(values) if viewed else values).take(array.indices))
     if pa.types.is_run_end_encoded(type):
-        return storable(pc.run_end_decode(array))
+        return storable(pc.call_function("run_end_decode", [array]))
     wanted = from_arrow(type)
     if wanted.name == "struct":
         return _struct(array, [field.name for field in type], list(map(storable, array.flatten())))
@@ -70,7 +70,10 @@ def cast(array: Any, declared: Type) -> Any:
         return with_items(array, cast(array.flatten(), declared.parts[0]))
     if given.name == name == "map":
         entries = as_list(array)
-        return _map(entries, *map(cast, entries.flatten().flatten(), declared.parts))
+        parts = entries.flatten().flatten()
+        if len(array) and not len(parts[0]):  # Maps that are all empty fit any.
+            return array
+        return _map(entries, *map(cast, parts, declared.parts))
     with contextlib.suppress(ValueError):
         if given.name in NUMBERS and name in NUMBERS:
             return _numbers(array, to_arrow(declared))

@@ -1,10 +1,11 @@
 """The data frames of pandas and Polars as Arrow tables, with what each means by its values."""
 
+import contextlib
 import datetime
 import decimal
 import numbers
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
+from ...protocol.specs import JournalSpec, declared_columns
 from ..tables import is_instance, is_table
 
 # Arrow takes a precision from the values at hand, and the next message may well have a larger one.
@@ -20,18 +22,17 @@ DECIMAL_DIGITS_MIN: Final = 18
 _LISTS: Final = (list, tuple, set, frozenset, np.ndarray)
 
 
-def as_table(frame: Any) -> pa.Table:
+def as_table(frame: Any, specs: Iterable[JournalSpec] = ()) -> pa.Table:
+    """pandas' dicts are structs, unless one of `specs` declares their column a map."""
     if not is_table(frame):
         raise InvalidError(
             f"a {type(frame).__name__} stands among tables: publish tables and messages apart."
         )
     if is_instance(frame, "pandas", "DataFrame"):
-        frame = _from_pandas(frame)
+        declared = (column for columns in set(map(declared_columns, specs)) for column in columns)
+        frame = _from_pandas(frame, {name.lower() for name, type in declared if type.name == "map"})
     elif is_instance(frame, "polars", "DataFrame"):
-        for name, kind in frame.schema.items():
-            if any(word in str(kind.base_type()) for word in ("Object", "Int128")):
-                raise _refusal(name, f"has type {kind}, which Arrow lacks: cast it")
-        frame = frame.to_arrow()
+        frame = pa.table({series.name: _from_polars(series) for series in frame.iter_columns()})
     table = frame if isinstance(frame, pa.Table) else pa.Table.from_batches([frame])
     for index, field in enumerate(table.schema):
         if isinstance(field.type, pa.UuidType):  # As a message's is written.
@@ -40,7 +41,14 @@ def as_table(frame: Any) -> pa.Table:
     return table
 
 
-def _from_pandas(frame: Any) -> pa.Table:
+def _from_polars(series: Any) -> Any:
+    with contextlib.suppress(pa.ArrowInvalid):
+        if not series.dtype.is_object():  # Arrow would be given the objects' addresses.
+            return series.to_arrow()
+    raise _refusal(series.name, f"has type {series.dtype}, which Arrow lacks: cast it")
+
+
+def _from_pandas(frame: Any, maps: Collection[str]) -> pa.Table:
     if frame.columns.nlevels > 1:
         raise InvalidError("the frame's columns have several levels: give each column one name.")
     columns = [(str(name), values) for name, values in frame.items()]
@@ -59,12 +67,14 @@ def _from_pandas(frame: Any) -> pa.Table:
     columns = index + columns
     if not columns and len(frame):
         raise InvalidError("the frame has rows but no columns.")
-    arrays = [_from_series(name, values) for name, values in columns]
+    arrays = [_from_series(name, values, name.lower() in maps) for name, values in columns]
     return pa.Table.from_arrays(arrays, [name for name, _ in columns])
 
 
-def _from_series(name: str, values: Any) -> Any:
+def _from_series(name: str, values: Any, is_map: bool) -> Any:
     try:
+        if is_map and values.dtype == object:
+            return _from_dicts(values)
         # In a column that Arrow or a mask backs, pandas tells NaN from null. Elsewhere it is one.
         array = pa.array(values, from_pandas=True)
         if values.dtype == object and not pa.types.is_string(array.type):
@@ -82,6 +92,19 @@ def _from_series(name: str, values: Any) -> Any:
     if values.dtype == np.float64 and array.null_count == len(array):
         return pa.nulls(len(array))
     return array
+
+
+def _from_dicts(values: Any) -> Any:
+    """Arrow gives pandas a map as a list of pairs, which is taken too."""
+    missing = np.asarray(values.isna())
+    maps = [{} if gap else dict(value) for gap, value in zip(missing, values, strict=True)]
+    keys, items = [key for each in maps for key in each], [x for m in maps for x in m.values()]
+    _check_alike(keys)
+    _check_alike(items)
+    offsets = pa.array(np.cumsum([0, *map(len, maps)]), pa.int32())
+    typed = pa.array(keys) if keys else pa.array([], pa.string())
+    parts: Any = offsets, typed, pa.array(items)
+    return pa.MapArray.from_arrays(*parts, mask=pa.array(missing))
 
 
 def _check_alike(values: Iterable[Any]) -> None:

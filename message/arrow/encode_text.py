@@ -140,7 +140,7 @@ def _durations(array: Any) -> Any:
     fraction = pc.ascii_rtrim(join(".", pc.ascii_lpad(fraction, 6, "0")), ".0")
     nothing = literal("")
     return join(
-        pc.if_else(pc.less(array.view(pa.int64()), 0), literal("-P"), literal("P")),
+        pc.if_else(pc.less(array, pa.scalar(0, array.type)), literal("-P"), literal("P")),
         pc.if_else((days > 0) | (rest == 0), join(pa.array(days).cast(TEXT), "D"), nothing),
         pc.if_else(rest > 0, join("T", seconds, fraction, "S"), nothing),
     )
@@ -155,5 +155,6 @@ def _base64(array: Any) -> Any:
     encoded, bounds = np.frombuffer(bytearray(base64.b64encode(content)), np.uint8), bounds // 3 * 4
     for count in (1, 2):
         encoded[bounds[1:][lacking >= count] - count] = ord("=")
-    texts = pa.Array.from_buffers(TEXT, len(array), [None, *map(pa.py_buffer, (bounds, encoded))])
+    buffers: Any = [None, pa.py_buffer(bounds), pa.py_buffer(encoded.data)]
+    texts: Any = pa.Array.from_buffers(TEXT, len(array), buffers)
     return pc.if_else(array.is_valid(), texts, pa.scalar(None, TEXT))

@@ -102,9 +102,7 @@ class Target:
             needed = wider(given, there)
         if not found and needed.name == "decimal":  # The stored values may be larger.
             needed = needed._replace(precision=max(needed.precision, DECIMAL_DIGITS_MIN))
-        if self.obstacle:
-            remedy += f", since the schema could not be changed ({self.obstacle})"
-        elif needed != there or (not found and given.name in NUMBERS and there.name in NUMBERS):
+        if needed != there or (not found and given.name in NUMBERS and there.name in NUMBERS):
             others = given_columns(spec, table.schema)
             known = declared or tuple(
                 (each, (find(others, each) or (each, type))[1]) for each, type in _csv_names(spec)
@@ -114,6 +112,8 @@ class Target:
             remedy += f", or apply the schema {schema_of_columns(columns, spec.content_type)!r}"
         else:
             remedy += ", or use another journal"
+        if self.obstacle:
+            remedy += f". The schema could not be changed from here ({self.obstacle})"
         row = _first_unfit(fit, array)
         value = f"holds {_shown(array, row)}" if len(array) else "cannot be written"
         cause = f"column {quote(name)}, of type {given}, {value}, and journal {spec.name} {place}"

@@ -13,6 +13,7 @@ from dataclasses import replace
 import aiohttp
 import grpc
 import jwt
+import pyarrow as pa
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -22,6 +23,8 @@ from tests.broker.test_grpc_door import END
 from tests.brokers import run_brokers
 from tidings.broker import grpc_limits
 from tidings.client.core import AsyncClient
+from tidings.client.declaring import Declarer
+from tidings.client.publisher import Publisher
 from tidings.protocol import frames
 from tidings.protocol.errors import (
     InvalidError,
@@ -130,6 +133,18 @@ async def door(guarded):
 
 def bearer(token):
     return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+@pytest.mark.parametrize("rights", [Right.APPEND, Right.APPEND | Right.READ])
+async def test_a_writer_that_may_not_apply_follows_the_journal(guarded, operator, rights):
+    await operator.apply(spec := make_spec(uuid.uuid4().hex))
+    async with guarded.connect(rights) as client:
+        for dry_run in (True, False):
+            with pytest.raises(InvalidError, match=r"schema 'b binary'.*right to apply"):
+                await Declarer(client).declare([spec], pa.table({"b": [b"a"]}), dry_run=dry_run)
+        await Publisher(client).publish(f"name={spec.name}", pa.table({"n": [1]}))
+    assert (await read_all(operator, spec.name)).endswith(b',"n":1}\n')
+    assert not (await operator.journal(spec.name)).spec.schema
 
 
 async def test_a_token_grants_only_its_rights(guarded, pair):

@@ -33,7 +33,7 @@ NUMBERS = DECIMALS | st.sampled_from([pa.int8(), pa.int64(), pa.float32(), pa.fl
 
 
 def through(frame, spec=BARE):
-    spec, content = write_table(spec, as_table(frame))
+    spec, content = write_table(spec, as_table(frame, [spec]))
     return reader_for(spec)(content)
 
 
@@ -72,6 +72,12 @@ def test_a_column_keeps_what_its_library_means_by_it(column, type, wanted):
     assert (read["x"].type, exact(read["x"].to_pylist())) == (type, exact(wanted))
 
 
+@pytest.mark.parametrize("maps", [[{1: 0.5}, {2: None}, None, {}], [{}]])
+def test_dicts_are_maps_where_the_journal_declares_one(maps):
+    read = through(pd.DataFrame({"x": maps}), make_spec("a", schema="x map<int, double>"))
+    assert exact(read) == exact([{"x": each} for each in maps])
+
+
 def test_an_index_with_a_name_is_a_column():
     frame = pd.DataFrame({"shop": ["a", "a"], "day": [1, 2], "n": [3, 4]})
     for indexed in (frame.set_index(["shop", "day"]), frame.set_index("day", drop=False), frame):
@@ -94,6 +100,7 @@ def test_an_index_with_a_name_is_a_column():
         (pd.DataFrame({"x": pd.Series([2**53 + 1, 0.5], dtype=object)}), "'x' has no one type"),
         (pd.DataFrame({"x": pd.period_range("2030", periods=1, freq="M")}), "'x': no column can"),
         (pl.DataFrame({"x": [object()]}), "'x' has type Object"),
+        (pl.DataFrame({"x": pl.Series([[1]], dtype=pl.List(pl.Int128))}), "which Arrow lacks"),
         (pa.table({"x": pa.array([3_000_000], pa.date32())}), "only the years 1 to 9999"),
         (pa.table({"x": pa.array([[(1, 2), (1, 3)]], pa.map_(pa.int8(), pa.int8()))}), "key twice"),
         (pa.table({"n": [1], "_uuid": ["mine"]}), "keeps message UUIDs"),
