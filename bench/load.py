@@ -64,7 +64,7 @@ def measure(cluster, folder):
     report = Report("Loading a file, with the command's start", ("Tidings", "DuckDB"))
     for number, (title, (path, table, kind)) in enumerate(write_files(Path(folder)).items()):
         [field] = kind.__struct_fields__
-        rows, total = duckdb.sql(f'select count(*), sum("{field}") from {table}').fetchone()
+        [(rows, total)] = duckdb.sql(f'select count(*), sum("{field}") from {table}').fetchall()
         ours, theirs = [], []
         for round in range(ROUNDS):
             selector = cluster.create(f"load/{number}/{round}")

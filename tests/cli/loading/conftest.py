@@ -2,9 +2,14 @@ import uuid
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
-from tidings.cli.main import app
+from tests.brokers import run_brokers
+from tidings.cli.load import load
+
+app = typer.Typer()  # Building every other command would take longer than most loads here.
+app.command()(load)
 
 
 class Topic:
@@ -16,7 +21,7 @@ class Topic:
 
     def load(self, *arguments, selector=None, input=None):
         """What it printed. A refusal is raised."""
-        command = ["journals", "load", *arguments, "-l", selector or self.selector]
+        command = [*arguments, "-l", selector or self.selector]
         command += ["--address", self.cluster.address]
         result = CliRunner().invoke(app, command, input, catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -39,6 +44,12 @@ class Topic:
     @property
     def untouched(self):
         return not any(self.cluster.client.head(spec.name) for spec in self.specs)
+
+
+@pytest.fixture(scope="module")
+def brokers(tmp_path_factory):
+    with run_brokers(tmp_path_factory.mktemp("brokers"), ["broker-a"]) as started:
+        yield started
 
 
 @pytest.fixture
