@@ -148,7 +148,9 @@ def type_of(shape: Shape) -> pa.DataType | None:
         types: dict[str, Any] = {name: type_of(each) for name, each in shape.items()}
         named = all(shape) and 0 < len({name.lower() for name in shape}) == len(shape)
         return pa.struct(types) if named and None not in types.values() else None
-    return pa.type_for_alias(shape) if shape in ("boolean", "string") else None
+    if shape == "boolean":
+        return pa.bool_()
+    return pa.string() if shape == "string" else None
 
 
 def is_rounded(shape: Shape, type: Any) -> bool:

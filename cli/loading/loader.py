@@ -5,7 +5,8 @@ turns away a second commit of that receipt, so of two runs at once only one coun
 """
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
@@ -16,9 +17,11 @@ from msgspec.structs import replace
 from ...client.blocking import Client
 from ...client.declaring import Declarer
 from ...client.publisher import Publisher
+from ...client.publisher_encoder import Encoded
 from ...message.arrow.target import Target
 from ...protocol.column_types import parse_schema
 from ...protocol.errors import ConflictError, InvalidError, TidingsError, UnavailableError
+from ...runtime.loop import shared_loop
 from ..files.json_file import JsonFile
 from ..files.options import ReadOptions
 from ..files.sources import Source, find_files
@@ -159,8 +162,7 @@ class Loader:
         run, publisher, rows = self._client.run, Publisher(self._client.core), Fingerprinter()
         source, past = input.source, input.past
         try:
-            for writes in input.through("loading", framer.encode, rows.add):
-                run(publisher.send_encoded(writes, pending=True))
+            _send(publisher, input.through("loading", framer.encode, rows.add))
             source.check_still()
         except InvalidError:
             with suppress(TidingsError):  # So that readers need not keep the transaction open.
@@ -201,3 +203,16 @@ class Loader:
         ):
             raise ConflictError("another run has meanwhile loaded it, as it was at another time")
         return MEANWHILE
+
+
+def _send(publisher: Publisher, batches: Iterable[list[Encoded]]) -> None:
+    """Each batch is stamped and sent while the next is encoded."""
+    sending: Future[None] = Future()
+    sending.set_result(None)
+    try:
+        for writes in batches:
+            sending.result()
+            sending = shared_loop().spawn(publisher.send_encoded(writes, pending=True))
+        sending.result()
+    finally:
+        sending.cancel()  # The loop takes that up before any roll-back.
