@@ -47,7 +47,7 @@ def test_folders_patterns_pipes_and_compressed_files_are_read(new):
     ("content", "said"),
     [
         ("<a>\n<b>1</b>\n</a>", "it is XML"),
-        (gzip.compress(b"n\n1\n" * 99)[:-9], "not whole gzip"),
+        (gzip.compress(b"n\n1\n" * 99, mtime=0)[:-9], "not whole gzip"),
         (b"PAR1\x15\0\x15", "not whole Parquet"),
         ('{"n": 1}\n{"n": "one"}\n', "line 2: .*'n'"),
         ('{"n": 1, "_uuid": "mine"}\n', "line 1: .*uuid-field"),
