@@ -1,7 +1,6 @@
 """Keeps an append of raw bytes from running into the next writer's records.
 
-An append to a journal that names a format must end where a record does. Every record of a small
-one must also be well formed, and the last of a bulk one, which so costs next to nothing.
+An append to a journal that names a format must hold only whole records that are well formed.
 No loop here visits single records, unless the format is a user's own or the append is refused.
 """
 
@@ -20,12 +19,11 @@ from .errors import InvalidError
 from .fixed_frames import FIXED_MAGIC, sound_through
 from .framing import framing_for, has_framing
 from .framing_csv import read_rows, unquoted
-from .framing_json import DECODE_ERRORS, explain
+from .framing_json import DECODE_ERRORS, explain, line_bounds
 from .records import RECORD_BYTES_MAX, SPLIT_BYTES, RecordError
 from .specs import AVRO, CSV, JSON_LINES, PROTOBUF, JournalSpec
 
-INSPECTED_BYTES: Final = 16 << 10
-
+_BLOCK_BYTES_MIN: Final = 16 << 10
 _QUOTE, _NEWLINE, _COMMA = b'"\n,'
 _VALUES: Final = msgspec.json.Decoder(msgspec.Raw)
 _QUOTING: Final = 'put a field that holds a quote in quotes, and double its own, as in "24"" wide"'
@@ -42,7 +40,7 @@ class WholeRecords(ABC):
         self.room = SPLIT_BYTES  # A smaller block than this is only kept.
 
     def feed(self, block: bytes) -> None:
-        if self._held and len(self._held[-1]) + len(block) < INSPECTED_BYTES:
+        if self._held and len(self._held[-1]) + len(block) < _BLOCK_BYTES_MIN:
             self._held[-1] += block  # Or tiny blocks would take many times their size.
         else:
             self._held.append(block)
@@ -53,16 +51,14 @@ class WholeRecords(ABC):
 
     def finish(self) -> bytes:
         """What the last record lacks, to be appended with it: a line end, or nothing."""
-        if self._passed + self.held_bytes > INSPECTED_BYTES:
-            self._pass()
         return self._inspect(b"".join(self._held)) if self.held_bytes else b""
 
     def _pass(self) -> None:
-        """Let go of all records but the last."""
+        """Check all records but the last, and let go of them."""
         content, begin, reach = b"".join(self._held), 0, SPLIT_BYTES
         while True:
             limit = min(begin + reach, len(content) - 1)
-            if end := self._cut(content, begin, limit):
+            if end := self._take(content, begin, limit):
                 self._passed += end - begin
                 begin, reach = end, SPLIT_BYTES
             elif limit - begin >= RECORD_BYTES_MAX:
@@ -74,13 +70,18 @@ class WholeRecords(ABC):
         self._held, self.held_bytes = [content[begin:]], len(content) - begin
         self.room = SPLIT_BYTES
 
+    def _take(self, content: bytes, begin: int, limit: int) -> int:
+        if end := self._cut(content, begin, limit):
+            self._inspect(content[begin:end])
+        return end
+
     def _cut(self, content: bytes, begin: int, limit: int) -> int:
         """Where the last record between `begin` and `limit` ends, or 0."""
         return content.rfind(b"\n", begin, limit) + 1
 
     @abstractmethod
     def _inspect(self, content: bytes) -> bytes:
-        """As `finish`, for the last records."""
+        """As `finish`, for some of the records."""
 
     def _refuse(self, at: int, cause: str) -> NoReturn:
         raise InvalidError(
@@ -100,7 +101,7 @@ class _JsonLines(WholeRecords):
     def _inspect(self, content: bytes) -> bytes:
         lacking = b"" if content.endswith(b"\n") else b"\n"
         self._require_utf8(content)
-        if not _are_values(content + lacking):  # It may only have blank lines or marks.
+        if not _are_values((content + lacking).removeprefix(codecs.BOM_UTF8)):
             records = framing_for(self._spec).split(content + lacking, 0)
             if not _are_values(records.content):
                 lines = records.content.split(b"\n")
@@ -115,8 +116,15 @@ class _JsonLines(WholeRecords):
 
 def _are_values(lines: bytes) -> bool:
     with contextlib.suppress(*DECODE_ERRORS):
-        return len(_VALUES.decode_lines(lines)) == lines.count(b"\n")
+        count = len(_VALUES.decode_lines(lines))
+        return count == lines.count(b"\n") or count == _count_filled(lines)
     return False
+
+
+def _count_filled(lines: bytes) -> int:
+    bounds = line_bounds(lines)
+    returns = np.frombuffer(lines, np.uint8)[bounds[:-1]] == ord("\r")
+    return int(np.count_nonzero(np.diff(bounds) - returns > 1))
 
 
 class _Csv(WholeRecords):
@@ -174,7 +182,7 @@ def _is_one_row(content: bytes, width: int) -> bool:
 
 
 class _Frames(WholeRecords):
-    def _cut(self, content: bytes, begin: int, limit: int) -> int:
+    def _take(self, content: bytes, begin: int, limit: int) -> int:
         size = self._through(content[begin:limit])
         return size and begin + size
 
@@ -197,7 +205,6 @@ class _Frames(WholeRecords):
 class _Own(WholeRecords):
     def _cut(self, content: bytes, begin: int, limit: int) -> int:
         size = framing_for(self._spec).boundary(b"", content[begin:limit])
-        self._inspect(content[begin : begin + size])
         return size and begin + size
 
     def _inspect(self, content: bytes) -> bytes:
