@@ -157,7 +157,8 @@ def _duckdb(sql: Syntax, table: Table) -> Iterator[str]:
     files = re.sub(r"[*?[]", r"[\g<0>]", table.location) + "*=*/" * len(table.partitions)
     arguments = [
         sql.text(files + "[0-9a-f]*-*"),
-        "header = false, auto_detect = false" if table.is_csv else "format = 'newline_delimited'",
+        # Objects may share a line, which `newline_delimited` would refuse, or drop.
+        "header = false, auto_detect = false" if table.is_csv else "format = 'unstructured'",
         *["allow_quoted_nulls = false"] * (table.is_csv and table.is_typed),
         *["ignore_errors = true"] * table.has_misfits,
         f"hive_partitioning = {str(bool(table.partitions)).lower()}",

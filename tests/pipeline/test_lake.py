@@ -86,6 +86,14 @@ def test_an_uncommitted_value_neither_types_a_column_nor_breaks_the_view(tmp_pat
     assert db.sql("select max(n) from t").fetchall() == [(100,)]
 
 
+def test_duckdb_parts_objects_that_share_a_line(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    dated(store, "a/b", [b'{"n":1}{"n":2}' + line(Message(1, CONTINUE, 1), "n/a") + b'{"n":4}'])
+    db = duckdb.connect()
+    db.execute(*lake_statements(ReadOptions("name=a/b", store), "t", "duckdb"))
+    assert db.sql("select sum(n) from t").fetchall() == [(7,)]
+
+
 def test_keys_that_differ_only_in_case_are_named_and_a_schema_joins_them(tmp_path):
     store = tmp_path.as_uri() + "/"
     dated(store, "a/b", [b'{"at":[{"userId":"a"}]}\n{"at":[{"UserID":"b"}]}\n'])
