@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from .joined_lines import SEAM, object_starts, record_starts, seams
+from .joined_lines import SEAM, cuts, sure_starts, whole_through
 from .model_readers import reader, uses_pydantic
 from .not_finite import check_finite
 from .records import (
@@ -121,26 +121,29 @@ class JsonLines:
         return self._opening + to_text(uuid).tobytes() + b'"}\n'
 
     def boundary(self, unfinished: bytes | bytearray, content: bytes) -> int:
-        if (end := content.rfind(b"\n") + 1) or SEAM not in content:
+        if (end := content.rfind(b"\n") + 1) or (unfinished and SEAM not in content):
             return end
-        last = object_starts(b"".join((unfinished, content)))[-1]
-        return max(last - len(unfinished), 0)
+        return max(whole_through(b"".join((unfinished, content))) - len(unfinished), 0)
 
     def terminator(self, unfinished: bytes) -> bytes | None:
         # An object ends at its brace. Anything else, such as 12, may be the start of more.
-        if line := _unpadded(unfinished):
+        if last := _unpadded(unfinished[sure_starts(unfinished + b"\n")[-1] :]):
             try:
-                _FIELDS.decode(line[object_starts(line)[-1] :])
+                _FIELDS.decode(last)
             except DECODE_ERRORS:
                 return None
         return b"\n"
 
     def split(self, content: bytes, offset: int) -> Records:
-        given, end = content, offset + len(content)
+        end = offset + len(content)
         if content and not content.endswith(b"\n"):
             content += b"\n"
         bounds = line_bounds(content)
         offsets = bounds[:-1] + offset
+        if inside := cuts(content, bounds, self._opening):
+            offsets = np.union1d(offsets, np.add(inside, offset))
+            content = b"\n".join(content[a:b] for a, b in itertools.pairwise([0, *inside, None]))
+            bounds = line_bounds(content)
         if _MAY_BE_PADDING[np.frombuffer(content, np.uint8)[bounds[:-1]]].any():
             lines = [
                 line.removeprefix(codecs.BOM_UTF8) + b"\n" if _unpadded(line) else b""
@@ -149,31 +152,12 @@ class JsonLines:
             content = b"".join(lines)
             bounds = line_bounds(content)
             offsets = offsets[np.fromiter(map(bool, lines), bool, len(lines))]
-        uuids, doubtful = self._find_uuids(content, bounds)
-        if len(joints := seams(content)):
-            doubtful = np.union1d(doubtful, bounds.searchsorted(joints, "right") - 1)
-        if cuts := self._cuts(content, bounds, doubtful):
-            lines_cut = bounds.searchsorted(cuts, "right") - 1
-            # A line may have lost a byte order mark above.
-            marks = [
-                3 * given.startswith(codecs.BOM_UTF8, at) for at in offsets[lines_cut] - offset
-            ]
-            offsets = np.sort([*offsets, *(offsets[lines_cut] + marks + cuts - bounds[lines_cut])])
-            content = b"\n".join(content[a:b] for a, b in itertools.pairwise([0, *cuts, None]))
-            bounds = line_bounds(content)
-            uuids, _ = self._find_uuids(content, bounds)
-        return Records(content, bounds, offsets, unpack(uuids), end)
+        return Records(content, bounds, offsets, unpack(self._find_uuids(content, bounds)), end)
 
-    def _cuts(self, content: bytes, bounds: Offsets, lines: Offsets) -> list[int]:
-        """Where records begin inside these lines."""
-        edges = zip(bounds[lines].tolist(), bounds[lines + 1].tolist(), strict=True)
-        return [a + at for a, b in edges for at in record_starts(content[a:b], self._opening)[1:]]
-
-    def _find_uuids(self, content: bytes, bounds: Offsets) -> tuple[Bytes, Offsets]:
-        """Each line's UUID, and the lines that have none but may hold a message that does."""
-        starts, doubtful = bounds[:-1], bounds[:0]
+    def _find_uuids(self, content: bytes, bounds: Offsets) -> Bytes:
+        starts = bounds[:-1]
         if self._name not in content:
-            return np.zeros((len(starts), 16), np.uint8), doubtful
+            return np.zeros((len(starts), 16), np.uint8)
 
         usual, texts = self._read_first_fields(content, starts)
         if not usual.all():
@@ -183,8 +167,7 @@ class JsonLines:
                 edges = zip(starts[others].tolist(), bounds[others + 1].tolist(), strict=True)
                 found = b"".join(self._parse_uuid(content[begin:end]) for begin, end in edges)
                 texts[others] = np.frombuffer(found, np.uint8).reshape(-1, UUID_CHARS)
-                doubtful = others[texts[others, 0] == 0]
-        return from_text(texts), doubtful
+        return from_text(texts)
 
     def _read_first_fields(
         self, content: bytes, starts: Offsets

@@ -88,7 +88,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved):
     assert splitter.offset == len(content)
 
 
-@pytest.mark.parametrize("rest", [b'{"a":', b"12", b'{"a":1}x'])
+@pytest.mark.parametrize("rest", [b'{"a":', b"12", b'{"a":1},'])
 def test_an_unfinished_last_record_is_left_unread(rest):
     found, splitter = split([b"{}\n" + rest])
     assert (found, splitter.offset, splitter.unfinished_bytes) == ([(0, b"{}\n", 0)], 3, len(rest))

@@ -38,7 +38,7 @@ def test_what_is_taken_leaves_the_next_writers_records_whole(spec, data):
     parts |= st.integers(0, len(good)).map(lambda end: good[:end])
     content = b"".join(data.draw(st.lists(parts, max_size=4)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(content)), max_size=3)))
-    with mock.patch.multiple(whole_records, INSPECTED_BYTES=8, SPLIT_BYTES=32):
+    with mock.patch.multiple(whole_records, SPLIT_BYTES=32):
         assert made_whole(spec, good * 3) == good * 3
         check = check_for(spec)
         with contextlib.suppress(InvalidError):
@@ -71,12 +71,14 @@ def test_only_a_last_line_end_is_added(spec, content, lacking):
         (JSON, b'{}\n{"a":', "byte 3 .* truncated"),
         (JSON, b'{\n  "a": 1\n}\n', "byte 0 .*jq -c"),
         (JSON, b"{}\n\na=1\n{}\n", "byte 4 .* malformed"),
+        (JSON, b"{}\na=1\n" + b"{}\n" * 400_000, "byte 3 .* malformed"),
         (JSON, b'{}\n{"a":"\xe9"}\n', "byte 3 .* not UTF-8"),
         (JSON, b"{}\n" + b"1" * (16 << 20) + b"\n{}\n", "byte 3 .* 16 MiB"),
         (PAIRS, b'1,a\n2,24" wide\n', "byte 4 .* never closed"),
         (PAIRS, b'1,24" wide\n2,27" wide\n', "byte 0 .* never closed"),
         (PAIRS, b'1,a\n2,"open\n' + b"3,b\n" * 300_000, "byte 4 .* never closed"),
         (PAIRS, b"1,a\n2,b,c\n", "byte 4 .* 3 fields"),
+        (PAIRS, b"3,b\n" * 300_000 + b'1,24" wide\n2,27" wide\n3,b\n', "byte 1200000 .* closed"),
         (OTHERS[0], b'{"id": 1}', "byte 0 .* not a frame"),
         (OTHERS[1], written(framing_for(OTHERS[1]), MESSAGES)[:-1], "cut short"),
         (OTHERS[2], b"\0\1", "cut short"),
@@ -100,19 +102,49 @@ def test_objects_with_no_line_end_are_read_apart_wherever_the_read_is_cut(data):
     assert ([each[:2] for each in found], end) == (expected, len(content))
 
 
-@pytest.mark.parametrize("bad", [b"a=1", b'{"a":', b'{"a":"', b"\xef\xbb\xbf\xff"])
-def test_bytes_with_no_line_end_take_no_message_with_them(bad):
+def test_a_message_that_is_cut_off_anywhere_takes_no_other_with_it():
     framing = framing_for(PLAIN)
-    message = written(framing, [{"inner": {"_uuid": "x"}}])
-    (_, (offset, record, clock)), _ = split(framing, bad + message)
-    assert (offset, record, clock > 0) == (len(bad), message, True)
+    message = written(framing, [{"inner": {"_uuid": "x"}, "text": "a b"}])
+    for bad in (b"a=1", b"\xef\xbb\xbf\xff", *(message[:n] for n in range(1, len(message)))):
+        (*_, (offset, record, clock)), _ = split(framing, bad + message)
+        assert (offset, record, clock > 0) == (len(bad), message, True)
 
 
-@pytest.mark.parametrize("content", [b"{}{", b"{}\n{}{", b"{}{}x\n", b"{} {}", b"{}{} {}{}\n"])
-def test_objects_beside_a_bad_record_do_not_depend_on_where_the_read_is_cut(content):
-    framing = framing_for(PLAIN)
+@pytest.mark.parametrize(
+    "appends",
+    [
+        [b'{"a": "cut', b'{"n":1}', b'{"n":2}', b'{"n":3}'],
+        [b'{"a": "cut ', b'{"n":1}'],
+        [b"{a: 1}", b'{ "n": 1 }\r\n', b'{"a":1', b'{"n":2}\n'],
+        [b'{"n":1}', b"a=1", b'{"n":2}', b'{"n":3}'],
+        [b'{"n":1}', b"a=1\n"],
+        [b'{"n":1}', b' {"n":2}', b'\r{"n":3}'],
+        [b'[{"n":1}]', b'{"n":2}', b'{"n":3}'],
+        # An object that may be a part of its record stays there.
+        [b'{"a":{"n":1}', b'{"n":2}', b'{"n":3}'],
+        [b'{"a":"{"n":1}"}\n', b'INFO got={"n":1}\n', b'{"a":[{"n":1}\n'],
+        [b'{"l":["x{",":1}{"]}\n', b'["x{",":1}{"]\n'],
+    ],
+    ids=repr,
+)
+def test_objects_beside_a_bad_record_are_read_wherever_the_read_is_cut(appends):
+    framing, content = framing_for(PLAIN), b"".join(appends)
     for cut in range(len(content)):
-        assert split(framing, content, [cut]) == split(framing, content)
+        found, _ = split(framing, content, [cut])
+        assert [record.strip() for _, record, _ in found] == [each.strip() for each in appends]
+
+
+@given(data=st.data())
+@settings(max_examples=100, deadline=None)
+def test_any_bytes_are_the_same_records_in_a_read_that_ends_where_a_batch_did(data):
+    framing = framing_for(PLAIN)
+    parts = [b'{"n":1}', b"{}", b'{"a":', b'{"a":"x', b"a=1", b"\n", b"\r", b" ", b",", b"}"]
+    parts += [b"\xef\xbb\xbf", written(framing, [{"n": 2}])]
+    content = b"".join(data.draw(st.lists(st.sampled_from(parts), max_size=8))) + b"\n"
+    cut = data.draw(st.integers(0, len(content)))
+    assert split(framing, content, [cut]) == (whole := split(framing, content))
+    if end := framing.boundary(b"", content[:cut]):
+        assert split(framing, content[:end]) == ([each for each in whole[0] if each[0] < end], end)
 
 
 def test_objects_with_no_line_end_never_add_up_to_one_that_is_too_long(monkeypatch):
