@@ -96,7 +96,8 @@ def _changed(writer: Any, reader: Any) -> str:
         scales = writer.get("scale", 0), reader.get("scale", 0)
         kept = 0 <= scales[1] - scales[0] <= reader["precision"] - writer["precision"]
     elif logical_type(writer) and logical_type(reader):  # Each is read in its own unit.
-        kept = len({logical_type(each).rsplit("-", 1)[0] for each in (writer, reader)}) == 1
+        was, now = logical_type(writer), logical_type(reader)
+        kept = now in (was, was.replace("millis", "micros"))
     elif lost := [s for s in writer.get("symbols", ()) if s not in reader["symbols"]]:
         return f"an enum with the symbol {quote(lost[0])}"
     else:

@@ -125,6 +125,7 @@ def test_an_avro_field_can_be_widened_and_renamed(old, new, value):
     ("versions", "said"),
     [
         ([[field("a")], [field("a", MILLIS)]], "field 'a' as long"),
+        ([[field("a", MICROS)], [field("a", MILLIS)]], "as timestamp-micros"),
         ([[field("a")], [], [field("a", MILLIS, default=0)]], "field 'a' as long"),
         ([[field("a", decimal(9, 2))], [field("a", decimal(9, 3))]], r"as decimal\(9,2\)"),
         ([[field("a", logical("long", "timestamp-nanos"))], [field("a")]], "as timestamp-nanos"),
