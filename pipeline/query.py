@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
+import msgspec
+import numpy as np
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, functions
 from pyspark.sql import types as spark_types
 
 from ..protocol import errors
@@ -23,6 +25,7 @@ _ERROR_CLASS: Final = re.compile(r"\[[A-Z][A-Z0-9_.]+\] ")
 _DETAIL: Final = re.compile(r"\n\s+at |\n+JVM stacktrace:|;\n")  # Java's stack, or a query plan.
 _NOT_UTF8: Final = re.compile("[\\ud800-\\udfff]")  # How Python keeps such bytes.
 _MAY_SCAN_AGAIN: Final = frozenset({"with", "table", "values", "lateral", "identifier"})
+_JSON: Final = msgspec.json.Encoder(decimal_format="number")
 
 
 class Result(NamedTuple):
@@ -58,8 +61,29 @@ def scans_once(query: str, table: str) -> bool:
 def _rows(frame: DataFrame) -> Iterator[list[object]]:
     with plain_errors():
         types = [field.dataType for field in frame.schema]
+        if any(map(_has_map, types)):
+            frame = frame.toDF(*(f"_{at}" for at in range(len(types))))  # Names may repeat.
+            frame = frame.select([_listed(frame[at], type) for at, type in enumerate(types)])
         for row in frame.toLocalIterator(prefetchPartitions=True):
             yield [_plain(value, type) for value, type in zip(row, types, strict=True)]
+
+
+def _has_map(type: spark_types.DataType) -> bool:
+    return "map<" in type.simpleString()
+
+
+def _listed(value: Column, type: spark_types.DataType) -> Column:
+    """With each map as an array of its entries, since a dict cannot have every key."""
+    match type:
+        case spark_types.MapType():
+            entry = spark_types.StructType().add("key", type.keyType).add("value", type.valueType)
+            return _listed(functions.map_entries(value), spark_types.ArrayType(entry))
+        case spark_types.ArrayType() if _has_map(type):
+            return functions.transform(value, lambda item: _listed(item, type.elementType))
+        case spark_types.StructType() if _has_map(type):
+            fields = (_listed(value[f.name], f.dataType).alias(f.name) for f in type)
+            return functions.when(value.isNotNull(), functions.struct(*fields))
+    return value
 
 
 def _plain(value: Any, type: spark_types.DataType) -> object:
@@ -72,14 +96,22 @@ def _plain(value: Any, type: spark_types.DataType) -> object:
         case spark_types.ArrayType():
             return [_plain(item, type.elementType) for item in value]
         case spark_types.MapType():
-            return {str(key): _plain(item, type.valueType) for key, item in value.items()}
+            return {_key(_plain(k, type.keyType)): _plain(v, type.valueType) for k, v in value}
         case spark_types.TimestampType():
             return value.astimezone(datetime.UTC)  # PySpark gives local time, with no zone.
         case spark_types.VariantType():
             return value.toPython()
         case spark_types.FloatType() | spark_types.DoubleType() if not math.isfinite(value):
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        case spark_types.FloatType():
+            return float(str(np.float32(value)))  # 0.1, which PySpark gives in 17 digits.
     return value
+
+
+def _key(value: object) -> str:
+    """Its text, as a journal stores a map's key."""
+    text = _JSON.encode(value).decode()
+    return msgspec.json.decode(text, type=str) if text.startswith('"') else text
 
 
 @contextlib.contextmanager

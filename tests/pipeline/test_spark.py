@@ -153,9 +153,12 @@ def test_an_sql_error_is_a_short_message(spark, statement, cause):
 
 
 def test_values_come_out_with_a_json_form(spark):
-    statement = "select array(named_struct('at', timestamp'2030-01-02 03:04:05')), double('nan')"
+    statement = """select array(named_struct('at', t)), double('nan'), float(0.1),
+        map(array(1, 2), map(t, true)) m, array(named_struct('m', map(x'00', 1)), null) m
+        from values (timestamp'2030-01-02 03:04:05') as times(t)"""
     at = datetime.datetime(2030, 1, 2, 3, 4, 5, tzinfo=datetime.UTC)
-    assert list(run_query(spark, {}, statement).rows) == [[[{"at": at}], "NaN"]]
+    maps = {"[1,2]": {"2030-01-02T03:04:05Z": True}}, [{"m": {"AA==": 1}}, None]
+    assert list(run_query(spark, {}, statement).rows) == [[[{"at": at}], "NaN", 0.1, *maps]]
 
 
 def test_spark_listens_on_loopback_only_and_has_no_ui(spark):
