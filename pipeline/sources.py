@@ -75,14 +75,23 @@ def list_sources(address: str, selector: str, *, tail: bool, skip_gaps: bool) ->
         return _survey(address, journal.spec, tail=tail, skip_gaps=skip_gaps, signed=True)
 
     with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
-        return list(pool.map(survey, client.select(selector)))
+        sources = list(pool.map(survey, client.select(selector)))
+    specs = _listed_again(client, selector, [source.spec for source in sources])
+    return [replace(source, spec=spec) for source, spec in zip(sources, specs, strict=True)]
 
 
 def heads_of(address: str, selector: str) -> dict[JournalSpec, int]:
     client = client_for(address)
     specs = [journal.spec for journal in client.list(selector)]
     with ThreadPoolExecutor(SURVEYS_AT_ONCE_MAX) as pool:
-        return dict(zip(specs, pool.map(client.head, [spec.name for spec in specs]), strict=True))
+        heads = list(pool.map(client.head, [spec.name for spec in specs]))
+    return dict(zip(_listed_again(client, selector, specs), heads, strict=True))
+
+
+def _listed_again(client: Client, selector: str, specs: list[JournalSpec]) -> list[JournalSpec]:
+    """A writer changes a schema and then writes, so only a listing after the heads covers them."""
+    now = {journal.name: journal.spec for journal in client.list(selector)}
+    return [now.get(spec.name, spec) for spec in specs]
 
 
 def follow_source(address: str, spec: JournalSpec) -> Source:

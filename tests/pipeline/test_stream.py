@@ -23,7 +23,7 @@ from tests.histories import (
     numbers,
     reference,
 )
-from tests.pipeline.journals import dated, journal, open_source, run_tasks
+from tests.pipeline.journals import dated, journal, load, open_source, run_tasks
 from tidings.pipeline import sources
 from tidings.pipeline.sources import Part, Source
 from tidings.pipeline.steps import Cursor, Walk
@@ -182,6 +182,25 @@ def test_a_field_or_type_that_an_inferred_schema_lacks_stops_the_stream(cluster,
         query.step()
     query.restart()
     assert query.step() == [late["n"]]
+
+
+def test_records_are_read_by_a_schema_that_widened_during_the_listing(cluster, name, monkeypatch):
+    selector = journal(cluster, name, schema="n tinyint")
+    query, client = Query(cluster, selector, {"n": pa.int64()}), sources.client_for(cluster.address)
+
+    def widen_before(method, type, n):
+        def late(*args, **options):
+            monkeypatch.undo()
+            cluster.create(name, schema=f"n {type}")
+            cluster.publish(selector, [{"n": n}])
+            return getattr(client, method)(*args, **options)
+
+        monkeypatch.setattr(client, method, late)
+
+    widen_before("head", "smallint", 300)
+    assert query.step() == [300]
+    widen_before("extent", "int", 70_000)
+    assert load(cluster.address, selector)["n"].to_pylist() == [300, 70_000]
 
 
 def test_a_new_field_that_a_label_would_hide_stops_a_stream_with_a_given_schema(cluster, name):
