@@ -29,6 +29,7 @@ class ReadOptions(Options, frozen=True):
     mode: Literal["failfast", "dropmalformed", "permissive"] = "failfast"
     column_name_of_corrupt_record: str = "_corrupt_record"
     null_value: str = ""
+    truncate_times: bool = False
     start: Literal["beginning", "head"] = "beginning"
     max_bytes_per_trigger: Annotated[int, msgspec.Meta(gt=0)] = 256 << 20
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..message.arrow.conform import TooFineError
 from ..message.arrow.decode import Read, reader_for, sift
 from ..message.arrow.decode_typed import TIMESTAMP
 from ..message.arrow.readings import match_names
@@ -67,8 +68,14 @@ class Rows:
 
     def read(self, tasks: Sequence[Task]) -> Iterator[pa.RecordBatch]:
         for task in tasks:
-            source, null = task.source, self._options.null_value
-            read = reader_for(source.spec, self._own, null, any_case=self._any_case)
+            source, options = task.source, self._options
+            read = reader_for(
+                source.spec,
+                self._own,
+                options.null_value,
+                any_case=self._any_case,
+                truncate=options.truncate_times,
+            )
             for batch in read_task(task):
                 if batch.count:
                     yield from self._table(source, read, batch).to_batches()
@@ -128,8 +135,13 @@ class Rows:
                 texts += [None] * found.num_rows
                 continue
             at = len(texts)
+            where = f"journal {batch.journal} at offset {batch.offset_of(at)}"
+            if isinstance(found, TooFineError):  # In any mode, or sound records would be dropped.
+                raise InvalidError(
+                    f"{where}: {found}. Set the option truncateTimes to true to drop those digits, "
+                    "or give a schema that reads the field as a string."
+                )
             if self._options.mode == "failfast":
-                where = f"journal {batch.journal} at offset {batch.offset_of(at)}"
                 raise InvalidError(
                     f"{where}: {found}. To read past it, set the option mode to PERMISSIVE or "
                     "DROPMALFORMED."

@@ -11,7 +11,7 @@ from ...protocol.column_types import from_arrow, to_arrow
 from ...protocol.type_text import INTEGER_BITS, Columns, Type
 from .decode_texts import from_texts
 from .encode_text import texts_of
-from .parts import as_list, offsets_of, with_items
+from .parts import as_list, offsets_of, repeats_a_key, with_items
 
 VOID: Final = Type("void")
 NUMBERS: Final = frozenset({*INTEGER_BITS, "float", "double", "decimal"})
@@ -137,10 +137,10 @@ def _struct(like: Any, names: list[str], fields: list[Any]) -> Any:
 
 
 def _map(entries: Any, keys: Any, values: Any) -> Any:
-    pairs = pa.table({"row": pc.list_parent_indices(entries), "key": texts_of(keys)})
-    if len(keys) > 1 and pairs.group_by(["row", "key"], False).aggregate([]).num_rows < len(keys):
+    offsets = offsets_of(entries)
+    if repeats_a_key(offsets, texts_of(keys)):
         raise UnfitError("it has one key twice, and a JSON object keeps only the last")
-    return pa.MapArray.from_arrays(offsets_of(entries), keys, values, mask=entries.is_null())
+    return pa.MapArray.from_arrays(offsets, keys, values, mask=entries.is_null())
 
 
 def _numbers(array: Any, type: Any) -> Any:

@@ -10,12 +10,19 @@ from ...protocol.column_types import type_text
 from ...protocol.errors import InvalidError
 from ...protocol.records import RecordError
 from .decode_texts import from_texts
+from .decode_typed import EXACT_TIMESTAMP, TIMESTAMP
 from .json_values import take_apart
+from .parts import repeats_a_key
 from .readings import Reading, kind_of, match_names
 
 CAUSE_CHARS_MAX: Final = 300  # A value may be huge.
 MISFITS: Final = (ValueError, msgspec.DecodeError, RecursionError)  # ArrowInvalid is the first.
 _PROTOBUF_DURATION: Final = pa.struct([("seconds", pa.int64()), ("nanos", pa.int32())])
+_PAST_MICROSECONDS: Final = r"(\.\d{6})0*[1-9]\d*"
+
+
+class TooFineError(RecordError):
+    """The record is sound, but one of its times has more digits than the wanted type."""
 
 
 def conform(array: Any, reading: Reading) -> Any:
@@ -49,6 +56,8 @@ def conform(array: Any, reading: Reading) -> Any:
         return pa.ListArray.from_arrays(array.offsets, items, mask=nulls).cast(type)
     keys, items = map(conform, (array.keys, array.items), reading.parts)
     check_nulls(keys, reading.parts[0])
+    if keys.type != array.keys.type and repeats_a_key(array.offsets, keys):
+        raise ValueError("a map has one key in two spellings")
     maps: Any = pa.MapArray  # Its stubs lack this form.
     return maps.from_arrays(array.offsets, keys, items, type, mask=nulls)
 
@@ -75,14 +84,13 @@ def misfit(reading: Reading, value: str) -> RecordError:
 def _scalars(array: Any, reading: Reading) -> Any:
     type = reading.field.type
     if pa.types.is_string(array.type):
-        array = from_texts(array, reading.stored, declared=reading.declared)
+        array = _texts(array, reading)
+    elif array.type == EXACT_TIMESTAMP:
+        array = _protobuf_times(array, reading)
     elif pa.types.is_decimal256(array.type):  # As `roomy` gives.
         array = array.cast(reading.stored)
     elif array.type == _PROTOBUF_DURATION and pa.types.is_duration(type):
-        seconds, nanos = (part.cast(pa.int64()) for part in array.flatten())
-        array = pc.add_checked(
-            seconds.cast(pa.duration("s")).cast(type), nanos.cast(pa.duration("ns")).cast(type)
-        )
+        array = _span(array, reading)
     if array.type == type:
         return array
     if pa.types.is_integer(array.type) and pa.types.is_decimal(type):
@@ -98,6 +106,47 @@ def _scalars(array: Any, reading: Reading) -> Any:
         return array.cast(type)
     except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise _unreadable(array, reading) from error
+
+
+def _texts(texts: Any, reading: Reading) -> Any:
+    may_be_finer = not reading.declared and getattr(reading.stored, "unit", "") == "us"
+    if may_be_finer and reading.truncate:
+        texts = pc.replace_substring_regex(texts, _PAST_MICROSECONDS, r"\1")
+    try:
+        return from_texts(texts, reading.stored, declared=reading.declared)
+    except ValueError:
+        if may_be_finer and pc.any(pc.match_substring_regex(texts, _PAST_MICROSECONDS)).as_py():
+            _texts(texts, reading._replace(truncate=True))  # Raises if something else is wrong.
+            raise _too_fine(reading) from None
+        raise
+
+
+def _protobuf_times(array: Any, reading: Reading) -> Any:
+    if not pa.types.is_string(reading.stored):
+        span = _span(array, reading)
+        return span.view(pa.timestamp(span.type.unit, "UTC"))
+    times = _span(array, reading._replace(truncate=True)).view(TIMESTAMP).cast(pa.string())
+    rest = pc.utf8_slice_codeunits(pc.add(array.flatten()[1], 10**9).cast(pa.string()), 7)
+    ending = pc.replace_substring(pc.utf8_rpad(rest, 4, "Z"), "000", "")
+    return pc.binary_join_element_wise(pc.utf8_rtrim(times, "Z"), ending, pa.scalar(""))
+
+
+def _span(array: Any, reading: Reading) -> Any:
+    """Protobuf's seconds and nanos, as a duration."""
+    unit = pa.duration(getattr(reading.stored, "unit", "us"))
+    seconds, nanos = (part.cast(pa.int64()) for part in array.flatten())
+    try:
+        fraction = nanos.cast(pa.duration("ns")).cast(unit, safe=not reading.truncate)
+    except pa.ArrowInvalid:
+        raise _too_fine(reading) from None
+    return pc.add_checked(seconds.cast(pa.duration("s")).cast(unit), fraction)
+
+
+def _too_fine(reading: Reading) -> TooFineError:
+    return TooFineError(
+        f"field {reading.name!r} holds a time finer than a microsecond, which "
+        f"{reading.field.type} would cut short"
+    )
 
 
 def _is_fraction(type: Any) -> bool:

@@ -40,21 +40,27 @@ def check_format(spec: JournalSpec) -> None:
 
 
 def reader_for(
-    spec: JournalSpec, schema: pa.Schema | None = None, null: str = "", *, any_case: bool = False
+    spec: JournalSpec,
+    schema: pa.Schema | None = None,
+    null: str = "",
+    *,
+    any_case: bool = False,
+    truncate: bool = False,
 ) -> Read:
     """A field that `schema` lacks is left out, and one that the records lack is null.
 
     `schema` is by default the declared one. It matches the names of the journal's own schema in
     any case, and with `any_case` the keys of JSON records too. `null` is a CSV field's text.
+    `truncate` cuts an undeclared time to its microseconds, where it would raise TooFineError.
     """
     declared = declared_schema(spec)
     if schema is None and (schema := declared) is None:
         raise InvalidError(f"journal {spec.name} declares no typed columns: give a schema")
     if spec.content_type == JSON_LINES:
-        return JsonTables(schema, declared, any_case=any_case).read
+        return JsonTables(schema, declared, any_case=any_case, truncate=truncate).read
     if spec.content_type == CSV:
-        return _csv_reader(spec, schema, declared, null)
-    return _typed_reader(spec, schema)
+        return _csv_reader(spec, schema, declared, null, truncate)
+    return _typed_reader(spec, schema, truncate)
 
 
 def sift(read: Read, content: bytes, bounds: Offsets) -> Iterator[pa.Table | RecordError]:
@@ -75,32 +81,34 @@ def csv_names(spec: JournalSpec) -> tuple[str, ...]:
 
 
 def _csv_reader(
-    spec: JournalSpec, schema: pa.Schema, declared: pa.Schema | None, null: str
+    spec: JournalSpec, schema: pa.Schema, declared: pa.Schema | None, null: str, truncate: bool
 ) -> Read:
     names: Sequence[str] = csv_names(spec)
     parse = functools.partial(read_texts, width=len(names), null=null, typed=bool(declared))
     if not names and not any(re.fullmatch(r"_c\d+", name, re.I) for name in schema.names):
         names = schema.names  # By position, as Spark's own reader does.
     renames = {position_name(index): name for index, name in enumerate(names)}
-    readings = plan_fields(schema, declared or ())
+    readings = plan_fields(schema, declared or (), truncate)
     never_empty = {f.name for f in declared or () if f.type not in (pa.string(), pa.binary())}
     never_empty &= {reading.name for reading in readings}
+    nested = {r.name: r for r in readings if r.name in never_empty and r.kind != "scalar"}
 
     def read(content: bytes) -> pa.Table:
         table = parse(content)
         texts = {renames.get(x, x): whole(table[x]) for x in table.column_names}
         for name in never_empty:
             texts[name] = pc.if_else(pc.equal(texts[name], pa.scalar("")), None, texts[name])
+        for name, reading in nested.items():  # JSON's parser would take null, or spaces around it.
+            if pc.match_substring_regex(texts[name], r"^[^\[{]|[^\]}]$").true_count:
+                raise misfit(reading, repr(texts[name][0].as_py()))
         return _table(texts, table.num_rows, readings, schema)
 
     return read
 
 
-def _typed_reader(spec: JournalSpec, schema: pa.Schema) -> Read:
-    readings = plan_fields(schema)
-    types = (part.field.type for reading in readings for part in reading.walk())
-    nanos = any(pa.types.is_timestamp(type) and type.unit == "ns" for type in types)
-    record, framing = record_column(spec, nanos), framing_for(spec)
+def _typed_reader(spec: JournalSpec, schema: pa.Schema, truncate: bool) -> Read:
+    readings = plan_fields(schema, (), truncate)
+    record, framing = record_column(spec, exact=True), framing_for(spec)
     wanted = match_names(schema.names, record.type.names)
     type = pa.struct([field for field in record.type if field.name in wanted])
 

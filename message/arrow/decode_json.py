@@ -21,6 +21,8 @@ from .readings import Reading, plan_fields
 
 _OBJECT: Final = msgspec.json.Decoder(Object)
 _LONG_NUMBER: Final = rf'[:,\[]\s*"?{LONG_NUMBER}"?\s*[,\]}}]'
+_LOOSE_NUMBER: Final = r'"(\+|-?(\.|0\d|\d+\.\D))'  # How "+1", ".5", "007" and "5." begin.
+_ESCAPED_NAME: Final = r'[^"]*\\u[^"]*'
 _NUMBER_TESTS: Final = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating)
 
 
@@ -48,14 +50,19 @@ class JsonTables:
     """
 
     def __init__(
-        self, schema: pa.Schema, declared: pa.Schema | None = None, *, any_case: bool = False
+        self,
+        schema: pa.Schema,
+        declared: pa.Schema | None = None,
+        *,
+        any_case: bool = False,
+        truncate: bool = False,
     ) -> None:
         self._schema, self._any_case = schema, any_case
-        self._readings = plan_fields(schema, declared or ())
+        self._readings = plan_fields(schema, declared or (), truncate)
         # Arrow's parser has no maps.
         self._direct = [r for r in self._readings if all(x.kind != "map" for x in r.walk())]
         self._parsed = pa.schema([(r.name, _parsed_type(r)) for r in self._direct])
-        self._has_decimals = "decimal" in str(pa.struct(self._parsed))
+        self._misread = _misread_decimals([x for r in self._direct for x in r.walk()])
 
     def read(self, content: bytes) -> pa.Table:
         """One row for each line. Raises RecordError if any is malformed; `sift` finds which."""
@@ -77,7 +84,7 @@ class JsonTables:
         ends = np.flatnonzero(array == ord("\n"))
         if not (self._direct and content[:1] == b"{" and begin_with_braces(content, ends[:-1] + 1)):
             return {}
-        if self._has_decimals and _contains(content, _LONG_NUMBER):
+        if self._misread and _contains(content, self._misread):
             return {}
         table = parse_lines(content, self._parsed)
         if table.num_rows != len(ends):  # It takes two objects on a line for two rows.
@@ -129,6 +136,16 @@ def _parsed_type(reading: Reading) -> pa.DataType:
     return type if loose_time or any(test(type) for test in _NUMBER_TESTS) else pa.string()
 
 
+def _misread_decimals(parts: Iterable[Reading]) -> str:
+    """A pattern for what Arrow would get wrong, or would take though its column does not."""
+    decimals = [x for x in parts if x.kind == "scalar" and pa.types.is_decimal(x.stored)]
+    names = [re.escape(msgspec.json.encode(x.name).decode()[1:-1]) for x in decimals if x.declared]
+    if not names:
+        return _LONG_NUMBER if decimals else ""
+    key = rf'"({"|".join([*names, _ESCAPED_NAME])})"\s*:\s*'
+    return rf"{_LONG_NUMBER}|{key}(\[[^:]*)?{_LOOSE_NUMBER}"
+
+
 def _walk(name: str, array: Any) -> Iterable[tuple[str, Any]]:
     yield name, array
     if pa.types.is_struct(array.type):
@@ -140,7 +157,7 @@ def _walk(name: str, array: Any) -> Iterable[tuple[str, Any]]:
 
 def _in_another_case(names: Iterable[str]) -> str:
     """A pattern for keys that may be these names, spelled otherwise."""
-    spellings = [r'[^"]*\\u[^"]*']
+    spellings = [_ESCAPED_NAME]
     for name in sorted(names):
         spellings += [
             f"{re.escape(name[:at])}{letter.swapcase()}(?i:{re.escape(name[at + 1 :])})"

@@ -20,7 +20,7 @@ _HAS_ZONE: Final = r"[T ][\d:.]+(Z|[-+]\d\d(:?\d\d)?)$"
 _BASE64: Final = r"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 _DURATION: Final = (
     r"^(?P<sign>-?)P(?:(?P<days>\d+)D)?(?:T(?:(?P<hours>\d+)H)?(?:(?P<minutes>\d+)M)?"
-    r"(?:(?P<seconds>\d+)(?:\.(?P<fraction>\d+))?S)?)?$"
+    r"(?:(?P<seconds>\d+)(?:\.(?P<fraction>\d{1,%d})0*)?S)?)?$"
 )
 _SECONDS: Final = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 _DIGITS: Final = {"us": 6, "ns": 9}
@@ -79,7 +79,7 @@ def _form(type: Any) -> str:
         (pa.types.is_binary, _BASE64),
         (pa.types.is_date, _DATE),
         (pa.types.is_time, _TIME),
-        (pa.types.is_duration, r"[^.]*(\.\d{1,6}0*S)?"),
+        (pa.types.is_duration, ".*"),  # Declared or not, it has one form.
     )
     return next(form for test, form in forms if test(type))
 
@@ -105,7 +105,8 @@ def _decimals(texts: Any, type: Any) -> Any:
 
 
 def _trimmed(texts: Any, unit: str) -> Any:
-    return pc.replace_substring_regex(texts, rf"(\.\d{{{_DIGITS[unit]}}})\d+", r"\1")
+    """Arrow refuses digits that the unit lacks, even zeros."""
+    return pc.replace_substring_regex(texts, rf"(\.\d{{{_DIGITS[unit]}}})0+(\D|$)", r"\1\2")
 
 
 def _timestamps(texts: Any, type: Any) -> Any:
@@ -128,12 +129,13 @@ def _check_years(values: Any) -> None:
 
 def _durations(texts: Any, type: Any) -> Any:
     require(texts, "[DHMS]$")
-    found, digits = pc.extract_regex(texts, _DURATION), _DIGITS[type.unit]
+    digits = _DIGITS[type.unit]
+    found = pc.extract_regex(texts, _DURATION % digits)
     if found.null_count > texts.null_count:
         raise ValueError("a duration is not in ISO 8601")
     parts: Any = dict(zip(found.type.names, found.flatten(), strict=True))
     sign = pc.if_else(pc.equal(parts["sign"], pa.scalar("-")), -1, 1)
-    fraction: Any = pc.utf8_slice_codeunits(pc.utf8_rpad(parts["fraction"], digits, "0"), 0, digits)
+    fraction: Any = pc.utf8_rpad(parts["fraction"], digits, "0")
     total = pc.multiply(fraction.cast(pa.int64()), sign)
     for name, seconds in _SECONDS.items():
         count: Any = pc.utf8_lpad(parts[name], 1, "0")

@@ -1,6 +1,5 @@
 """Protobuf and Avro records as Arrow tables, with the types that their schemas declare."""
 
-import datetime
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -17,6 +16,8 @@ from ...protocol.schema_protobuf import message_class, uuid_number
 from ...protocol.specs import AVRO, JournalSpec
 
 TIMESTAMP: Final = pa.timestamp("us", "UTC")
+# No one type of Arrow's has both the years and the digits of a Protobuf Timestamp.
+EXACT_TIMESTAMP: Final = pa.struct([("seconds", pa.int64()), ("nanos", pa.int64())])
 DECIMAL_DIGITS_MAX: Final = 38
 
 _AVRO_TYPES: Final[dict[str, pa.DataType]] = {
@@ -59,15 +60,15 @@ class Column(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def record_column(spec: JournalSpec, nanos: bool = False) -> Column:
-    """A journal's whole record, as a struct. `nanos` keeps all of a Protobuf Timestamp's digits."""
+def record_column(spec: JournalSpec, exact: bool = False) -> Column:
+    """A journal's whole record, as a struct. Only the `exact` type takes what `convert` gives."""
     if spec.content_type == AVRO:
         return _struct(_avro_fields(parse_versions(spec.schema)[0].tree), operator.getitem)
     if not spec.schema:
         return Column(pa.struct([("value", pa.binary())]), lambda payload: {"value": payload})
     kind = message_class(spec.schema)
     hidden = uuid_number(label_value(spec.labels, "uuid-field"), kind)
-    return _protobuf_struct(kind.DESCRIPTOR, (), nanos, hidden)
+    return _protobuf_struct(kind.DESCRIPTOR, (), exact, hidden)
 
 
 def _struct(fields: Mapping[str, Column], get: Callable[[Any, str], Any]) -> Column:
@@ -129,7 +130,7 @@ def _avro(kind: Any) -> Column:
     return Column(_AVRO_TYPES.get(f"{base} {logical}", _AVRO_TYPES[base]))
 
 
-def _protobuf_struct(message: Any, within: tuple[Any, ...], nanos: bool, hidden: int = 0) -> Column:
+def _protobuf_struct(message: Any, within: tuple[Any, ...], exact: bool, hidden: int = 0) -> Column:
     fields = [field for field in message.fields if field.number != hidden]
     optional = {field.name for field in fields if field.has_presence}
 
@@ -137,18 +138,18 @@ def _protobuf_struct(message: Any, within: tuple[Any, ...], nanos: bool, hidden:
         return None if name in optional and not record.HasField(name) else getattr(record, name)
 
     within = (*within, message)
-    return _struct({field.name: _protobuf(field, within, nanos) for field in fields}, get)
+    return _struct({field.name: _protobuf(field, within, exact) for field in fields}, get)
 
 
-def _protobuf(field: Any, within: tuple[Any, ...], nanos: bool) -> Column:
+def _protobuf(field: Any, within: tuple[Any, ...], exact: bool) -> Column:
     if field.message_type and field.message_type.GetOptions().map_entry:
-        key, value = (_protobuf_value(each, within, nanos) for each in field.message_type.fields)
+        key, value = (_protobuf_value(each, within, exact) for each in field.message_type.fields)
         return _map(key.type, value)
-    value = _protobuf_value(field, within, nanos)
+    value = _protobuf_value(field, within, exact)
     return _list(value) if field.is_repeated else value
 
 
-def _protobuf_value(field: Any, within: tuple[Any, ...], nanos: bool) -> Column:
+def _protobuf_value(field: Any, within: tuple[Any, ...], exact: bool) -> Column:
     if field.enum_type:
         names = {value.number: value.name for value in reversed(field.enum_type.values)}
         return Column(pa.string(), lambda number: names.get(number) or str(number))
@@ -156,9 +157,8 @@ def _protobuf_value(field: Any, within: tuple[Any, ...], nanos: bool) -> Column:
         is_bytes = field.type == FieldDescriptor.TYPE_BYTES
         return Column(pa.binary() if is_bytes else _PROTOBUF_TYPES[field.cpp_type])
     if message.full_name == "google.protobuf.Timestamp":
-        if nanos:
-            return Column(pa.timestamp("ns", "UTC"), lambda time: time.ToNanoseconds())
-        return Column(TIMESTAMP, lambda time: time.ToDatetime(datetime.UTC))
+        type = EXACT_TIMESTAMP if exact else TIMESTAMP
+        return Column(type, lambda time: {"seconds": time.seconds, "nanos": time.nanos})
     if message in within or not message.fields:  # No struct can stand for it.
         return Column(pa.binary(), lambda value: value.SerializeToString())
-    return _protobuf_struct(message, within, nanos)
+    return _protobuf_struct(message, within, exact)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from ...protocol.errors import InvalidError
 from ...protocol.records import RecordError
-from .decode_texts import from_texts, require
+from .decode_texts import require
 from .readings import Reading, match_names
 
 Object: TypeAlias = dict[str, msgspec.Raw]
@@ -81,9 +81,7 @@ def _scalars(values: Sequence[Any], reading: Reading) -> Any:
     texts = pc.if_else(pc.equal(texts, pa.scalar("null")), _NO_TEXT, texts)
     if reading.declared or not pa.types.is_string(type):
         require(texts, next((first for test, first in _BEGINNINGS if test(type)), '^"'))
-    texts = _unquoted(texts)
-    # Arrow's parser takes "+1" for a decimal, and which of us reads a record must not matter.
-    return from_texts(texts, type, declared=False) if pa.types.is_decimal(type) else texts
+    return _unquoted(texts)
 
 
 def _unquoted(texts: Any) -> Any:

@@ -37,6 +37,15 @@ def with_items(lists: Any, items: Any) -> Any:
     return pa.ListArray.from_arrays(offsets_of(lists), items, mask=lists.is_null())
 
 
+def repeats_a_key(offsets: Any, keys: Any) -> bool:
+    """Whether any of the maps that `offsets` divide does. Nested keys are taken to differ."""
+    if len(keys) < 2 or pa.types.is_nested(keys.type):
+        return False
+    rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets.to_numpy()))
+    pairs = pa.table({"row": rows, "key": keys})
+    return bool(pairs.group_by(["row", "key"], False).aggregate([]).num_rows < len(keys))
+
+
 def one_array(column: Any) -> Any:
     if not isinstance(column, pa.ChunkedArray):
         return column

@@ -16,6 +16,7 @@ class Reading(NamedTuple):
     stored: Any = None  # The type of a scalar in the records.
     declared: bool = False  # If so, only the stored forms of `protocol.column_types` will do.
     parts: tuple["Reading", ...] = ()  # A struct's fields, a list's item, a map's key and value.
+    truncate: bool = False  # Whether an undeclared time may lose digits after its microseconds.
 
     @property
     def nearest(self) -> Any:
@@ -27,11 +28,13 @@ class Reading(NamedTuple):
             yield from part.walk()
 
 
-def plan_fields(wanted: Iterable[Any], declared: Iterable[Any] = ()) -> tuple[Reading, ...]:
+def plan_fields(
+    wanted: Iterable[Any], declared: Iterable[Any] = (), truncate: bool = False
+) -> tuple[Reading, ...]:
     fields, types = list(wanted), {field.name: field.type for field in declared}
     found = match_names([field.name for field in fields], list(types))
     return tuple(
-        _plan(field.name, field, None) if name is None else _plan(name, field, types[name])
+        _plan(name or field.name, field, types.get(name), truncate)
         for field, name in zip(fields, found, strict=True)
     )
 
@@ -62,22 +65,23 @@ def kind_of(type: Any) -> str:
     return "list" if hasattr(type, "value_field") else "scalar"
 
 
-def _plan(name: str, field: Any, declared: Any) -> Reading:
+def _plan(name: str, field: Any, declared: Any, truncate: bool) -> Reading:
     type, kind = field.type, kind_of(field.type)
     if declared is not None and kind_of(declared) != kind:
         declared = None  # Such as an array that is wanted as its JSON text.
     if kind == "struct":
-        return Reading(name, field, kind, parts=plan_fields(type, declared or ()))
+        return Reading(name, field, kind, parts=plan_fields(type, declared or (), truncate))
+    known = declared is not None
     if kind == "list":
-        item = _plan(name, type.value_field, None if declared is None else declared.value_type)
+        item = _plan(name, type.value_field, declared.value_type if known else None, truncate)
         return Reading(name, field, kind, parts=(item,))
     if kind == "map":
-        key = _plan(name, type.key_field, None if declared is None else declared.key_type)
-        value = _plan(name, type.item_field, None if declared is None else declared.item_type)
+        key = _plan(name, type.key_field, declared.key_type if known else None, truncate)
+        value = _plan(name, type.item_field, declared.item_type if known else None, truncate)
         return Reading(name, field, kind, parts=(key, value))
     nearest = _nearest(field.name, type)
     if declared is None or (nearest == pa.string() and declared != nearest):
-        return Reading(name, field, kind, nearest)
+        return Reading(name, field, kind, nearest, truncate=truncate)
     return Reading(name, field, kind, declared, declared=True)
 
 

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tidings.message.arrow.conform import TooFineError
 from tidings.message.arrow.decode import reader_for
 from tidings.message.arrow.schemas import merge_schemas, shape_of
 from tidings.protocol.column_types import parse_schema, schema_text
@@ -95,6 +96,9 @@ def test_stored_forms(type, value, expected):
         *(("double", x) for x in ("1e999", '"1,5"', "[1]")),
         ("float", "1e39"),
         *(("decimal(5,2)", x) for x in ("9.505", "1000", '"NaN"', f'"{2**128 + 1}"')),
+        *(("decimal(5,2)", x) for x in ('".50"', '"-.5"', '"+9.5"', '"09.5"', '"5."', '"5.e1"')),
+        ("array<array<decimal(5,2)>>", '[["1"], [2, ".5"]]'),
+        ("struct<`é` decimal(5,2)>", r'{"\u00e9": ".5"}'),
         ("decimal(20,0)", "1e-65"),
         ("decimal(38,38)", "-4"),
         ("decimal(38,0)", "35e37"),
@@ -113,12 +117,33 @@ def test_stored_forms(type, value, expected):
         *(("struct<x double>", x) for x in ('{"x":"1.5"}', "[]")),
         *(("map<int, int>", x) for x in ('{"a":1}', '{"1":"1"}', "[]")),
         ("map<array<int>, int>", '{"null":1}'),
+        ("map<int, int>", '{"0":1,"-0":2}'),
+        *(("array<int>", x) for x in ('"null"', '" [1]"', '"[1] "')),
     ],
 )
 def test_a_value_that_contradicts_its_column_is_malformed(type, value):
     for read, record in each_way(type, value):
         with pytest.raises(RecordError, match="field 'a' holds"):
             read(record)
+
+
+@pytest.mark.parametrize(
+    ("type", "text", "expected"),
+    [
+        ("timestamp", "2030-01-02T03:04:05.000006{}Z", AT.replace(tzinfo=UTC)),
+        ("timestamp_ntz", "2030-01-02T03:04:05.000006{}", AT),
+        ("time", "03:04:05.000006{}", AT.time()),
+        (INTERVAL, "PT1.000006{}S", timedelta(0, 1, 6)),
+    ],
+)
+def test_an_undeclared_time_loses_digits_only_on_request(type, text, expected):
+    schema = parse_schema(f"a {type}")
+    for form, record in ((JSON_LINES, f'{{{{"a":"{text}"}}}}\n'), (CSV, f"{text}\n")):
+        exact, fine = (record.format(digits).encode() for digits in ("000", "090"))
+        read, cut = (reader_for(spec_of("", form), schema, truncate=x) for x in (False, True))
+        assert read(exact)["a"].to_pylist() == cut(fine)["a"].to_pylist() == [expected]
+        with pytest.raises(TooFineError, match="field 'a' holds a time finer"):
+            read(fine)
 
 
 @settings(max_examples=50, deadline=None)
@@ -161,7 +186,7 @@ def test_a_given_schema_reads_undeclared_fields_as_any_type(space):
     stamp = "2030-01-02T03:04:05.000006789Z"
     fields = {
         "ns": (pa.timestamp("ns", "UTC"), stamp, pa.scalar(stamp).cast(pa.timestamp("ns", "UTC"))),
-        "us": (pa.timestamp("us", "UTC"), stamp, AT.replace(tzinfo=UTC)),
+        "us": (pa.timestamp("us", "UTC"), stamp.replace("789", "000"), AT.replace(tzinfo=UTC)),
         "s": (pa.timestamp("s"), "2030-01-02T01:00:00+01:00", datetime(2030, 1, 2)),
         "big": (pa.uint64(), 2**64 - 1, 2**64 - 1),
         "coded": (pa.dictionary(pa.int32(), pa.string()), "x", "x"),

@@ -92,6 +92,19 @@ def test_protobuf_times_are_read_to_the_nanosecond_on_request():
         reader_for(spec, pa.schema({"took": pa.duration("us")}))(content)
 
 
+def test_a_protobuf_timestamp_is_never_cut_short_or_dropped_unasked(cluster, name):
+    kind, seconds = protobuf_class(at="Timestamp"), int(NOON.timestamp())
+    selector = cluster.create(name, schema=kind)
+    times = [{"seconds": seconds, "nanos": nanos} for nanos in (0, 10, 999)]
+    cluster.publish(selector, [*(kind(at=at) for at in times), kind()])
+    with pytest.raises(InvalidError, match=r"field 'at' holds a time finer.*truncateTimes"):
+        load(cluster.address, selector, mode="DROPMALFORMED")
+    cut = load(cluster.address, selector, truncateTimes=True)
+    assert cut["at"].to_pylist() == [NOON, NOON, NOON, None]
+    texts = [f"2030-01-02 12:00:00.000000{rest}Z" for rest in ("", "010", "999")]
+    assert load(cluster.address, selector, {"at": pa.string()})["at"].to_pylist() == [*texts, None]
+
+
 def test_protobuf_that_contains_itself_or_has_no_schema_is_bytes(cluster, name):
     order = Order(id=2, tags=["a"], parent=Order(id=1))
     typed = cluster.create(f"{name}/typed", schema=Order, labels={"uuid-field": "uuid"})

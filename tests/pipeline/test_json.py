@@ -13,7 +13,7 @@ from tidings.message.arrow.decode import sift
 from tidings.message.arrow.decode_json import JsonTables
 from tidings.message.arrow.inference import arrow_type, infer_shape, merge_shapes
 from tidings.protocol.errors import InvalidError
-from tidings.protocol.framing_json import JsonLines
+from tidings.protocol.framing_json import JsonLines, line_bounds
 from tidings.protocol.records import RecordError
 
 
@@ -100,7 +100,7 @@ def test_a_given_schema_picks_and_converts_fields():
     )
     record = {
         "day": "2030-01-02",
-        "at": "2030-01-02T03:04:05.123456789+01:00",
+        "at": "2030-01-02T03:04:05.123456000+01:00",
         "price": 1.1,
         "inner": {"days": ["2030-01-03"]},
         "other": 1,
@@ -132,7 +132,7 @@ def test_the_first_malformed_record_is_named(bad, cause):
     good = b'{"a":1}\n' * 5
     for content in (good + bad + b"\n", good + bad + b"\n" + good + b"{\n"):
         read = JsonTables(pa.schema({"a": pa.int64()})).read
-        found = list(sift(read, content, JsonLines().split(content, 0).bounds))
+        found = list(sift(read, content, line_bounds(content)))
         error = next(each for each in found if isinstance(each, RecordError))
         assert cause in str(error)
         assert sum(table.num_rows for table in found[: found.index(error)]) == 5
