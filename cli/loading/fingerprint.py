@@ -10,6 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...message.arrow.casts import UnfitError, cast, storable
+from ...protocol.column_types import from_arrow, parse_schema, type_text
+
 SAMPLE_ROWS: Final = 128  # At least half as many are kept, evenly spaced, and the last.
 SAMPLE_COLUMNS_MAX: Final = 32
 
@@ -17,6 +20,7 @@ SAMPLE_COLUMNS_MAX: Final = 32
 class Fingerprint(msgspec.Struct, frozen=True):
     digest: str = ""  # Of all rows in order, or empty if that is unknown.
     sample: dict[str, list[int]] = {}  # For each column, a checksum of each sampled row's value.
+    numbers: dict[str, str] = {}  # The type of each column of numbers, which new rows may widen.
 
 
 class Fingerprinter:
@@ -63,23 +67,48 @@ class Fingerprinter:
             return Fingerprint(self.digest())
         sampled = pa.concat_tables(self._sampled + self._last)
         columns = list(zip(sampled.column_names, sampled.columns, strict=True))[:SAMPLE_COLUMNS_MAX]
-        return Fingerprint(self.digest(), {_label(n, c): _sums(c).tolist() for n, c in columns})
+        numbers = {
+            f.name.casefold(): type_text(f.type) for f in sampled.schema if _is_number(f.type)
+        }
+        sample = {_label(name, column): _sums(column).tolist() for name, column in columns}
+        return Fingerprint(self.digest(), sample, numbers)
 
 
 def compare(
     earlier: Fingerprint, rows: int, tables: Iterable[pa.Table]
 ) -> Literal["begins with", "shares", "apart"]:
     """How a file's rows stand to the `rows` of an earlier one."""
-    start, shares = Fingerprinter(), False
+    start, left, shares = Fingerprinter(), rows, False
     for table in tables:
-        if start.rows < rows:
-            start.add(table.slice(0, rows - start.rows))
+        if left:
+            try:
+                start.add(_narrowed(table.slice(0, left), earlier.numbers))
+                left = rows - start.rows
+            except UnfitError:
+                left = 0
             if start.rows == rows and earlier.digest and start.digest() == earlier.digest:
                 return "begins with"
         shares = shares or _has_any(table, earlier.sample)
-        if shares and start.rows == rows:
+        if shares and not left:
             break
     return "shares" if shares else "apart"
+
+
+def _narrowed(table: pa.Table, numbers: dict[str, str]) -> pa.Table:
+    """In the types that its numbers had. Raises UnfitError if that would change a value."""
+    for index, field in enumerate(table.schema):
+        type = numbers.get(field.name.casefold())
+        if type and _is_number(field.type) and type != type_text(field.type):
+            old = parse_schema(f"n {type}").types[0]
+            column = cast(storable(table[index].combine_chunks()), from_arrow(old))
+            table = table.set_column(index, field.name, column.cast(old))
+    return table
+
+
+def _is_number(type: Any) -> bool:
+    return bool(
+        pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
+    )
 
 
 def _has_any(table: pa.Table, sample: dict[str, list[int]]) -> bool:

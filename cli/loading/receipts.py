@@ -3,9 +3,10 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +19,10 @@ from ...protocol.specs import JournalSpec
 from ...storage.receipts import LOAD
 from ..files.sources import Source, uncompressed_name
 from .history import History, Version, longest_start, parse_history
+
+_ROTATED: Final = re.compile(
+    r"(.+\.[A-Za-z]\w*)[-.]\d[-\d]*"
+)  # As `app.log.1` and `app.log-20300102`.
 
 
 class Receipt(NamedTuple):
@@ -63,8 +68,7 @@ class Receipts:
         past = Past(own, _start(source, own.history.versions), own)
         if past.start and past.start.size == source.size:
             return past
-        if (moved := self._moved(source, own)) and _size(moved) > _size(past):
-            past = moved
+        past = max([past, *self._moved(source, own)], key=_size)
         if source.real and _size(past) < source.size:
             return self._by_name(source, own) or past
         return past
@@ -104,30 +108,42 @@ class Receipts:
         return True
 
     def note_place(self, source: Source) -> None:
-        """Record the path of the file's inode, by which it is known after a move."""
+        """Record the file's path under what it keeps when it is moved."""
         if source.inode and not self._id:
-            place, path = self._place(source), _text(source.real)
-            if not place.commit or place.commit.plan != path:
-                self._run(self._commits.commit(Commit(place.writer, _next(place), plan=path)))
+            path = _text(source.real)
+            for place in self._places(source):
+                if not place.commit or place.commit.plan != path:
+                    self._run(self._commits.commit(Commit(place.writer, _next(place), plan=path)))
 
-    def _place(self, source: Source) -> Receipt:
-        writer = _writer("inode", str(source.inode))
-        return Receipt(writer, self._run(self._commits.last(writer)))
+    def _places(self, source: Source) -> list[Receipt]:
+        """A rename keeps the inode. `gzip`, and `mv` to another disk, keep content and time."""
+        stamp = _writer("stamp", source.digest, str(source.modified_ns))
+        writers = [_writer("inode", str(source.inode)), stamp]
+        return [Receipt(writer, self._run(self._commits.last(writer))) for writer in writers]
 
-    def _moved(self, source: Source, own: Receipt) -> Past | None:
-        if self._id or not source.inode or not (place := self._place(source).commit):
-            return None
-        if _inode(place.plan) == source.inode:  # It is still there.
-            return None
-        there = self._at(place.plan)
-        versions = [
-            version
-            for version in there.history.versions
-            # A new file may be given the inode of a deleted one.
-            if version.inode == source.inode
-            and (version.size < source.size or version.modified_ns == source.modified_ns)
-        ]
-        return Past(own, _start(source, versions), there)
+    def _moved(self, source: Source, own: Receipt) -> Iterator[Past]:
+        """What is known of it under each path that it may have had."""
+        if self._id or not source.inode:
+            return
+        by_inode, by_stamp = (place.commit for place in self._places(source))
+        if by_inode and _status(by_inode.plan)[0] != source.inode:
+            there = self._at(by_inode.plan)
+            versions = [
+                version
+                for version in there.history.versions
+                # A new file may be given the inode of a deleted one.
+                if version.inode == source.inode
+                and (version.size < source.size or version.modified_ns == source.modified_ns)
+            ]
+            yield Past(own, _start(source, versions), there)
+        # While the file is still at that path, this one is a copy.
+        paths = (
+            [by_stamp.plan] if by_stamp and _status(by_stamp.plan)[1] != source.modified_ns else []
+        )
+        if rotated := _ROTATED.fullmatch(uncompressed_name(source.real)):
+            paths.append(rotated[1])
+        for there in map(self._at, paths):
+            yield Past(own, _start(source, there.history.versions), there)
 
     def _by_name(self, source: Source, own: Receipt) -> Past | None:
         """The first receipts went by a file's name without its folder, its bytes and a selector."""
@@ -192,8 +208,10 @@ def _start(source: Source, versions: Sequence[Version]) -> Version | None:
     return longest_start(versions, source.size, digests)
 
 
-def _inode(path: str) -> int | None:
+def _status(path: str) -> tuple[int, int] | tuple[None, None]:
+    """The inode, and the time of the last change."""
     try:
-        return Path(path).stat().st_ino
+        status = Path(path).stat()
     except OSError:
-        return None
+        return None, None
+    return status.st_ino, status.st_mtime_ns

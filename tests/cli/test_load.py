@@ -229,7 +229,7 @@ def test_without_a_cluster_store_receipts_need_the_journals_bucket(target, s3_st
     monkeypatch.setattr(GrpcDirectory, "describe", storeless)
     assert "no store for receipts" in str(target.run("load", "one.csv", "-l", in_files).exception)
     assert "loaded 2" in target.run("load", "one.csv", "-l", in_bucket).stdout
-    assert len(list(open_store(s3_store).list(RECEIPTS))) == 2  # Of its path, and of its inode.
+    assert len(list(open_store(s3_store).list(RECEIPTS))) == 3  # Of its path, inode and stamp.
     assert "already loaded" in target.run("load", "one.csv", "-l", in_bucket).stdout
     assert by_id(target.read(in_bucket)) == ROWS
 

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import hashlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,6 +64,29 @@ def test_a_rotated_log_is_finished_and_its_successor_begun(new):
     for _ in range(2):
         topic.load("logs")
         assert sorted(topic.column("n")) == [1, 2, 3, 4]
+
+
+def test_a_file_that_is_moved_and_compressed_adds_only_its_new_rows(new):
+    def compress(path, to):
+        write(to, gzip.compress(Path(path).read_bytes()))
+        os.utime(to, ns=(0, Path(path).stat().st_mtime_ns))
+        Path(path).unlink()
+
+    topic, lines = new(), FORMS["lines"]
+    topic.load(write("in/app.log", lines([1])), write("in/day.json", lines([3])))
+    compress(write("in/app.log", lines([1, 2])), "in/app.log.1.gz")
+    compress("in/day.json", "in/done/monday.json.gz")
+    topic.load("in")
+    assert topic.column("n") == [1, 3, 2]
+
+
+def test_a_file_that_is_saved_again_with_wider_numbers_adds_only_its_new_rows(new):
+    topic = new()
+    for values in (["9"], ["9.0", "9.5"], ["9.00", "9.50", "9.25"]):
+        topic.load(write("a.csv", "\n".join(["n", *values, ""])))
+    with pytest.raises(InvalidError, match="has changed"):
+        topic.load(write("a.csv", "n\n9.00\n9.50\n9.251\n1\n"))
+    assert topic.column("n") == [9, 9.5, 9.25]
 
 
 def test_a_changed_file_is_refused_unless_all_its_rows_are_new(new):
