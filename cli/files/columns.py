@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, Final, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ...protocol.column_types import type_text
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
 from .cells import MISSING, pc, trimmed
+from .mixtures import Mixture, together
 from .numbers import Numbers
 from .options import DATE_ORDERS, DECIMAL_MARKS, ReadOptions
 from .times import YEARS_FROM, Times
@@ -83,6 +85,12 @@ class Column:
         self.has_codes = False  # Values in capitals, among which NA is one more.
         self.padded: Example | None = None
         self.nearly_typed = False
+        self.mixture = Mixture()
+
+    @property
+    def last_misfit(self) -> Example | None:
+        """The value that made it text, if one did."""
+        return None if self.readings else max(self.misfits.values(), default=None)
 
     def add(self, column: Any, lines: Any) -> None:
         spelled = column.dictionary
@@ -119,6 +127,9 @@ class Column:
         if readings and not self.readings:
             like = pc.match_substring_regex(present, _NUMBER_LIKE).true_count
             self.nearly_typed = seen or 2 * like >= len(present)
+        if not self.mixture.is_text:
+            counts = np.bincount(column.indices.drop_null(), minlength=len(texts))
+            self._count(present, counts[~absent.to_numpy(zero_copy_only=False)])
         if not self.has_codes:
             capitals = pc.and_(pc.ascii_is_upper(present), pc.ascii_is_alpha(present))
             self.has_codes = capitals.true_count > 0
@@ -127,6 +138,14 @@ class Column:
             if spaced.true_count:
                 line = example(texts.filter(spaced)[0], spaced).line
                 self.padded = Example(line, spelled.filter(spaced)[0].as_py())
+
+    def _count(self, texts: Any, counts: Any) -> None:
+        sure = [r for r in self.readings if not isinstance(r, Booleans) and not r.doubt()]
+        if not sure:
+            self.mixture = self.mixture.including(texts, counts)
+            return
+        measures = sum(reading.scale for reading in sure if isinstance(reading, Numbers))
+        self.mixture = together([self.mixture, Mixture(int(counts.sum()), measures)])
 
     def fix_mark(self) -> None:
         """For a column whose numbers were spelled by us, with a point unless the user says."""
@@ -175,12 +194,11 @@ class Column:
             if "." in marks:
                 return None
         else:
-            whole = [each for each in readings if not each.scale]
-            if wanted is not None and pa.types.is_integer(wanted) and whole:
-                marks = {whole[0].mark}
-            elif separator == ";":  # A sign of decimal commas, which a version 1.2 cannot undo.
+            # Whole numbers so far make 1,000 a thousand, but 9.125 may be the first fraction.
+            whole = wanted is not None and pa.types.is_integer(wanted)
+            if separator == ";":  # A sign of decimal commas, which a version 1.2 cannot undo.
                 marks = marks if reading.scale else marks - {"."}
-            elif len(marks) != 1 and reading.scale:
+            elif len(marks) != 1 and (reading.scale or whole):
                 marks = {"."}
             if len(marks) == 1:
                 return reading if reading.mark in marks else readings[1]
@@ -228,7 +246,7 @@ class Column:
         elif reading is None and inferred and self.first:
             if self.nearly_typed:
                 line, text = max(self.misfits.values())
-                found.append(f"is text, since {self._unit} {line} has {quote(text)}: see --null")
+                found.append(f"is text, since {self._unit} {line} has {quote(text)}")
             elif self.readings and (why := self._why_text(self.readings[0])):
                 found.append(f"is text, since it has {why}")
         if reading is None and self.padded:

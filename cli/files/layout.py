@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     width: int  # Of most rows, with their padding.
     indexed: bool  # Whether the first column had no name, as pandas writes its index.
     notes: list[str]
+    guessed: bool = False  # Whether the header is only words above words, and so may be data.
 
 
 def spelled_as(name: str, known: Sequence[str]) -> str:
@@ -76,7 +77,8 @@ def find_layout(grid: Grid, options: ReadOptions, known: Sequence[str]) -> Layou
     _check_names(names, "--columns" if options.columns else place, known, options.text)
     if options.skip_first != 0 and not options.text:
         _check_first(grid, signs, at + bool(header), options.skip_first or 0)
-    return Layout(names, header, rows[at].line, max(width, len(names)), index, notes)
+    guessed = bool(header) and not options.header_line and not signs.is_named(at)
+    return Layout(names, header, rows[at].line, max(width, len(names)), index, notes, guessed)
 
 
 def _check_first(grid: Grid, signs: Signs, start: int, skipped: int) -> None:

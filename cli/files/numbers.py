@@ -78,7 +78,8 @@ class Numbers(NamedTuple):
             return "brackets or dashes throughout"
         if self.scale or signs & {"-", "−"}:
             return ""
-        if "+" in signs or any(shape.group == " " for shape in shapes):
+        long = all(shape.whole > 5 for shape in shapes)
+        if "+" in signs or (long and any(shape.group == " " for shape in shapes)):
             return "the plus signs or spaces of telephone numbers"
         if {shape.exponent for shape in shapes} - {""} == {"bare"}:
             return "what may be codes, such as 1E5"

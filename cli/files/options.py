@@ -1,17 +1,23 @@
 """The flags that say how a CSV file or a workbook is read. Each is named as its field."""
 
 import codecs
+import shlex
 import zoneinfo
 from dataclasses import dataclass
 from typing import Final
 
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
-from ...protocol.type_text import parse_types
+from ...protocol.type_text import Type, parse_types, spell
 
 ESCAPES: Final = ("quote", "spark", "backslash", "none")
 DECIMAL_MARKS: Final = (".", ",")
 DATE_ORDERS: Final = ("dmy", "mdy")
+STRING: Final = Type("string")
+
+
+def schema_flag(name: str, type: Type = STRING) -> str:
+    return f"--schema {shlex.quote(spell(((name, type),)))}"
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,29 @@
 """Settles each column's type, from its values and from the types that are asked for."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Final, NamedTuple
 
 import pyarrow as pa
 
 from ...protocol.errors import InvalidError
 from ...protocol.names import quote
-from ...protocol.type_text import DECIMAL_DIGITS_MAX
+from ...protocol.type_text import DECIMAL_DIGITS_MAX, decimal_of
 from .cells import MISSING, QUOTED, SPACES, Cells, Grid, pc
 from .columns import Column, Example, Reading, first_misfit, reading_class
 from .layout import spelled_as
 from .numbers import Numbers, decimal_for
-from .options import ReadOptions
+from .options import ReadOptions, schema_flag
 from .row_signs import folded
 from .times import LOCAL
+
+_CODE_LIKE: Final = {"NA", "None"}  # Words for a missing value that are also ordinary values.
+# Tried in turn for floats, whose exponents hide how many places they need.
+_FLOAT_PLACES: Final = (9, 18, 24, 30)
+VERSION_NAME: Final = re.compile(
+    r"(?i:(?:^|[ _.-])(?:version|ver|release|revision))$|[a-z]Version$"
+)
 
 
 class Plan(NamedTuple):
@@ -29,6 +37,7 @@ class Plan(NamedTuple):
     given: bool = False  # Whether the user asked for the type.
     nulls: tuple[str, ...] = ()  # In a column of text.
     verbatim: bool = False  # Whether an empty field is the empty string.
+    doubted: frozenset[str] = frozenset()  # Words that may be missing values, if it has no others.
 
     def values(self, cells: Cells) -> Any:
         column = cells.columns[self.position]
@@ -106,6 +115,8 @@ class Planner:
             return plan._replace(type=pa.string())
         if plan.position in self._grid.pointed:
             column.fix_mark()
+        if wanted is None and VERSION_NAME.search(plan.name) and _has_points(column):
+            return plan._replace(type=pa.string())
         reading = column.reading(wanted, habits, self._grid.separator)
         if not column.first:
             return plan._replace(type=pa.null() if wanted is None else wanted)
@@ -115,13 +126,33 @@ class Planner:
         numbers = reading if isinstance(reading, Numbers) and not plan.given else None
         if numbers and any(shape.padded for shape in numbers.shapes):
             raise column.misfit(self._misfit(plan, _refuse_padded) or column.first, wanted)
+        if numbers and wanted is None:
+            self._check_versions(plan, numbers)
         if reading.holds(plan.type) or not (misfit := self._misfit(plan, reading.convert)):
             return plan
-        if numbers and (own := numbers.type()) is not None:
-            wider = plan._replace(type=common_type(wanted, own))
-            if not self._misfit(wider, reading.convert):
+        for type in _wider_types(plan.type, numbers) if numbers else ():
+            if not self._misfit(wider := plan._replace(type=type), reading.convert):
                 return wider
         raise column.misfit(misfit, plan.type)
+
+    def _check_versions(self, plan: Plan, numbers: Numbers) -> None:
+        """Those who write decimals give them all their zeros, or none."""
+        shapes = numbers.shapes
+        if numbers.mark != "." or {shape.scale for shape in shapes} - {0} != {1, 2}:
+            return
+        if any(s.sign or s.group or (s.zero_led and s.whole and s.scale == 2) for s in shapes):
+            return
+        seen: set[str] = set()
+        for cells in self._cells():
+            texts = plan.column.values(cells.columns[plan.position].dictionary)
+            short = pc.match_substring_regex(texts, r"^\d{1,4}\.[1-9]0?$")
+            seen.update(texts.filter(short).to_pylist())
+        if twins := sorted(text for text in seen if text + "0" in seen):
+            raise InvalidError(
+                f"column {quote(plan.name)} has both {twins[0]} and {twins[0]}0, which differ as "
+                f"versions and are equal as numbers. Give {schema_flag(plan.name)} or "
+                f"{schema_flag(plan.name, decimal_of(18, 2))}"
+            )
 
     def _misfit(self, plan: Plan, convert: Any) -> Example | None:
         attempt = functools.partial(convert, type=plan.type, rounding=plan.given)
@@ -156,9 +187,27 @@ class Planner:
             for word in sorted(nulls | (words & used)):
                 how = "missing" if word in nulls else "text, like its other codes"
                 self.notes.append(f"column {quote(plan.name)} takes {word} for {how}: see --null")
-        if {word for word in column.words if word.strip(SPACES)} - nulls:
-            plan = plan._replace(type=pa.string())
-        return plan._replace(nulls=tuple(nulls))
+        kept = {word for word in column.words if word.strip(SPACES)} - nulls
+        if plan.type == pa.null() and kept and asked is None and kept <= set(MISSING):
+            # As text, it would turn the numbers of every later file into text too.
+            return plan._replace(doubted=frozenset(kept & _CODE_LIKE))
+        return plan._replace(type=pa.string() if kept else plan.type, nulls=tuple(nulls))
+
+
+def _wider_types(type: Any, numbers: Numbers) -> Iterator[Any]:
+    """Floats join a column of decimals as the decimals that they spell, if they can."""
+    own = numbers.type()
+    if pa.types.is_decimal(type) and own in (pa.float64(), None):
+        least = max(type.scale, numbers.scale)
+        for places in sorted({max(least, each) for each in _FLOAT_PLACES}):
+            if places <= DECIMAL_DIGITS_MAX:
+                yield pa.decimal128(DECIMAL_DIGITS_MAX, places)
+    if own is not None:
+        yield common_type(type, own)
+
+
+def _has_points(column: Column) -> bool:
+    return any(isinstance(r, Numbers) and r.mark == "." and r.scale for r in column.readings)
 
 
 def _refuse_padded(texts: Any, type: Any, rounding: bool) -> None:

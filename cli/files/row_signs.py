@@ -113,6 +113,10 @@ class Signs:
         kinds = {index: self._kind(row.cells[index]) for index in row.filled}
         return any(kind and (alone or typed.get(index) == kind) for index, kind in kinds.items())
 
+    def is_named(self, at: int) -> bool:
+        """Whether anything but its place shows that it is a header."""
+        return bool(at or self._typed(at) or self._usual(at))
+
     def is_units(self, at: int) -> bool:
         """Whether it has words above values, and no value of its own."""
         if at < len(self._rows) and set(self._rows[at].cells) <= {"", "-"}:

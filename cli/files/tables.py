@@ -16,10 +16,10 @@ from ...protocol.names import quote
 from .cells import Cells, Grid, Row, blank, pc
 from .columns import Column
 from .csv_cells import CsvGrid, MalformedError
-from .footers import is_footer
+from .footers import find_subtotal, is_footer, subtotal_labels
 from .layout import find_layout, shown
 from .options import ReadOptions
-from .plans import Planner
+from .plans import Plan, Planner
 from .plans import common_type as common_type
 from .row_signs import folded
 from .rows import Rows
@@ -75,8 +75,10 @@ class Table:
         self._grid, self._path, self._options, self._names = grid, path, options, names
         self._given = parse_schema(options.schema) if options.schema else pa.schema([])
         known = pa.schema([]) if known is None else known
-        self._declared = set(map(folded, known.names))
+        self._declared = {folded(field.name) for field in known if field.type != pa.null()}
         self._layout = find_layout(grid, options, names or known.names or self._given.names)
+        self.unit = grid.unit
+        self.guessed_header = self._layout.header if self._layout.guessed else None
         self._rows = Rows(grid, self._layout, options)
         self._columns = {
             position: Column(name, options, grid.unit)
@@ -86,6 +88,7 @@ class Table:
         self._kept: list[Cells] | None = None
         self._remarks = [*grid.notes, *self._layout.notes]
         self.rows = 0
+        self._labelled = False  # Whether some row may be a subtotal.
         last = self._scan([*names, *known.names])
         self.follow(known)
         checked = self.rows > 1 and options.skip_last != 0 and not options.text
@@ -95,6 +98,17 @@ class Table:
                 f"{shown(last)}. Give --skip-last {(options.skip_last or 0) + 1} to leave it out, "
                 "or --skip-last 0 if it is data"
             )
+        if checked and self._labelled and (row := find_subtotal(self._plans, self._cells())):
+            raise InvalidError(
+                f"{grid.unit} {row.line} is the total of rows above it, which would count twice: "
+                f"{shown(row)}. Remove such rows, or give --skip-last 0 if totals are data"
+            )
+
+    @property
+    def inferred(self) -> list[Plan]:
+        """The columns whose types neither the user nor the journals gave."""
+        plans = () if self._options.text else self._plans
+        return [p for p in plans if not p.given and folded(p.name) not in self._declared]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for cells in self._cells():
@@ -143,6 +157,7 @@ class Table:
             for position, column in self._columns.items():
                 if not self._options.text or self._given:
                     column.add(cells.columns[position], cells.lines)
+            self._labelled = self._labelled or subtotal_labels(cells, self._columns).any()
             counts_from = {n for n in counts_from if _counts(cells.columns[0], self.rows + n)}
             self.rows, last = self.rows + len(cells.lines), cells.row(-1)
             if kept is not None and pa.total_allocated_bytes() < KEPT_BYTES_MAX:

@@ -12,6 +12,7 @@ from ...protocol.errors import InvalidError
 from ...protocol.names import quote
 from ...protocol.specs import JSON_LINES
 from ...protocol.type_text import COLUMNS_MAX, DECIMAL_DIGITS_MAX, Columns
+from ..files.doubts import doubts
 from ..files.json_file import JsonFile, spellings
 from ..files.json_shapes import Numbers, Shape, merge_fields, type_of
 from ..files.options import ReadOptions
@@ -45,6 +46,9 @@ def settle_schema(
     for input, table in tables:
         with blaming(input.source.name):
             table.follow(common)
+    for table, doubt in doubts([table for _, table in tables], known.names):
+        with blaming(next(input.source.name for input, each in tables if each is table)):
+            raise InvalidError(doubt)
     whole = _widened([*(table.schema for _, table in tables), others])
 
     present = {name.lower() for input in inputs for name in input.names}
@@ -61,9 +65,8 @@ def settle_schema(
                 for name, text in input.folders.items()
             }
     # A JSON field with no value yet stays open to any kind.
-    empty = None if destination.format == JSON_LINES else pa.string()
-    types = {f.name: empty if pa.types.is_null(f.type) else f.type for f in fields.values()}
-    return pa.schema([(name, type) for name, type in types.items() if type is not None])
+    is_json = destination.format == JSON_LINES
+    return pa.schema([f for f in fields.values() if not (is_json and pa.types.is_null(f.type))])
 
 
 def is_spelled_out(field: Any) -> bool:

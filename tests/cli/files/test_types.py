@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from examples.flights import data_file
 from tidings.cli.files import csv_cells, text
+from tidings.cli.files.doubts import doubts
 from tidings.cli.files.options import ReadOptions
 from tidings.cli.files.tables import common_schema, open_table
 from tidings.protocol.column_types import parse_schema
@@ -49,6 +50,9 @@ NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
         (["1,234.5", "12,34,567"], "decimal(18,1)", decimals("1234.5 1234567")),
         (["1.234,5", "-7"], "decimal(18,1)", decimals("1234.5 -7")),
         (["1\u00a0234,5", "1 000"], "decimal(18,1)", decimals("1234.5 1000")),
+        (["1 234", "15"], "bigint", [1234, 15]),
+        (["9.5", "9.50", "1.05"], "decimal(18,2)", decimals("9.5 9.5 1.05")),
+        (["N/A", "NULL"], "void", [None, None]),
         (["1'234", "5"], "bigint", [1234, 5]),
         (["1,234,567", "1,000"], "bigint", [1234567, 1000]),
         (["(1.5)", "2-", "−3", "4"], "decimal(18,1)", decimals("-1.5 -2 -3 4")),
@@ -173,12 +177,15 @@ def test_a_word_among_text_is_missing_only_if_the_file_writes_so(read, content, 
         ("string", ["1", "01/02/2030"], "string", ["1", "01/02/2030"]),
         ("int", ["1,000", "12.0"], "int", [1000, 12]),
         ("bigint", ["1,000"], "bigint", [1000]),
+        ("bigint", ["7", "9.125"], "decimal(38,3)", decimals("7 9.125")),
         ("bigint", ["1.5E+3"], "bigint", [1500]),
         ("tinyint", ["300"], "bigint", [300]),
         ("bigint", ["1.5"], "decimal(38,1)", decimals("1.5")),
         ("decimal(4,2)", ["7", "9.5000"], "decimal(4,2)", decimals("7 9.5")),
         ("decimal(4,2)", ["100.5"], "decimal(38,2)", decimals("100.5")),
         ("decimal(4,2)", ["0.125"], "decimal(18,3)", decimals("0.125")),
+        ("decimal(4,2)", [repr(0.1 + 0.2)], "decimal(38,17)", decimals("0.30000000000000004")),
+        ("decimal(4,2)", ["1e-07"], "decimal(38,9)", decimals("0.0000001")),
         ("double", ["7", "0.1"], "double", [7.0, 0.1]),
         ("float", ["16777217"], "double", [16777217.0]),
         ("boolean", ["1", "No"], "boolean", [True, False]),
@@ -209,6 +216,53 @@ def test_declared_types_guide_the_reading(read, known, texts, type, values):
 def test_a_value_that_a_declared_type_would_change_is_refused(read, type, good, bad):
     with pytest.raises(InvalidError, match=f"line 4: column 'v' has '{bad[:20]}.*no {type}"):
         read(column(good, good, bad), known=f"v {type}")
+
+
+def doubted(read, *contents, known=None, **options):
+    tables = [read(content, known, **options) for content in contents]
+    for table in tables:
+        table.follow(common_schema(each.schema for each in tables))
+    return [text for _, text in doubts(tables, parse_schema(known).names if known else ())]
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ([["9.5", "#DIV/0!", "100.25"]], "line 3: column 'v' has '#DIV/0!'"),
+        ([["9", "9", "-"]], "line 4: column 'v' has '-'"),
+        ([["about 9.5", "20.0", "100.25"]], "line 2: column 'v' has 'about 9.5'"),
+        ([["$9.50", "$1,000.25"]], "has '$9.50'"),
+        ([["9 %", "10 %"]], "has '9 %'"),
+        ([["13/01/2030", "01/14/2030"]], "has '01/14/2030'"),
+        ([["9", "100"], ["?"]], "has '?'"),
+        ([["NA", "NA"]], "only NA"),
+        ([["NA"], ["9.5"]], None),
+        ([["536365", "536366", "C536379"]], None),
+        ([["75001", "10115"], ["01067"]], None),
+        ([["S", "M", "42"]], None),
+        ([["1.2.10", "1.10.11"]], None),
+        ([["2030-01-02 03:04:05.123456789"]], None),
+    ],
+)
+def test_numbers_and_dates_do_not_become_text_unasked(read, files, said):
+    contents = [column(*texts) for texts in files]
+    assert [said in text for text in doubted(read, *contents)] == [True] * bool(said)
+    for settled in ({"schema": "v string"}, {"known": "v string"}, {"text": True}):
+        assert not doubted(read, *contents, **settled)
+
+
+def test_words_that_name_no_known_column_are_not_taken_for_a_header(read):
+    headed, bare = "who,city\nAda,Ely\n", "Bob,Rye\nCy,Hove\n"
+    for found in (doubted(read, headed, bare), doubted(read, bare, known="who string")):
+        assert [text.split(":")[0] for text in found] == ["line 1 names none of the columns so far"]
+    assert not doubted(read, headed, bare, header_line=1)
+    assert not doubted(read, headed, "City,land\nRye,UK\n", "size,mass\n1,2\n")
+
+
+def test_versions_stay_apart(read):
+    assert read("app_version\n1.9\n1.10\n").values == {"app_version": ["1.9", "1.10"]}
+    with pytest.raises(InvalidError, match=r"both 1.1 and 1.10.*--schema 'v string'"):
+        read(column("1.1", "1.9", "1.10"))
 
 
 def test_what_may_be_serial_dates_is_named(read):

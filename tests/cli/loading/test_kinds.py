@@ -51,6 +51,7 @@ def test_folders_patterns_pipes_and_compressed_files_are_read(new):
         (b"PAR1\x15\0\x15", "not whole Parquet"),
         ('{"n": 1}\n{"n": "one"}\n', "line 2: .*'n'"),
         ('{"n": 1, "_uuid": "mine"}\n', "line 1: .*uuid-field"),
+        ("n,price\n1,$5\n", "line 2: column 'price'.*--schema 'price string'"),
         ("n,_uuid\n1,mine\n", "line 2: .*uuid-field"),
     ],
 )
@@ -226,3 +227,10 @@ def test_a_declared_field_is_checked_behind_more_keys_than_can_be_declared(new, 
     blocks = [b"".join(b'{"k%d":1}\n' % n for n in range(5000)), b'{"n":"one"}\n']
     with pytest.raises(InvalidError, match=r"line 5001: .*'n'"):
         new(schema="n int").load(write("a", b"".join(blocks)))
+
+
+def test_a_column_that_began_empty_takes_numbers_of_any_length(new):
+    topic, texts = new(**CSV), ["", "9.5", "9.25", repr(0.1 + 0.2)]
+    for day, text in enumerate(texts):
+        topic.load(write(f"{day}.csv", f"day,n\n{day},{text}\n"))
+    assert topic.column("n") == [None, *map(Decimal, texts[1:])]
