@@ -177,6 +177,8 @@ class AsyncClient:
         self._partitions = "", -inf, []
         for change in changes:
             self._router.forget(change.name)
+        writers = (self._writers.get(change.name) for change in changes if change.upsert)
+        await asyncio.gather(*(writer.refresh_spec() for writer in writers if writer))
         return revision
 
     async def append(

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -22,10 +23,10 @@ from ..protocol.frames import (
     Terms,
 )
 from ..protocol.routes import Journal, Peer
-from ..protocol.specs import JournalSpec
+from ..protocol.specs import RECOVERY_LOG, JournalSpec
 from ..runtime.link import Body, Link, expect
 from ..runtime.tasks import Signal
-from .router import CHECK_S, SILENCE_S, Backoff, Router
+from .router import CHECK_S, ROUTE_FRESH_S, SILENCE_S, Backoff, Router
 
 IN_FLIGHT_BYTES: Final = 8 << 20  # No more is sent while this much is unanswered.
 ROOM_BYTES: Final = 16 << 20
@@ -35,6 +36,7 @@ QUEUE_BYTES_MAX: Final = 1 << 30
 QUEUE_APPENDS_MAX: Final = 1 << 18
 # Well below the time after which a journal at rest forgets its writers.
 IDLE_S: Final = 10.0
+SPEC_WAIT_S: Final = 1.0
 
 
 @dataclass(slots=True)
@@ -69,6 +71,7 @@ class Writer:
         self._queued_bytes = 0
         self._seq = 0
         self._spec: JournalSpec  # Known before anything is sent.
+        self._spec_asked_at = self._loop.time()
         self._session: Session | None = None
         self._doubtful = 0  # Appends up to this number have been sent, so they may have landed.
         self._known_end = 0  # If they did, it was at or past this offset.
@@ -121,7 +124,12 @@ class Writer:
     def _frame(self, pending: Pending) -> None:
         """An append that is refused keeps its turn as an empty one, so those behind it go on."""
         self._spec = self._router.last_known(self._journal) or self._spec
-        if not (pending.content and self._spec.names_format):
+        if not _needs_spec(pending, self._spec):
+            return
+        if (now := self._loop.time()) - self._spec_asked_at > ROUTE_FRESH_S:
+            self._spec_asked_at = now
+            self._router.tasks.spawn(self.refresh_spec(), "refresh a spec")
+        if not self._spec.names_format:
             return
         from ..protocol.whole_records import made_whole  # It loads NumPy.
 
@@ -135,6 +143,12 @@ class Writer:
                 pending.outcome.set_exception(error)
         self._queued_bytes += len(content) - len(pending.content)
         pending.content, pending.framed = content, True
+
+    async def refresh_spec(self) -> None:
+        """The journal may have been given a format since its route was found, or lost one."""
+        with suppress(TidingsError, TimeoutError):  # Appends need no directory.
+            async with asyncio.timeout(SPEC_WAIT_S):
+                await self._router.resolve(self._journal, ROUTE_FRESH_S)
 
     def _on_reply(self, session: Session, pending: Pending, reply: Frame, _: Body) -> None:
         if session is not self._session:
@@ -162,6 +176,9 @@ class Writer:
     async def _run(self) -> None:
         error = TidingsError(f"the client was closed; an append to {self._journal} may have landed")
         try:
+            known = self._router.last_known(self._journal)
+            if known and _needs_spec(self._queue[0], known):
+                await self.refresh_spec()
             while self._queue:
                 try:
                     fresh_s = 0 if self._backoff.failures else None
@@ -273,3 +290,7 @@ class Writer:
         if not await self._router.still_serves(self._journal, session.peer, lead=True):
             moved = UnavailableError(f"replica {session.peer.process} has left {self._journal}")
             self._break(session, moved)
+
+
+def _needs_spec(pending: Pending, spec: JournalSpec) -> bool:
+    return bool(pending.content) and not pending.framed and spec.content_type != RECOVERY_LOG

@@ -1,20 +1,23 @@
 """On every route, one writer's raw bytes leave the next writer's messages whole."""
 
+import asyncio
 import io
 import uuid
 
 import aiohttp
 import grpc
 import pytest
+from msgspec.structs import replace
 
 from tests.broker.support import read_all
 from tidings.broker import intake
-from tidings.client import core
+from tidings.client import core, writer
 from tidings.client.grpc_connection import REFUSALS
 from tidings.protocol.errors import InvalidError
 from tidings.protocol.proto import journal_pb2 as pb
 from tidings.protocol.proto.journal_pb2_grpc import JournalStub
 from tidings.protocol.spec_fields import make_spec
+from tidings.protocol.specs import JSON_LINES
 
 
 async def create(client, **fields):
@@ -73,3 +76,20 @@ async def test_a_refused_append_stops_none_behind_it(client):
     with pytest.raises(InvalidError, match="nothing was written"):
         await bad
     assert ((await first).end, (await last).end) == (3, 6)
+
+
+async def test_a_running_writer_follows_a_change_of_format(client, bare_cluster, monkeypatch):
+    async def growth():
+        appended = await client.append(name, b"{}")
+        return appended.end - appended.begin
+
+    name = await create(client)
+    spec = (await client.journal(name)).spec
+    assert await growth() == 2
+    await client.apply(replace(spec, labels=(("content-type", JSON_LINES),)))
+    assert await growth() == 3
+    monkeypatch.setattr(writer, "ROUTE_FRESH_S", 0)
+    await asyncio.to_thread(bare_cluster.client.apply, spec)
+    async with asyncio.timeout(10):
+        while await growth() != 2:
+            pass
