@@ -1,7 +1,7 @@
 """Keeps an append of raw bytes from running into the next writer's records.
 
 An append to a journal that names a format must hold only whole records that are well formed.
-No loop here visits single records, unless the format is a user's own or the append is refused.
+No loop here visits single records, unless the format is a user's own or the append is odd.
 """
 
 import codecs
@@ -102,15 +102,15 @@ class _JsonLines(WholeRecords):
         lacking = b"" if content.endswith(b"\n") else b"\n"
         self._require_utf8(content)
         if not _are_values((content + lacking).removeprefix(codecs.BOM_UTF8)):
-            records = framing_for(self._spec).split(content + lacking, 0)
-            if not _are_values(records.content):
-                lines = records.content.split(b"\n")
-                for at, line in zip(records.offsets.tolist(), lines, strict=False):
-                    try:
-                        _VALUES.decode(line)
-                    except DECODE_ERRORS as error:
-                        remedy = "put one whole JSON value on each line, as `jq -c` does"
-                        self._refuse(at, f"{explain(line, error)}: {remedy}")
+            at = 0
+            for line in content.split(b"\n"):
+                try:
+                    if value := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r"):
+                        _VALUES.decode(value)
+                except DECODE_ERRORS as error:
+                    remedy = "put one whole JSON value on each line, as `jq -c` does"
+                    self._refuse(at, f"{explain(line, error)}: {remedy}")
+                at += len(line) + 1
         return lacking
 
 

@@ -70,6 +70,7 @@ def test_only_a_last_line_end_is_added(spec, content, lacking):
     [
         (JSON, b'{}\n{"a":', "byte 3 .* truncated"),
         (JSON, b'{\n  "a": 1\n}\n', "byte 0 .*jq -c"),
+        (JSON, b"{}\n{}{}\n", "byte 3 .* trailing"),
         (JSON, b"{}\n\na=1\n{}\n", "byte 4 .* malformed"),
         (JSON, b"{}\na=1\n" + b"{}\n" * 400_000, "byte 3 .* malformed"),
         (JSON, b'{}\n{"a":"\xe9"}\n', "byte 3 .* not UTF-8"),
