@@ -40,6 +40,8 @@ def decode_blocks(
             f"line {line}: this is not {name.upper()} text: save the file as UTF-8",
             binary=b"\0" in error.object and not name.startswith("utf-16"),
         ) from None
+    except UnicodeError as error:  # As from `utf-16`, which leaves the byte order open.
+        raise NotTextError(f"{error}: save the file as UTF-8", binary=True) from None
 
 
 def decode_text(content: bytes) -> str:
