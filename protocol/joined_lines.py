@@ -43,6 +43,7 @@ def _table(members: bytes) -> NDArray[np.bool_]:
 
 
 _MAY_FOLLOW, _MAY_PRECEDE = _table(_AFTER_VALUE), _table(_BEFORE_VALUE)
+_MAY_OPEN: Final = _table(b"{ \t\r" + codecs.BOM_UTF8[:1])  # As the first byte of an object's line.
 
 
 def cuts(content: bytes, bounds: Offsets, opening: bytes) -> list[int]:
@@ -62,6 +63,7 @@ def _doubts(array: NDArray[np.uint8], bounds: Offsets, opening: bytes) -> Offset
 
     closes = closes[~_MAY_FOLLOW.take(array.take(closes + 1))]
     closes = closes[(array[closes + 1] != ord("\r")) | (array[closes + 2] != ord("\n"))]
+    closes = closes[_MAY_OPEN.take(array.take(bounds[bounds.searchsorted(closes, "right") - 1]))]
     before = array.take(opens - 1)
     if (spaced := before == ord(" ")).any():
         before = np.where(spaced, array.take(opens - 2), before)
