@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import msgspec
 from pyspark.sql import DataFrame, SparkSession, functions
-from pyspark.sql.types import ArrayType, DataType, StructType
+from pyspark.sql.types import ArrayType, DataType, NullType, StructField, StructType
 
 from ..consumer.versioned import decode_versioned, encode_versioned
 from ..protocol.errors import ConflictError, DamagedError, InvalidError
@@ -41,6 +41,8 @@ def update_table(
     reader = spark.readStream.format("tidings").options(**{"columnPrefix": "_", **(options or {})})
     frame = (reader.schema(schema) if schema else reader).option("selector", selector).load()
     frame = _with_partitions(frame, partitions)
+    if (typed := _without_voids(frame.schema)) != frame.schema:
+        frame = frame.to(typed)
     _define(folder, Definition(path, selector, [*partitions.items()], frame.schema.jsonValue()))
     began_ms = time.time() * 1000
     writer = frame.writeStream.format("parquet").partitionBy(*partitions)
@@ -59,6 +61,18 @@ def _with_partitions(frame: DataFrame, partitions: Mapping[str, str]) -> DataFra
             raise InvalidError(f"partition {name!r} would replace the records' field: rename it.")
     names = ["`" + name.replace("`", "``") + "`" for name in partitions]
     return frame.repartition(*names) if names else frame  # One file a folder in each batch.
+
+
+def _without_voids(type: Any) -> Any:
+    """Spark cannot merge a file's void with the type that the field gets later."""
+    if isinstance(type, ArrayType):
+        return ArrayType(_without_voids(type.elementType), type.containsNull)
+    if not isinstance(type, StructType):
+        return type
+    kept = [field for field in type if field.dataType != NullType()] or type.fields
+    return StructType(
+        [StructField(f.name, _without_voids(f.dataType), f.nullable, f.metadata) for f in kept]
+    )
 
 
 def _define(folder: "_Folder", new: Definition) -> None:

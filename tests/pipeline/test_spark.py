@@ -282,17 +282,19 @@ def test_a_stream_of_many_producers_has_small_offsets_and_restarts_exactly(
 
 
 def test_a_clean_table_takes_late_records_under_their_own_dates(spark, cluster, name, tmp_path):
-    selector, path = cluster.create(name), tmp_path / "the table"
+    selector = cluster.create(name, schema="late void, parts array<struct<a int, b void>>")
+    path = tmp_path / "the table"
 
     def update(**partitions):
         update_table(spark, selector, str(path), partition_by=partitions or {"y": "year(at)"})
 
-    cluster.publish(selector, [{"at": "1999-01-01", "n": 1}])
+    cluster.publish(selector, [{"at": "1999-01-01", "n": 1, "parts": [{"a": 1}]}])
     cluster.client.append(name, line(Message(1, CONTINUE, 1), 9))
     update()
     (written,) = path.glob("y=1999/*.parquet")
     shutil.copy(written, written.with_name("part-of-a-failed-run.parquet"))
     users = shutil.copy(written, path / "part-of-the-users.parquet")
+    cluster.create(name, schema="late boolean, parts array<struct<a int, b string>>")
     cluster.publish(selector, [{"at": "2030-01-01", "n": 2, "late": True}])
     update()
     assert users.exists()
@@ -300,8 +302,9 @@ def test_a_clean_table_takes_late_records_under_their_own_dates(spark, cluster, 
     with pytest.raises(ConflictError, match="Put it back there"):
         update_table(spark, selector, str(moved), partition_by={"y": "year(at)"})
     files = "read_parquet(?, hive_partitioning = true, union_by_name = true)"
-    rows = duckdb.execute(f"select y, n, late from {files} order by n", [f"{path}/*/*.parquet"])
-    assert rows.fetchall() == [(1999, 1, None), (2030, 2, True)]
+    statement = f"select y, n, late, parts from {files} order by n"
+    rows = duckdb.execute(statement, [f"{path}/*/*.parquet"])
+    assert rows.fetchall() == [(1999, 1, None, [{"a": 1, "b": None}]), (2030, 2, True, None)]
     with pytest.raises(ConflictError, match="Give the same again"):
         update(n="n")
     cluster.publish(selector, [{"n": 2.5}])
