@@ -104,7 +104,7 @@ class Drafter:
         from .declaring import Declarer
         from .publisher_tables import check_key, encode_slices
 
-        table, done = await asyncio.to_thread(as_table, frame), before
+        table, done = await asyncio.to_thread(as_table, frame, latest.specs), before
         if not table.num_rows:
             return
         check_key(key, table.column_names)

@@ -140,7 +140,8 @@ async def test_a_writer_that_may_not_apply_follows_the_journal(guarded, operator
     await operator.apply(spec := make_spec(uuid.uuid4().hex))
     async with guarded.connect(rights) as client:
         for dry_run in (True, False):
-            with pytest.raises(InvalidError, match=r"schema 'b binary'.*right to apply"):
+            lacks = "apply" if dry_run or rights & Right.READ else "read"  # An apply reads first.
+            with pytest.raises(InvalidError, match=f"schema 'b binary'.*right to {lacks}"):
                 await Declarer(client).declare([spec], pa.table({"b": [b"a"]}), dry_run=dry_run)
         await Publisher(client).publish(f"name={spec.name}", pa.table({"n": [1]}))
     assert (await read_all(operator, spec.name)).endswith(b',"n":1}\n')

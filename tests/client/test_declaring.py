@@ -71,6 +71,14 @@ def test_a_refused_table_writes_and_declares_nothing(cluster):
     assert (schemas(cluster, selector), heads(cluster, selector)) == ({""}, [0, 0])
 
 
+def test_messages_that_were_read_into_a_frame_can_be_published_again(cluster):
+    selector = topic(cluster, partitions=1, schema="tags map<string, int>, price decimal(6,2)")
+    rows = [{"tags": {"a": 1}, "price": Decimal("9.50")}, {"tags": {"b": 2}, "price": None}]
+    cluster.publish(selector, rows)
+    cluster.publish(selector, pd.DataFrame(cluster.read(selector)))
+    assert exact(list(cluster.read(selector))) == exact(rows * 2)
+
+
 def test_a_series_of_frames_keeps_its_order(cluster):
     selector = topic(cluster, partitions=1)
     cluster.publish(selector, (pd.DataFrame({"n": range(n, n + 40_000)}) for n in (0, 40_000)))
