@@ -38,7 +38,9 @@ class Query:
                 self._reading = view, state
             # The caller may not have the consumer's classes, so neither result nor error uses them.
             try:
-                return plain_answer(function(state, *read_arguments(function, args), **kwargs))
+                given = map(self._values.adopt, read_arguments(function, args))
+                named = {name: self._values.adopt(each) for name, each in kwargs.items()}
+                return plain_answer(function(state, *given, **named))
             except (ArgumentError, AnswerError) as error:
                 raise QueryError(f"query {method} {error}") from None
             except BaseException as error:

@@ -20,6 +20,7 @@ from .shape import Shape, describe_error
 from .state import BufferedState
 from .store import Changes, Place, StateStore, StoreSession
 from .txn import OpenTransaction, Outputs
+from .values.kept import Kept
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Runner:
         self._lent_db = False  # The consumer may keep it, and write without asking again.
         self._is_spoiled = False  # The instance holds something of a transaction that failed.
         self._cache: dict[Any, Any] = {}
+        self._kept = Kept()
         self._txn: OpenTransaction | None = None
         self.consumer = self._construct()
         self.is_open = False  # Whether the instance's on_open has run in a transaction that stands.
@@ -79,6 +81,7 @@ class Runner:
         if self._is_spoiled:  # Not before now, since queries use it while the shard backs off.
             self._dismiss()
             self.consumer, self._is_spoiled = self._construct(), False
+            self._kept = Kept()
         if self._defines("on_open"):
             self._call("on_open raised", self.consumer.on_open, self._transaction())
 
@@ -154,7 +157,7 @@ class Runner:
     def _transaction(self) -> OpenTransaction:
         if self._txn is None:
             self.session.is_opening = not self.is_open
-            state = BufferedState(self.session, self._shape.values, self._cache)
+            state = BufferedState(self.session, self._shape.values, self._cache, self._kept)
             divides = self._shape.consumer.messages_max is not None
             self._txn = OpenTransaction(self._shard, state, self.session, self._outputs, divides)
         return self._txn

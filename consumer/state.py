@@ -4,6 +4,7 @@ import enum
 import operator
 from collections.abc import ItemsView, Iterator, ValuesView
 from itertools import compress
+from sys import getrefcount
 from typing import Any, Final, NoReturn, cast
 
 from ..protocol.errors import InvalidError
@@ -11,6 +12,7 @@ from .api import Key, MutableState, QueryState, State
 from .keys import comparable, encode_key, encode_plain_keys, is_plain_key, key_range
 from .store import Changes, Item, StateView
 from .values.codec import Values, stored_key
+from .values.kept import REFERENCES_AS_ARGUMENT, REFERENCES_AS_ITEM, Defaults, Kept
 from .values.kinds import ATOMS, PARTS, SCALARS
 from .values.sharing import Sharing
 from .written import WrittenKeys
@@ -25,6 +27,7 @@ class _Absent(enum.Enum):
 
 _ABSENT: Final[Any] = _Absent.ABSENT
 _UNKNOWN: Final[Any] = object()
+_UNCHANGING: Final = ATOMS | {tuple, _Absent}
 
 
 class _Items(ItemsView[Any, Any]):
@@ -125,8 +128,9 @@ class BufferedState(_Scanning, MutableState):
     those of the other dicts here, are `comparable` ones.
     """
 
-    def __init__(self, view: StateView, values: Values, cache: dict[Any, Any]) -> None:
+    def __init__(self, view: StateView, values: Values, cache: dict[Any, Any], kept: Kept) -> None:
         self._view, self._values, self._cache = view, values, cache
+        self._kept, self._defaults = kept, Defaults(cache)
         self._atoms = values.atoms
         self._written: dict[Any, Any] = {}  # Each key as it was last put, until a scan sorts it.
         self._sorted: dict[Any, Any] = {}  # And after that.
@@ -134,6 +138,7 @@ class BufferedState(_Scanning, MutableState):
         self._lent: dict[Any, bytes] = {}  # The stored form of each value that is not to be cached.
         self._sharing = Sharing(cache)
         self._put_keys, self._shared = self._sharing.put, self._sharing.groups
+        self._alone = self._sharing.alone
 
     @property
     def touched(self) -> int:
@@ -144,7 +149,11 @@ class BufferedState(_Scanning, MutableState):
         value = self._cache.get(key, _UNKNOWN)
         if value is _UNKNOWN or self._put_keys or self._shared:
             value = self._fetch(key, value)
-        return default if value is _ABSENT else value
+        if value is not _ABSENT:
+            return value
+        if type(default) not in _UNCHANGING and getrefcount(default) > REFERENCES_AS_ARGUMENT:
+            self._defaults.check(key, default)
+        return default
 
     def _fetch(self, key: Any, value: Any) -> Any:
         if value is _UNKNOWN:
@@ -179,12 +188,23 @@ class BufferedState(_Scanning, MutableState):
         self._cache[key] = value
         if type(value) not in ATOMS or len(encoded) > CACHE_VALUE_BYTES_MAX:
             self._lent[key] = encoded
-            self._sharing.loaded.append(key)
+            self._alone[key] = None
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if type(value) in self._atoms and key in self._cache:
             self._cache[key] = value
             self._written[key] = key
+        elif (held := self._cache.get(key, _UNKNOWN)) is value:
+            self._written[key] = key
+        elif (
+            held is not _UNKNOWN
+            and getrefcount(value) == REFERENCES_AS_ITEM
+            and (parts := PARTS[type(value)])
+            and ATOMS.issuperset(map(type, parts(value)))
+        ):  # Nothing else has it, and it has nothing that could change.
+            self._cache[key] = value
+            self._written[key] = key
+            self._alone[key] = None
         else:
             self._put(key, value)
 
@@ -207,6 +227,8 @@ class BufferedState(_Scanning, MutableState):
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         if (value := self.get(key, _ABSENT)) is _ABSENT:
+            if type(default) not in _UNCHANGING and getrefcount(default) > REFERENCES_AS_ARGUMENT:
+                self._defaults.check(key, default)
             self[key] = default
             value = self.get(key)  # A copy, if another key has the same default.
         return value
@@ -265,14 +287,25 @@ class BufferedState(_Scanning, MutableState):
         cache, lent = self._cache, self._lent
         written = self._sorted | self._written if self._sorted else self._written
         self.end()
+        self._kept.check(written)
+        read = [*lent.keys() - written.keys()]
+        changes, uncached = self._encode_written(cache, written)
+        changes.update(self._changed_in_place(cache, read))
+        self._kept.watch(written, read + uncached, cache)
+        if len(cache) > CACHE_KEYS_MAX:
+            cache.clear()
+        return changes
+
+    def _encode_written(
+        self, cache: dict[Any, Any], written: dict[Any, Any]
+    ) -> tuple[dict[bytes, bytes | None], list[Any]]:
+        """The changes, and the keys whose values are not to stay in the cache."""
         changes: dict[bytes, bytes | None] = {}
         values = list(map(cache.__getitem__, written))
         if _Absent in (kinds := set(map(type, values))):
             deleted = [key for key, value in zip(written, values, strict=True) if value is _ABSENT]
             changes = dict.fromkeys(map(encode_key, deleted))
-            for key in deleted:
-                del written[key]
-                lent.pop(key, None)
+            written = {key: given for key, given in written.items() if cache[key] is not _ABSENT}
             values = list(map(cache.__getitem__, written))
         given = list(written.values())
         encoded = self._values.encode_all(given, values)
@@ -280,20 +313,19 @@ class BufferedState(_Scanning, MutableState):
             encoded_keys = list(map(encode_key, given))
             encoded = list(map(self._values.with_key, given, encoded))
         pairs: Iterator[tuple[bytes, bytes]] = zip(encoded_keys, encoded, strict=True)
-        if lent:
-            pairs = compress(pairs, map(operator.ne, encoded, map(lent.get, written)))
-            changes.update(self._changed_in_place(cache, [*lent.keys() - written.keys()]))
+        if self._lent:
+            pairs = compress(pairs, map(operator.ne, encoded, map(self._lent.get, written)))
         changes.update(pairs)
-        if not kinds <= SCALARS or max(map(len, encoded), default=0) > CACHE_VALUE_BYTES_MAX:
-            for key, value, content in zip(written, values, encoded, strict=True):
-                if type(value) not in ATOMS or len(content) > CACHE_VALUE_BYTES_MAX:
-                    del cache[key]
-        if len(cache) > CACHE_KEYS_MAX:
-            cache.clear()
-        return changes
+        if kinds <= SCALARS and max(map(len, encoded), default=0) <= CACHE_VALUE_BYTES_MAX:
+            return changes, []
+        return changes, [
+            key
+            for key, value, content in zip(written, values, encoded, strict=True)
+            if type(value) not in ATOMS or len(content) > CACHE_VALUE_BYTES_MAX
+        ]
 
     def _changed_in_place(self, cache: dict[Any, Any], keys: list[Any]) -> Iterator[Item]:
-        values = list(map(cache.pop, keys))
+        values = list(map(cache.__getitem__, keys))
         for key, encoded in zip(keys, self._values.encode_all(keys, values), strict=True):
             before = self._lent[key]
             if encoded != before and (encoded := stored_key(before) + encoded) != before:
@@ -301,5 +333,5 @@ class BufferedState(_Scanning, MutableState):
 
     def end(self) -> None:
         ended: Any = _Ended("this transaction has ended: use the txn given to each call of consume")
-        self._view = self._cache = ended
+        self._view = self._cache = self._sharing = self._defaults = ended
         self._order = None

@@ -8,8 +8,10 @@ No MessagePack begins with C1. The length takes four bytes, and the key has exte
 """
 
 import enum
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, Final
 
 import msgspec
@@ -25,9 +27,11 @@ from .kinds import ATOMS, SCALARS, Form, are_same, base_of, form_of
 
 VALUE_BYTES_MAX: Final = 256 << 20
 
+_MARK: Final = 0xC1
 _EXACT: Final = b"\xc1\x00"
 _KEYED: Final = b"\xc1\x01"
 _KEY_AT: Final = len(_KEYED) + 4
+_UNTYPED: Final = SCALARS | {list, dict, datetime}  # All that is read with no `state_type`.
 _REFUSALS: Final = (
     *(TypeError, ValueError, OverflowError, RecursionError),
     *(msgspec.MsgspecError, InvalidError),
@@ -53,12 +57,15 @@ class Values:
                 raise InvalidError(
                     f"state_type cannot be stored: {error}. Change it, or leave it out"
                 ) from None
+        self._read_plain: Callable[[bytes], Any] = self._read_models
+        if self._decode and not self._has_models:
+            self._read_plain = self._decode
 
     def decode(self, key: Any, encoded: bytes) -> Any:
-        if encoded.startswith(_KEYED):
-            encoded = encoded[_key_end(encoded) :]
         try:
-            return self._read(encoded)
+            if encoded[0] != _MARK:
+                return self._read_plain(encoded)
+            return self._read(encoded[len(stored_key(encoded)) :])
         except MissingClassError as error:
             raise _missing(f"state[{quote(key)}]", error) from None
         except _REFUSALS as error:
@@ -67,22 +74,21 @@ class Values:
                 f"the stored state[{quote(key)}] does not fit {what}: {error}"
             ) from None
 
+    def _read_models(self, encoded: bytes) -> Any:
+        with suppress(msgspec.ValidationError):
+            if self._decode:
+                return self._decode(encoded)
+        return self._convert(msgspec.msgpack.decode(encoded))
+
     def _read(self, encoded: bytes) -> Any:
         if not encoded.startswith(_EXACT):
-            if self._decode and not self._has_models:
-                return self._decode(encoded)
-            with suppress(msgspec.ValidationError):
-                if self._decode:
-                    return self._decode(encoded)
-            return self._convert(msgspec.msgpack.decode(encoded))
+            return self._read_plain(encoded)
         content = memoryview(encoded)[len(_EXACT) :]
         if self._type is Any:
             return self._exact.decode(content)
         try:
             value = self._exact.decode(content)
-        except (
-            MissingClassError
-        ):  # As with plain MessagePack, the classes' names are free to change.
+        except MissingClassError:  # As with plain MessagePack, a class may be renamed.
             return self._fit(self._exact.decode_loosely(content))
         self._fit(value)
         return value
@@ -116,6 +122,8 @@ class Values:
             if self._plain.issuperset(map(type, values)):
                 return list(map(self._encode, values))
             if self._decode is None or self._has_models:
+                return None
+            if self._type is Any and not _UNTYPED.issuperset(map(type, values)):
                 return None
             encoded = list(map(self._encode, values))
             return encoded if are_same(values, list(map(self._decode, encoded))) else None
@@ -155,6 +163,14 @@ class Values:
             raise _missing("key", error) from None
         except _REFUSALS as error:
             raise InvalidError(f"a stored key does not fit its class: {error}") from None
+
+    def adopt(self, argument: Any) -> Any:
+        """A caller's script sends copies of its classes, which equal none of the consumer's."""
+        if type(argument) not in ATOMS:
+            with suppress(MissingClassError, *_REFUSALS):
+                if b"__main__:" in (encoded := Exact(Classes(None)).encode(argument)):
+                    return self._exact.decode(encoded)
+        return argument
 
     def encode_key(self, key: Any) -> bytes:
         """A key's bytes name an enum without its module, so two must not have one name."""
@@ -216,4 +232,4 @@ def _made(kind: Any, value: Any) -> Any:
         import numpy
 
         return numpy.array(value)
-    return kind(value)
+    return defaultdict(None, value) if kind is defaultdict else kind(value)

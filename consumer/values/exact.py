@@ -22,6 +22,7 @@ from .classes import Classes
 from .kinds import SCALARS, Form, attributes, base_of, field_names, form_of, set_attribute
 
 _INTEGERS: Final = range(-(1 << 63), 1 << 64)  # MessagePack's.
+_TEXT: Final = frozenset({str})
 _MICROSECOND: Final = dt.timedelta(microseconds=1)
 
 
@@ -56,6 +57,16 @@ class Code(enum.IntEnum):
     TEXT = 36  # What the class is called with.
 
 
+_CODES: Final = {
+    Form.ENUM: Code.ENUM,
+    Form.RECORD: Code.RECORD,
+    Form.MODEL: Code.MODEL,
+    Form.SUBCLASS: Code.SUBCLASS,
+    Form.TEXT: Code.TEXT,
+    Form.SECRET: Code.TEXT,
+}
+
+
 class MissingClassError(Exception):
     """A stored value is of a class that the code no longer has."""
 
@@ -63,7 +74,7 @@ class MissingClassError(Exception):
 class Exact:
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
-        self._encode = msgspec.msgpack.Encoder().encode
+        self._encode_plain = msgspec.msgpack.Encoder().encode
         self.decode = msgspec.msgpack.Decoder(ext_hook=self._build).decode
         # In place of a missing class, this gives an enum's value or a record's fields.
         self.decode_loosely = msgspec.msgpack.Decoder(ext_hook=self._build_loosely).decode
@@ -72,27 +83,30 @@ class Exact:
         """Raises TypeError or ValueError if it cannot be stored, or a model is not valid."""
         return self._encode(self._pack(value))
 
+    def _encode(self, packed: Any) -> bytes:
+        try:
+            return self._encode_plain(packed)
+        except OverflowError:  # So rare that no integer is looked at before.
+            return self._encode_plain(_with_big_integers(packed))
+
     def _pack(self, value: Any) -> Any:
         kind = type(value)
-        if kind in SCALARS and (kind is not int or value in _INTEGERS):
+        if kind in SCALARS:
             return value
         if kind is list:
-            return self._pack_all(value)
-        if kind is dict and all(type(key) is str for key in value):
+            return value if SCALARS.issuperset(map(type, value)) else self._pack_all(value)
+        if kind is dict and _TEXT.issuperset(map(type, value)):
+            if SCALARS.issuperset(map(type, value.values())):
+                return value
             return dict(zip(value, self._pack_all(value.values()), strict=True))
-        code, *content = self._take_apart(value)
-        return msgspec.msgpack.Ext(code.value, self._encode(self._pack_all(content)))
+        code, *content = _TAKE_APART.get(kind, self._take_apart)(value)
+        return msgspec.msgpack.Ext(int(code), self._encode(self._pack_all(content)))
 
     def _pack_all(self, values: Collection[Any]) -> list[Any]:
-        kinds = set(map(type, values))
-        if kinds == {int} and min(values) in _INTEGERS and max(values) in _INTEGERS:
-            return list(values)
-        return list(values if kinds <= SCALARS and int not in kinds else map(self._pack, values))
+        return [each if type(each) in SCALARS else self._pack(each) for each in values]
 
     def _take_apart(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
-        if taking := _TAKE_APART.get(kind):
-            return taking(value)
         if kind is defaultdict:
             return Code.DEFAULT_DICT, [*value], [*value.values()], self._factory(value)
         form = form_of(kind)
@@ -107,8 +121,8 @@ class Exact:
         if form is Form.ENUM:
             return Code.ENUM, name, value.value
         if form is Form.RECORD:
-            others = attributes(value)
-            fields = {each: others.pop(each) for each in field_names(kind) if each in others}
+            fields, names = attributes(value), field_names(kind)
+            others = {each: fields.pop(each) for each in [*fields] if each not in names}
             return Code.RECORD, name, fields, others
         if form is Form.MODEL:
             extra, given = value.__pydantic_extra__, sorted(value.__pydantic_fields_set__)
@@ -140,14 +154,32 @@ class Exact:
             return defaultdict(factory and self._class(factory), zip(keys, values, strict=True))
         if code not in _PUT_TOGETHER:
             raise ValueError("a later release of Tidings wrote it: upgrade")
-        if code >= Code.ENUM:
-            content[0] = self._class(content[0])
-        return _PUT_TOGETHER[code](*content)
+        if code < Code.ENUM:
+            return _PUT_TOGETHER[code](*content)
+        form = form_of(kind := self._class(content[0]))
+        if code == _CODES.get(form):
+            return _PUT_TOGETHER[code](kind, *content[1:])
+        if (code, form) == (Code.MODEL, Form.RECORD):
+            return _record(kind, content[1], {})
+        if (code, form) == (Code.RECORD, Form.MODEL):
+            return _model(kind, content[1], None, [*content[1]], None)
+        raise ValueError(f"{kind.__name__} was another kind of class when it was stored")
 
     def _class(self, name: str) -> Any:
         if (kind := self._classes.find(name)) is None:
             raise MissingClassError(name.partition(":")[2])
         return kind
+
+
+def _with_big_integers(packed: Any) -> Any:
+    if type(packed) is list:
+        return list(map(_with_big_integers, packed))
+    if type(packed) is dict:
+        return {key: _with_big_integers(each) for key, each in packed.items()}
+    if type(packed) is not int or packed in _INTEGERS:
+        return packed
+    content = packed.to_bytes(packed.bit_length() // 8 + 1, signed=True)
+    return msgspec.msgpack.Ext(int(Code.INTEGER), msgspec.msgpack.encode([content]))
 
 
 def _as_base(value: Any) -> Any:
@@ -173,15 +205,15 @@ def _subclass(kind: Any, content: Any, others: dict[str, Any]) -> Any:
 def _record(kind: Any, stored: dict[str, Any], others: dict[str, Any]) -> Any:
     """Fields that the class has gained since take their defaults, and those it has lost go."""
     names = field_names(kind)
-    fields = {name: stored[name] for name in names if name in stored}
-    if issubclass(kind, msgspec.Struct):
-        # Its __post_init__ must run, and must not change what is stored a second time.
-        given = deepcopy(fields) if hasattr(kind, "__post_init__") else fields
-        record = kind(**given)
-    else:
+    fields = stored if (*stored,) == names else {n: stored[n] for n in names if n in stored}
+    if not issubclass(kind, msgspec.Struct):
         record = object.__new__(kind)
         if len(fields) < len(names):
             fields = _defaults(kind, set(names) - set(fields)) | fields
+    elif hasattr(kind, "__post_init__"):  # It must not change what is stored a second time.
+        record = kind(**deepcopy(fields))
+    else:
+        record, fields = kind(**fields), {}
     for name, value in (fields | others).items():
         set_attribute(record, name, value)
     return record
@@ -212,6 +244,13 @@ def _model(kind: Any, stored: dict[str, Any], extra: Any, given: list[str], priv
             raise ValueError(f"it has no {name}: give {kind.__name__}.{name} a default")
         else:
             fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
+    if extra is None and kind.model_config.get("extra") == "allow":
+        extra = {}
+    for name, attribute in kind.__private_attributes__.items():
+        has_default = attribute.default_factory or repr(attribute.default) != "PydanticUndefined"
+        if has_default and name not in (private := private or {}):
+            factory = attribute.default_factory
+            private[name] = factory() if factory else deepcopy(attribute.default)
     model = kind.__new__(kind)
     names = set(given) & {*fields, *(extra or ())}
     for name, value in (("extra", extra), ("fields_set", names), ("private", private)):
@@ -225,6 +264,8 @@ def _model(kind: Any, stored: dict[str, Any], extra: Any, given: list[str], priv
 def _numpy(dtype: str, shape: list[int] | None, content: bytes) -> Any:
     import numpy
 
+    if numpy.dtype(dtype).hasobject:  # Its bytes would be taken for addresses.
+        raise ValueError(f"state holds no array of {dtype}")
     array = numpy.ndarray(shape or (), dtype, bytearray(content))
     return array[()] if shape is None else array
 
@@ -264,7 +305,6 @@ def _pairs(kind: Any) -> Callable[..., Any]:
 
 
 _TAKE_APART: Final[dict[type, Callable[[Any], tuple[Any, ...]]]] = {
-    int: lambda value: (Code.INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True)),
     tuple: lambda value: (Code.TUPLE, *value),
     set: lambda value: (Code.SET, *value),
     frozenset: lambda value: (Code.FROZEN_SET, *value),

@@ -42,8 +42,8 @@ _TEXTUAL: Final = (
     *(PurePath, Fraction, ipaddress.IPv4Address, ipaddress.IPv6Address),
     *(ipaddress.IPv4Network, ipaddress.IPv6Network),
 )
-# Two of one of these classes that are equal cannot be told apart.
-_TOLD_BY_EQUALITY: Final = (SCALARS - {float}) | {
+# One of these that is equal after MessagePack is the same. That keeps the sign of a zero.
+_TOLD_BY_EQUALITY: Final = SCALARS | {
     *(UUID, dt.date, dt.timedelta, bytearray),
     *(msgspec.UnsetType, msgspec.Raw),
 }
@@ -101,7 +101,7 @@ def _hides_nothing(kind: type) -> bool:
     return not kind.__flags__ & _COMPILED and not vars(kind).get("__slots__")
 
 
-def field_names(kind: Any) -> tuple[str, ...]:
+def _field_names(kind: Any) -> tuple[str, ...]:
     if issubclass(kind, msgspec.Struct):
         return tuple(kind.__struct_fields__)
     if dataclasses.is_dataclass(kind):
@@ -109,10 +109,16 @@ def field_names(kind: Any) -> tuple[str, ...]:
     return tuple(field.name for field in kind.__attrs_attrs__)
 
 
+field_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(CLASSES_KEPT_MAX)(_field_names)
+
+
 def attributes(record: Any) -> dict[str, Any]:
     """Its fields, and whatever else has been set on it."""
     names = field_names(type(record))
-    fields = {name: getattr(record, name) for name in names if hasattr(record, name)}
+    try:
+        fields = {name: getattr(record, name) for name in names}
+    except AttributeError:
+        fields = {name: getattr(record, name) for name in names if hasattr(record, name)}
     return fields | getattr(record, "__dict__", {})
 
 
@@ -178,8 +184,8 @@ def are_same(left: list[Any], right: list[Any]) -> bool:
     if kinds != list(map(type, right)):
         return False
     distinct = set(kinds)
-    if distinct <= _TOLD_BY_EQUALITY:
-        return left == right
+    if distinct <= _TOLD_BY_EQUALITY and left == right:
+        return True
     if len(distinct) == 1:
         return _are_same(kinds[0], left, right)
     for kind in distinct:
@@ -190,28 +196,33 @@ def are_same(left: list[Any], right: list[Any]) -> bool:
 
 
 def _are_same(kind: Any, left: list[Any], right: list[Any]) -> bool:
+    if kind in _TOLD_BY_EQUALITY and left == right:
+        return True
+    if kind in ATOMS:  # NaN, the digits of a decimal and the zone of a time all show in repr.
+        return [*map(repr, left)] == [*map(repr, right)]
     if kind in _TOLD_BY_EQUALITY or issubclass(kind, enum.Enum):
         return left == right
-    if kind in ATOMS:  # NaN, the digits of a decimal and the zone of a time all show in repr.
-        return (kind is float and left == right) or [*map(repr, left)] == [*map(repr, right)]
-    if issubclass(kind, list | tuple | dict | set | frozenset):
+    if issubclass(kind, (list, tuple, dict, set, frozenset)):
         if [*map(len, left)] != [*map(len, right)]:
             return False
         if kind is dict and not are_same(_joined(left, dict.values), _joined(right, dict.values)):
             return False
         if kind in (set, frozenset):
             members = set(map(type, chain(*left, *right)))
-            if len(members) == 1 and members <= _TOLD_BY_EQUALITY:
-                return left == right
+            if len(members) == 1 and members <= _TOLD_BY_EQUALITY and left == right:
+                return True
             left, right = ([sorted(each, key=repr) for each in side] for side in (left, right))
         return are_same(_joined(left, iter), _joined(right, iter))
-    if issubclass(kind, msgspec.Struct) and not kind.__struct_config__.dict:
-        fields = msgspec.structs.astuple
-        return are_same(_joined(left, fields), _joined(right, fields))
     if form_of(kind) is not Form.RECORD:
         return False
-    found: Any = attributes if issubclass(kind, msgspec.Struct) or _has_slots(kind) else vars
-    return _are_same(dict, [*map(found, left)], [*map(found, right)])
+    names = field_names(kind)
+    if kind.__dictoffset__ and not all(map(set(names).issuperset, map(vars, left + right))):
+        return _are_same(dict, [*map(attributes, left)], [*map(attributes, right)])
+    try:  # A field at a time, since each tends to have one class.
+        fields = map(operator.attrgetter, names)
+        return all(are_same([*map(each, left)], [*map(each, right)]) for each in fields)
+    except AttributeError:
+        return False
 
 
 def _joined(values: list[Any], items: Any) -> list[Any]:

@@ -23,7 +23,7 @@ class Sharing:
     def __init__(self, values: dict[Any, Any]) -> None:
         # The first two have the keys whose values are not in `_owners` yet.
         self.put: dict[Any, None] = {}  # In the order of their last puts.
-        self.loaded: list[Any] = []
+        self.alone: dict[Any, None] = {}  # They shared nothing when they were loaded or put.
         self.groups: dict[Any, dict[Any, None]] = {}  # For a key, all that may share with it.
         self._values = values
         self._owners: dict[int, Any] = {}  # By the id of each part, its key.
@@ -33,7 +33,7 @@ class Sharing:
     def separate(self, key: Any) -> None:
         """Before the key's value is handed out."""
         if self.put:
-            if self.loaded or self._room < 0:
+            if self.alone or self._room < 0:
                 self._catch_up()
             for each in self.put:
                 self._look_into(each)
@@ -67,8 +67,8 @@ class Sharing:
             self._join(others, key)
 
     def _catch_up(self) -> None:
-        keys, is_full = dict.fromkeys(self.loaded), self._room < 0
-        self.loaded.clear()
+        keys, is_full = self.alone.copy(), self._room < 0
+        self.alone.clear()
         if is_full:
             keys |= dict.fromkeys(self._owners.values())
             self._owners, self._kept, self._room = {}, [], 0

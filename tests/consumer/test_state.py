@@ -19,6 +19,7 @@ from tidings.consumer.rocks import RocksDB
 from tidings.consumer.state import BufferedState, CommittedState
 from tidings.consumer.store import Place
 from tidings.consumer.values.codec import Values
+from tidings.consumer.values.kept import Kept
 from tidings.protocol.errors import InvalidError
 
 TEXT = st.text("a\0\xffé\ud800😀", max_size=3)
@@ -53,7 +54,7 @@ class Session:
         self.cache = {}
 
     def begin(self):
-        return BufferedState(self.store, self.values, self.cache)
+        return BufferedState(self.store, self.values, self.cache, Kept())
 
     def commit(self, state):
         changes = state.finish()
@@ -205,7 +206,9 @@ def test_a_scan_costs_what_it_returns(tmp_path, monkeypatch):
     state.update({("queue", n): n for n in range(count)})
     session.commit(state)
     monkeypatch.setattr(states, "encode_key", lambda key: encoded.append(key) or encode_key(key))
-    state = BufferedState(view := CountingView(session.store), session.values, session.cache)
+    state = BufferedState(
+        view := CountingView(session.store), session.values, session.cache, Kept()
+    )
     for n in range(1, 2 * count):  # The first stays, so the deleted ones are in mid-range.
         state["queue", n + count - 1] = n + count - 1
         _, (key, value) = itertools.islice(state.scan(prefix=("queue",)), 2)

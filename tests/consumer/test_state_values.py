@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import datetime as dt
 import enum
+import importlib
 import sqlite3
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -26,6 +27,7 @@ from hypothesis import strategies as st
 import tidings
 from tidings.consumer.values import sharing
 from tidings.consumer.values.codec import Values
+from tidings.consumer.values.exact import Code
 from tidings.protocol.errors import InvalidError
 from tidings.testing import Driver
 
@@ -152,6 +154,7 @@ def test_any_value_comes_back_typed_or_not(value):
         (Counter[str], Counter("aab")),
         (deque[int], deque([1], maxlen=3)),
         (dict[str, list[int]], defaultdict(list, a=[1])),
+        (defaultdict[str, Decimal], defaultdict(Decimal, a=Decimal(1))),
         (dict[tuple[int, dt.date], Decimal], {(1, NOON.date()): Decimal("1E+3")}),
         (str, Name("ann")),
         (bytes, bytearray(b"a")),
@@ -259,6 +262,53 @@ def test_a_class_is_found_beside_the_consumer_once_its_file_is_renamed():
     assert Values(Any, Order).decode("key", moved) is Size.LARGE
 
 
+def test_a_dataclass_may_become_a_model_and_back(monkeypatch):
+    record = dataclasses.make_dataclass("Sale", [("total", Decimal)])
+
+    class Sale(pydantic.BaseModel, extra="allow"):
+        total: Decimal
+        _notes: list[str] = []
+
+    for before, after in ((record, Sale), (Sale, record)):
+        for kind in (before, after):
+            kind.__module__, kind.__qualname__ = __name__, "Sale"
+        monkeypatch.setitem(globals(), "Sale", before)
+        stored = Values(Any, Order).encode("key", before(total=Decimal("9.50")))
+        monkeypatch.setitem(globals(), "Sale", after)
+        assert Values(Any, Order).decode("key", stored) == after(total=Decimal("9.50"))
+
+
+@pytest.mark.parametrize(
+    ("code", "content", "message"),
+    [
+        (Code.RECORD, ["unimported:Sale", {}, {}], "no such class"),
+        (Code.TEXT, ["io:StringIO", "text"], "cannot hold a StringIO"),
+        (Code.TEXT, [f"{__name__}:Order", "text"], "another kind of class"),
+        (Code.NUMPY, ["|O", [1], bytes(8)], "no array of"),
+    ],
+)
+def test_stored_bytes_choose_no_code_to_run(code, content, message, tmp_path, monkeypatch):
+    (tmp_path / "unimported.py").write_text("raise AssertionError")
+    monkeypatch.syspath_prepend(tmp_path)
+    extension = msgspec.msgpack.Ext(code.value, msgspec.msgpack.encode(content))
+    with pytest.raises(InvalidError, match=message):
+        Values(Any, Order).decode("key", b"\xc1\x00" + msgspec.msgpack.encode(extension))
+
+
+def test_a_class_imported_late_is_found_if_it_is_local_and_otherwise_refused(tmp_path, monkeypatch):
+    for name in ("own/late_job", "own/late_helper", "installed/late_library"):
+        (file := tmp_path / f"{name}.py").parent.mkdir(exist_ok=True)
+        file.write_text("class Tag(str): pass")
+        monkeypatch.syspath_prepend(file.parent)
+    values = Values(Any, importlib.import_module("late_job").Tag)
+    with pytest.raises(InvalidError, match="import late_library at the top"):
+        values.encode("key", importlib.import_module("late_library").Tag("a"))
+    stored = values.encode("key", importlib.import_module("late_helper").Tag("a"))
+    del sys.modules["late_helper"]
+    restarted = Values(Any, sys.modules["late_job"].Tag)
+    assert type(restarted.decode("key", stored)) is sys.modules["late_helper"].Tag
+
+
 KEYS = ["a", "b", 1, Decimal("1.00"), Size.SMALL, (NOON, 1), (NOON.astimezone(dt.UTC), True)]
 SEEDS = [0, Decimal("9.50"), NOON, (1, [2]), {Size.LARGE}, Order(Payment()), Price(Amount=1)]
 
@@ -288,6 +338,14 @@ class Scripted(tidings.Consumer[dict]):
                     state[key] = state[other] = [seed, []]
                 case "put one part twice":
                     state[key] = [[]] * 2
+                case "put a new one":
+                    state.get(key)
+                    state[key] = [[]]
+                    state.get("flat")
+                    state["flat"] = [first]
+                    state[other] = [state["flat"]]
+                    state["flat"].append(second)
+                    del state["flat"]
                 case "grow":
                     state.setdefault(key, [[]])[-1].append(seed)
                 case "copy" if other in state:
@@ -317,6 +375,7 @@ class Scripted(tidings.Consumer[dict]):
 NAMES = (
     *("put and fill", "put twice", "put one part twice", "grow", "copy", "share a part", "move"),
     *("delete", "grow all", "write in a scan", "look", "put and fill with a part"),
+    "put a new one",
 )
 PLACES = st.integers(0, len(KEYS) - 1)
 STEPS = st.lists(st.tuples(st.sampled_from(NAMES), PLACES, PLACES), min_size=4, max_size=12)
@@ -350,6 +409,7 @@ def test_no_result_depends_on_where_commits_fall(kind, state_type, tmp_path, mon
     @example([("grow", 0, 1), ("grow", 4, 1), ("delete", 4, 0), ("write in a scan", 4, 1)])
     @example([("put and fill", 2, 6), ("put one part twice", 3, 0), ("grow", 2, 5), ("look", 2, 0)])
     @example([("put one part twice", 5, 0), ("move", 5, 5), ("share a part", 0, 5), ("grow", 5, 0)])
+    @example([("put a new one", 0, 1), ("copy", 2, 1), ("grow", 2, 0), ("look", 0, 0)])
     def check(steps):
         assert run(steps, 1) == run(steps, 3) == run(steps, len(steps))
 
@@ -357,6 +417,73 @@ def test_no_result_depends_on_where_commits_fall(kind, state_type, tmp_path, mon
         check()
         wanted = [("a", [Decimal("9.50"), [0]]), ("b", [Decimal("9.50"), []])]
         assert run([("put and fill", 0, 1), ("copy", 1, 0), ("grow", 0, 0)], 3) == [repr(wanted)]
+
+
+def scripted(step, opening=lambda self, state: None):
+    class Steps(tidings.Consumer[dict]):
+        def on_open(self, txn):
+            opening(self, txn.state)
+
+        def consume(self, txn, messages):
+            for each in messages:
+                step(self, txn.state, each["key"])
+
+        @tidings.query
+        def find(self, state, key):
+            return state.get(key)
+
+    return Driver(Steps)
+
+
+@pytest.mark.parametrize("batches", [["ab"], ["a", "b"]])
+@pytest.mark.parametrize("method", ["get", "setdefault"])
+def test_one_default_serves_many_keys_unless_it_is_changed(method, batches):
+    empty = []
+
+    def copying(self, state, key):
+        state[key] = getattr(state, method)(key, empty)
+        state[key] = [*state[key], key]
+
+    def changing(self, state, key):
+        (value := getattr(state, method)(key, empty)).append(key)
+        state[key] = value
+
+    def run(step):
+        with scripted(step) as driver:
+            for keys in batches:
+                driver.consume({"key": key} for key in keys)
+            return [driver.query("find", key) for key in "ab"]
+
+    assert run(copying) == [["a"], ["b"]]
+    with pytest.raises(InvalidError, match=r"state\['a'\].*default"):
+        run(changing)
+
+
+def test_a_change_to_a_value_kept_on_self_is_refused_unless_it_is_put_again():
+    def opening(self, state):
+        self.seen = state.setdefault("seen", [])
+
+    def step(self, state, key):
+        if key != "idle":
+            self.seen.append(key)
+        if key == "put":
+            state["seen"] = self.seen
+
+    with scripted(step, opening) as driver:
+        for key in ("idle", "put", "idle"):
+            driver.consume([{"key": key}])
+        assert driver.query("find", "seen") == ["put"]
+        for key in ("lost", "idle"):  # A retry does not get past it.
+            with pytest.raises(InvalidError, match=r"state\['seen'\] in an earlier transaction"):
+                driver.consume([{"key": key}])
+
+
+def test_an_argument_from_the_callers_script_is_of_the_consumers_class():
+    sent = enum.Enum("Size", "SMALL LARGE", module="__main__").LARGE
+    with scripted(lambda self, state, key: state.update({(key, Size.LARGE): 1})) as driver:
+        assert driver.query("find", ("a", sent)) is None
+        driver.consume([{"key": "a"}])
+        assert driver.query("find", ("a", sent)) == driver.query("find", key=("a", sent)) == 1
 
 
 def test_a_value_of_a_bad_class_fails_on_the_line_that_puts_it():
