@@ -1,5 +1,6 @@
 """`journals apply` and `journals list`."""
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -41,14 +42,16 @@ async def apply(client: AsyncClient, changes: Sequence[Change], dry_run: bool, s
     steps = [_plan(change, stored.get(change.name), info.store) for change in changes]
     check_stores(changes, check_store_url)
     check_nesting(steps, stored)
+    wait_s = 0.0
     if any(change.upsert and change.upsert.schema for change in changes):
         from ..client.retyping import check_retyped  # It imports NumPy.
 
-        await check_retyped(client, changes)
+        wait_s = await check_retyped(client, changes)
     if dry_run:
         print(table([(_action(step), step.name) for step in steps]), end="")
     else:
         revision = await _send(client, changes, size or len(changes))
+        await asyncio.sleep(wait_s)
         counts = Counter(map(_action, steps))
         tell(f"{', '.join(f'{word}: {n}' for word, n in counts.items())} (revision {revision})")
     for message, names in _warnings(steps, info).items():

@@ -169,16 +169,19 @@ class AsyncClient:
 
     async def change(self, changes: builtins.list[Change]) -> int:
         """As `apply` and `delete`, but each change may expect a revision."""
+        wait_s = 0.0
         if any(change.upsert and change.upsert.schema for change in changes):
             from .retyping import check_retyped  # It reads with this client.
 
-            await check_retyped(self, changes)
+            wait_s = await check_retyped(self, changes)
         revision = await self.directory.apply(changes)
         self._partitions = "", -inf, []
         for change in changes:
             self._router.forget(change.name)
         writers = (self._writers.get(change.name) for change in changes if change.upsert)
         await asyncio.gather(*(writer.refresh_spec() for writer in writers if writer))
+        if wait_s:
+            await asyncio.sleep(wait_s)
         return revision
 
     async def append(

@@ -17,7 +17,7 @@ from ..protocol.labels import SELECTOR_TERMS_MAX, Selector, Term
 from ..protocol.specs import CSV, JSON_LINES, JournalSpec, declared_columns
 from .core import AsyncClient
 
-FRESH_S: Final = 2.0
+FRESH_S: Final = 2.0  # Whoever changes columns waits as long before it writes.
 WAIT_S: Final = 1.0
 
 
@@ -33,7 +33,7 @@ class LatestSpecs:
 
     async def refreshed(self) -> Sequence[JournalSpec]:
         """The same journals, in the same order."""
-        if time.monotonic() - self._asked < FRESH_S:
+        if (asked := time.monotonic()) - self._asked < FRESH_S:
             return self.specs
         names = [Term("name", s.name) for s in self.specs if s.content_type in (JSON_LINES, CSV)]
         if names:
@@ -42,7 +42,7 @@ class LatestSpecs:
                 async with asyncio.timeout(WAIT_S):
                     now = {j.spec.name: j.spec for j in await self._client.select(selector)}
                 self.specs = [_newer(spec, now.get(spec.name, spec)) for spec in self.specs]
-        self._asked = time.monotonic()
+        self._asked = asked
         return self.specs
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from typing import Final
 
 from ..protocol.column_changes import may_misread
 from ..protocol.errors import GapError, InvalidError
@@ -14,10 +15,16 @@ from ..protocol.specs import JournalSpec, declared_columns, validate_spec
 from ..protocol.typed.retyping import Retyping
 from .committed import Batch, Position, read_committed
 from .core import AsyncClient
+from .latest_specs import FRESH_S
+
+SETTLE_S: Final = FRESH_S
 
 
-async def check_retyped(client: AsyncClient, changes: Sequence[Change]) -> None:
-    """Raise InvalidError if a change would misread a committed record, unless it is forced."""
+async def check_retyped(client: AsyncClient, changes: Sequence[Change]) -> float:
+    """Raise InvalidError if a change would misread a committed record, unless it is forced.
+
+    Gives the seconds to wait once the changes are made, for running readers to learn of them.
+    """
     typed = {}
     for change in changes:
         if (spec := change.upsert) and spec.schema and not change.force:
@@ -25,17 +32,22 @@ async def check_retyped(client: AsyncClient, changes: Sequence[Change]) -> None:
             if declared_columns(spec):
                 typed[spec.name] = spec
     if not typed:
-        return
+        return 0
+    in_use = False
     named = tuple(Term("name", name) for name in typed)
     for journal in await client.list(Selector(named if len(named) <= SELECTOR_TERMS_MAX else ())):
         if journal.name in typed:
             after = carry_schema(journal.spec, typed[journal.name])
             if may_misread(journal.spec, after):
-                await _check_records(client, journal.spec, after)
+                in_use |= await _check_records(client, journal.spec, after)
+            else:
+                in_use |= declared_columns(journal.spec) != declared_columns(after)
+    return SETTLE_S if in_use else 0
 
 
-async def _check_records(client: AsyncClient, before: JournalSpec, after: JournalSpec) -> None:
-    retyping, gaps = Retyping(before, after), set[int]()
+async def _check_records(client: AsyncClient, before: JournalSpec, after: JournalSpec) -> bool:
+    """Whether there are any. If not, a reader will ask for the spec when it gets its first."""
+    retyping, gaps, found = Retyping(before, after), set[int](), False
     reached: Batch | None = None
     while True:
         position = reached.position if reached else Position()
@@ -44,7 +56,8 @@ async def _check_records(client: AsyncClient, before: JournalSpec, after: Journa
                 async for reached in batches:
                     if reached.count:
                         await asyncio.to_thread(_check_batch, retyping, reached)
-            return
+                        found = True
+            return found or bool(gaps)
         except GapError as gap:  # What was pruned cannot be misread.
             if gap.resume in gaps:
                 raise

@@ -15,6 +15,7 @@ import pytest
 from tests.environment import isolate
 from tests.schedule import Batches, rank
 from tidings.cli.main import main
+from tidings.client import retyping
 
 pytest_plugins = [
     "tests.etcd_server",
@@ -32,6 +33,7 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="tidings-test-")
     config.add_cleanup(home.cleanup)
     isolate()
+    retyping.SETTLE_S = 0  # Many tests change columns, and few have a reader to wait for.
     os.environ["XDG_DATA_HOME"] = home.name  # Where a bare `tidings up` keeps its cluster.
     os.environ["RAY_AUTH_TOKEN_PATH"] = f"{home.name}/ray-token"  # Not the user's own.
     Path(home.name, "ray-token").touch(0o600)

@@ -3,12 +3,14 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
+import pyarrow as pa
 import pytest
 
 import tidings
 from tests.consumer.test_runtime import WAIT_S, Shard
 from tidings.allocator.etcd import Etcd
-from tidings.client import latest_specs
+from tidings.client import latest_specs, retyping
+from tidings.client.committed import decode_batch, read_committed
 from tidings.client.publisher import Publisher
 from tidings.cluster.reading import open_read
 from tidings.consumer.sources import log_spec
@@ -74,3 +76,17 @@ async def test_a_running_publisher_follows_new_columns(client, monkeypatch):
         await publisher.publish(f"name={name}", messages())
     with pytest.raises(InvalidError, match="'day' is declared date"):
         await publisher.send(name, [{"day": "soon"}])
+
+
+async def test_a_busy_reader_knows_a_frames_new_column_before_its_rows(client, monkeypatch):
+    monkeypatch.setattr(latest_specs, "FRESH_S", 0.5)
+    monkeypatch.setattr(retyping, "SETTLE_S", 0.5)
+    spec = make_spec(f"t{uuid.uuid4().hex}", schema="n bigint")
+    await client.apply(spec)
+    publisher, selector = Publisher(client), f"name={spec.name}"
+    rows = [{"n": 1}, {"day": date(2030, 1, 2)}]
+    await publisher.publish(selector, rows[:1])
+    readers = latest_specs.LatestSpecs(client, [spec])
+    await publisher.publish(selector, pa.Table.from_pylist(rows[1:]))
+    (spec,) = await readers.refreshed()
+    assert [x async for b in read_committed(client, spec) for x in decode_batch(spec, b)] == rows
