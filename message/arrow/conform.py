@@ -133,7 +133,7 @@ def _protobuf_times(array: Any, reading: Reading) -> Any:
 
 def _span(array: Any, reading: Reading) -> Any:
     """Protobuf's seconds and nanos, as a duration."""
-    unit = pa.duration(getattr(reading.stored, "unit", "us"))
+    unit: Any = pa.duration("ns" if getattr(reading.stored, "unit", "") == "ns" else "us")
     seconds, nanos = (part.cast(pa.int64()) for part in array.flatten())
     try:
         fraction = nanos.cast(pa.duration("ns")).cast(unit, safe=not reading.truncate)
