@@ -45,6 +45,11 @@ class JsonFile:
                 self._find_rivals(fields, records)
                 self.surveyed = len(self.fields) <= COLUMNS_MAX
             self.rows += len(records)
+        if self.rows == 1 and _is_whole_frame(records[0]):
+            raise InvalidError(
+                "it is a whole data frame in one object, as pandas saves one by default: save it "
+                'with to_json(orient="records", lines=True)'
+            )
 
     def batches(self, renames: Mapping[str, str]) -> Iterator[pa.Table]:
         """Each has one column, of whole lines."""
@@ -109,6 +114,18 @@ def _decode(batch: JsonBatch) -> list[dict[str, Any]]:
             except (InvalidError, RecursionError) as error:
                 raise InvalidError(f"line {line}: {error}") from None
     return records
+
+
+def _is_whole_frame(record: dict[str, Any]) -> bool:
+    """As pandas orients one by columns or by index, with numbered rows, or as a split or table."""
+    if record.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return isinstance(record["data"], list)
+    if not all(isinstance(value, dict) for value in record.values()):
+        return False
+    inner = {tuple(value) for value in record.values()}
+    return len(inner) == 1 and any(
+        len(keys) > 1 and all(map(str.isdecimal, keys)) for keys in (record, *inner)
+    )
 
 
 def _check_keys(pairs: list[tuple[str, object]]) -> None:

@@ -5,6 +5,7 @@ import json
 import pickle
 
 import msgspec
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -65,6 +66,15 @@ def test_objects_come_back_in_any_layout_wherever_blocks_end(saved, monkeypatch,
                 json.loads(line) for batch in file.batches({}) for line in batch[0].to_pylist()
             ] == rows
             assert file.rows == len(rows)
+
+
+@pytest.mark.parametrize("orient", [None, "index", "split", "table"])
+def test_a_frame_saved_as_one_object_is_not_taken_for_one_message(saved, orient):
+    frame = pd.DataFrame({"name": ["a", "b"], "n": [1, 2]})
+    with pytest.raises(InvalidError, match='orient="records"'):
+        JsonFile(saved(frame.to_json(orient=orient)), None)
+    assert JsonFile(saved(frame.to_json(orient="records", lines=True)), None).rows == 2
+    assert JsonFile(saved('{"from": {"x": 1, "y": 2}, "to": {"x": 3, "y": 4}}'), None).rows == 1
 
 
 @pytest.mark.parametrize(
