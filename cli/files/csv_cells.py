@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from ...protocol.errors import InvalidError
 from ...protocol.records import RECORD_BYTES_MAX
-from .cells import MISSING, QUOTED, Cells, pc
+from .cells import HEAD_ROWS, MISSING, QUOTED, Cells, pc
 from .csv_dialect import LINE, LINE_END, Dialect, as_row, count_lines, find_dialect, unquoted
 from .options import ReadOptions
 from .text import open_text
@@ -61,6 +61,9 @@ class CsvGrid:
             self._dialect, head = Dialect(","), []
         self.separator = self._dialect.separator
         self.head = [as_row(*each) for each in head]
+        columns = enumerate(zip(*(row.cells for row in self.head), strict=False))
+        # Hashing the texts of these columns would cost more than judging each.
+        self._varied = {str(n) for n, texts in columns if len(set(texts)) > 0.98 * HEAD_ROWS}
         bare = [[field for field in fields if not field.startswith('"')] for _, fields in head]
         # Where even numbers have quotes, they say nothing about what stands in them.
         self._quotes_all = not any(bare)
@@ -163,7 +166,7 @@ class CsvGrid:
                 ),
                 pyarrow.csv.ConvertOptions(
                     check_utf8=False,
-                    column_types=dict.fromkeys(names, _TEXTS),
+                    column_types={n: pa.string() if n in self._varied else _TEXTS for n in names},
                     null_values=[""],
                     strings_can_be_null=True,
                     quoted_strings_can_be_null=self._quotes_all,
@@ -171,7 +174,7 @@ class CsvGrid:
             )
         except pa.ArrowInvalid:
             return None
-        return [column.combine_chunks() for column in table.columns]
+        return [_as_texts(column.combine_chunks()) for column in table.columns]
 
     def _rewritten(self, text: str, width: int, least: int) -> tuple[str, dict[int, int]]:
         dialect, line, records, ragged = self._dialect, 0, [], {}
@@ -192,3 +195,11 @@ class CsvGrid:
             lost = count_lines(record) - 1 - count_lines(records[-1])
             records += ["," * (width - 1)] * lost  # Later rows keep their lines.
         return "\n".join([*records, ""]), ragged
+
+
+def _as_texts(column: Any) -> Any:
+    if column.type == _TEXTS or column.null_count:
+        return column.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(
+        np.arange(len(column), dtype=np.int32), column, safe=False
+    )

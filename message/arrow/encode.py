@@ -18,6 +18,7 @@ from .encode_text import bytes_of, csv_of, join, json_of, member_name
 from .parts import one_array
 
 _BLANK_UUID: Final = "0" * UUID_CHARS
+_SAMPLE_ROWS: Final = 1024
 
 
 class Lines:
@@ -72,10 +73,16 @@ class Lines:
 def _distinct(array: Any) -> tuple[Any, Any]:
     """Values, and which of them each row has."""
     type = array.type
-    if pa.types.is_nested(type) or pa.types.is_null(type):
+    if pa.types.is_nested(type) or pa.types.is_null(type) or _seldom_repeats(array):
         return array, np.arange(len(array))
     if pa.types.is_floating(type):  # By their bits, which tell -0.0 from 0.0.
         values, chosen = _distinct(array.view(f"int{type.bit_width}"))
         return values.view(type), chosen
     encoded = pc.dictionary_encode(array, null_encoding="encode")
     return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _seldom_repeats(array: Any) -> bool:
+    """Hashing such values would cost more than spelling each."""
+    sample = array[:_SAMPLE_ROWS]
+    return len(sample.unique()) > 0.95 * len(sample)

@@ -203,3 +203,14 @@ def test_any_text_comes_back_wherever_batches_end(read, rows, mark, end, quoting
     assert [tuple(row.values()) for row in table.records] == rows
     above = ["".join(lines[: number + 1]) for number in range(len(rows))]
     assert places == [f"line {len(each.splitlines()) + 1}" for each in above]
+
+
+@pytest.mark.parametrize("late", ["7", "", "NA"])
+def test_a_column_whose_first_values_all_differ_may_later_repeat_or_lack_one(read, late):
+    content = "n,word\n" + "".join(f"{n},w{n}\n" for n in range(300)) + f"{late},w7\n"
+    assert read(content).values == {
+        "n": [*range(300), 7 if late == "7" else None],
+        "word": [*(f"w{n}" for n in range(300)), "w7"],
+    }
+    with pytest.raises(InvalidError, match=r"line 303: .*'seven'"):
+        read(content + "seven,w7\n" * 2, schema="n int")
