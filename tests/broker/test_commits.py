@@ -93,10 +93,10 @@ def refusing(journal):
     """Brokers cannot append to that journal."""
     real = AsyncClient.append
 
-    async def append(client, name, *args):
+    async def append(client, name, *args, **options):
         if name == journal:
             raise UnavailableError("it is cut off")
-        return await real(client, name, *args)
+        return await real(client, name, *args, **options)
 
     return mock.patch.object(AsyncClient, "append", append)
 

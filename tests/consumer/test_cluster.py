@@ -141,8 +141,7 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
     def shards(*args):
         return tidings_cli("shards", *args, here=True)
 
-    annotated = EXAMPLE.read_text().replace("state, word)", "state, word: str)")
-    assert submit(annotated, here=False).returncode == 0
+    assert submit(EXAMPLE.read_text(), here=False).returncode == 0
     cluster.publish(source, [Line("to be or not to be"), Line("1984")])
     assert shards("query", shard, "count", "be").stdout == "2\n"
     assert shards("query", shard, "count", "1984").stdout == "1\n"
@@ -158,6 +157,7 @@ def test_commands_submit_query_and_show_failures(cluster, name, tidings_cli, tmp
     assert cause in listed
 
     fixed = EXAMPLE.read_text().replace("text: str", "text: str | list[str]")
+    fixed = fixed.replace("word: str", "word")  # With no annotation, an argument can be JSON.
     assert submit(fixed.replace("line.text.split()", "line.text")).returncode == 0
     assert shards("query", shard, "count", '"be"').stdout == "3\n"
     cluster.client.append(f"{name}/in", b'{"text": ["be"]}\n{"text": ["unfini')

@@ -56,7 +56,7 @@ def test_status_names_the_command_of_each_application_that_has_a_loss():
     def failed(app, cause):
         spec = shard_spec(AppSpec(app, app, "", 0, Code("", "", "", ())), "in")
         error = f"{cause}. {rollback_remedy(spec)}" if cause else "it raised"
-        return SimpleNamespace(id=spec.id, state="failed", error=error)
+        return SimpleNamespace(id=spec.id, state="failed", error=error, waiting="")
 
     shards = [failed("a", ""), failed("b", "a gap" * 200), failed("c.d", "damage")]
     loss, other = shard_warnings(SimpleNamespace(shards=shards, unknown=""), 0, starting=True)
