@@ -125,8 +125,8 @@ def test_gazctl_uses_our_tokens_and_tls(tmp_path, top):
         gazctl("apply", input=specs(top, guarded.brokers.store), auth=keys)
         for name in "ab":
             gazctl("append", "-l", f"name={top}/{name}", input=name, auth=keys)
-        assert gazctl("read", *both, auth=token) == "a"
-        assert sorted(gazctl("read", *both, auth=keys)) == ["a", "b"]
+        assert gazctl("read", *both, auth=token) == "a\n"  # The broker ended the CSV record.
+        assert sorted(gazctl("read", *both, auth=keys).splitlines()) == ["a", "b"]
         assert "needs a token" in gazctl("list", auth={}, check=False)
         assert "right to append" in gazctl("append", *first, input="x", auth=token, check=False)
 
@@ -247,7 +247,7 @@ def test_our_commands_run_against_gazette(gazette, s3_store, top, tmp_path):
     for outcome in ("loaded 1", "already loaded"):
         assert outcome in ours(gazette, "load", tmp_path / "more.csv", *first)
     lines = ours(gazette, "read", *both, "--committed").splitlines()
-    assert [json.loads(line)["n"] for line in lines] == [1, "2"]
+    assert [json.loads(line)["n"] for line in lines] == [1, 2]
     content = ours(gazette, "read", *both)
     assert content == run_gazctl(gazette, "journals", "read", *both)
 
