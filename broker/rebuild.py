@@ -113,6 +113,8 @@ class Rebuilder:
             rebuilt = replace(proved, number=proved.number + NUMBERS_SKIPPED)
             if await self._swap(revision, rebuilt):
                 log.warning("etcd had lost %s, which goes on at %d", held.name, rebuilt.head)
+        else:  # The spools may be gone because another process has just rebuilt it.
+            await catalog.mirror.sync()
 
     async def _swap(self, revision: int, ledger: Ledger) -> bool:
         catalog, name = self._context.catalog, self._held.name

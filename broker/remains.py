@@ -62,7 +62,9 @@ class Findings:
             later = (s for _, s in self.spools() if s.epoch.number > epoch.number)
             # One that lacks part of its window was never acknowledged, so did not open.
             seeds = [s for s in later if s.report.end >= s.epoch.begin + s.epoch.window]
-            if any(seed.report.grade == Grade.UNUSABLE for seed in seeds):
+            # An append needs every member, so one sound spool shows that its epoch took none.
+            unused = {s.epoch.id for _, s in self.spools() if s.report.grade >= Grade.TORN}
+            if any(seed.epoch.id not in unused for seed in seeds):
                 return None
             windows = (seed.report for seed in seeds if seed.epoch.window)
             if any(other.mark > longest.end for other in (*reports, *windows)):

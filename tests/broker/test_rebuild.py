@@ -9,8 +9,9 @@ import pytest
 from tidings.broker import change, rebuild
 from tidings.broker.ledger import Ledger
 from tidings.broker.remains import Findings
+from tidings.protocol.epochs import Epoch, Grade, Remains, Report
 from tidings.protocol.errors import HeadLostError
-from tidings.protocol.fragments import Marker
+from tidings.protocol.fragments import Inventory, Marker
 
 
 async def test_a_journal_with_no_copy_is_not_called_lost_when_etcd_is_wiped_again(monkeypatch):
@@ -71,3 +72,39 @@ async def test_only_a_store_that_was_asked_shows_a_journal_unused(before, after,
         stores=iter([tuple(before), tuple(after)]).__next__,
     )
     assert bool(await rebuild.Rebuilder(held)._prove(Ledger(lost="why"))) == proved
+
+
+@pytest.mark.parametrize(
+    ("twin", "head"), [(Grade.CLEAN, 9), (Grade.TORN, 9), (Grade.UNUSABLE, None), (None, None)]
+)
+def test_an_unusable_seed_hides_the_end_only_if_no_other_member_has_a_sound_one(twin, head):
+    first = Epoch(11, 1, 0, ("a/0", "b/0"), "a", False)
+    second = Epoch(22, 2, 5, ("a/0", "b/0"), "a", False, window=4)
+    whole = Remains(first, True, Report(Grade.CLEAN, mark=5, end=9), ((0, 9),), 9)
+
+    def spools(grade):
+        seed = Remains(second, False, Report(grade, mark=5, end=9), ((5, 9),), 4)
+        return (whole, seed) if grade else (whole,)
+
+    findings = Findings({"a/0": spools(Grade.UNUSABLE), "b/0": spools(twin)})
+    proved = findings.prove(findings.latest(Ledger()), Inventory())
+    assert (proved and proved.head) == head
+
+
+async def test_a_failed_proof_is_not_the_last_word_if_another_process_has_rebuilt(monkeypatch):
+    async def sync():
+        held.ledger = etcd.ledger
+
+    async def prove(*_):
+        etcd.ledger = Ledger(number=9)
+
+    etcd = SimpleNamespace(ledger=Ledger(lost="why"))
+    catalog = SimpleNamespace(
+        mirror=SimpleNamespace(sync=sync, resets=0), ledger=lambda _: (held.ledger, 0), seats=list
+    )
+    context = SimpleNamespace(catalog=catalog, loop=asyncio.get_running_loop())
+    held = SimpleNamespace(name="any", ledger=etcd.ledger, context=context, stores=tuple)
+    monkeypatch.setattr(rebuild.Ownership, "of", lambda *_: mock.AsyncMock())
+    monkeypatch.setattr(rebuild.Rebuilder, "_prove", prove)
+    await rebuild.Rebuilder(held).settle()
+    assert held.ledger == Ledger(number=9)
