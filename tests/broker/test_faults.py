@@ -39,8 +39,10 @@ def brokers(tmp_path):
 
 
 def in_bucket(brokers, name):
+    # The folder comes first, as an upload may land between the two listings.
+    names = {path.name for path in (brokers.folder / "store" / name).glob("*-*-*")}
     files = take_inventory([brokers.store], name).fragments
-    assert len(files) == len(list((brokers.folder / "store" / name).glob("*-*-*")))
+    assert names <= {file.name for file in files}
     assert [f.begin for f in files] == [0, *(f.end for f in files)][: len(files)]
     return b"".join(block for file in files for block in read_fragment(file))
 
