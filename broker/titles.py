@@ -3,14 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Final, NamedTuple
 
 from ..protocol.errors import InvalidError, NotFoundError, NotOwnerError
 from ..protocol.fragments import Inventory, Marker, object_name
 from ..storage.bucket import list_markers, take_inventory
 from ..storage.claims import Claims, Deed, Title
-from ..storage.owners import Claimant, alias_of, claims_of, has_ended
+from ..storage.owners import (
+    AliasError,
+    Claimant,
+    alias_of,
+    claims_of,
+    has_ended,
+    refuse_claimed_alias,
+)
 from ..storage.spec_copies import SPECS, read_copy
+from ..storage.urls import place_of
 from .ledger import Ledger
 
 LOOKS_MAX: Final = 3
@@ -85,7 +94,11 @@ class Case:
         for claims, seen in titles.items():
             if seen.owner != cluster and self._wants(claims, need):
                 resume = take_inventory(self.stores, self.journal).end if seen.owner else None
-                title = claims.claim(seen, cluster, Deed(self.who.where, resume))
+                check = partial(refuse_claimed_alias, claims.store, claims.name)
+                try:
+                    title = claims.claim(seen, cluster, Deed(self.who.where, resume), check)
+                except AliasError as error:
+                    return Refusal(str(error), misnamed=True)
                 if title.owner not in ("", cluster):
                     return self._foreign(claims, title)
                 if title.owner != cluster or title.rival(cluster):
@@ -133,19 +146,19 @@ class Case:
             return None
         if marks:
             return Refusal(
-                f"journal {self.journal} has files in {_shown(store)} that this cluster has no "
+                f"journal {self.journal} has files in {place_of(store)} that this cluster has no "
                 f"record of writing, so they may be another's. {self._remedy}"
             )
         if alias := alias_of(store, claims.name):
             return Refusal(
-                f"the files of journal {self.journal} in {_shown(store)} are those of {alias}. "
+                f"the files of journal {self.journal} in {place_of(store)} are those of {alias}. "
                 "To change them, give it that name and store.",
                 misnamed=True,
             )
         if need is Need.RESET:
             return None
         return Refusal(
-            f"journal {self.journal} has files in {_shown(store)} that Tidings did not write. To "
+            f"journal {self.journal} has files in {place_of(store)} that Tidings did not write. To "
             "adopt them, stop what writes them and run "
             f"`tidings journals reset-head -l name={self.journal}`.",
             unadopted=True,
@@ -161,7 +174,7 @@ class Case:
         return Refusal(
             f"journal {self.journal} belongs to cluster {title.owner}"
             f"{f' ({where[:300]})' if where.isprintable() and where else ''}, which owns "
-            f"{claims.name}/ in {_shown(claims.store)}. {self._remedy}"
+            f"{claims.name}/ in {place_of(claims.store)}. {self._remedy}"
         )
 
     def _asked(self, claims: Claims, title: Title) -> Refusal:
@@ -183,7 +196,3 @@ class Case:
 
 def _has_start(markers: Sequence[Marker]) -> bool:
     return any(marker.kind == "start" for marker in markers)
-
-
-def _shown(store: str) -> str:
-    return store.partition("?")[0]

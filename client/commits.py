@@ -24,6 +24,7 @@ from ..protocol.specs import JournalSpec
 from ..storage.interface import Store
 from ..storage.receipts import last_commit, put_receipt
 from ..storage.stores import open_store
+from ..storage.urls import place_of
 from .core import AsyncClient
 from .grpc_connection import ATTEMPT_S
 from .grpc_directory import GrpcDirectory
@@ -49,8 +50,10 @@ class Commits:
 
     async def commit(self, commit: Commit) -> Commit | None:
         """Returns None once it is committed, or else the writer's commit that came first."""
-        usual = _place(await self._cluster_store())
-        places = {s.name: _place(s.fragment.stores[0]) for s in self._targets if s.fragment.stores}
+        usual = place_of(await self._cluster_store())
+        places = {
+            s.name: place_of(s.fragment.stores[0]) for s in self._targets if s.fragment.stores
+        }
         others = {name: place for name, place in places.items() if place != usual}
         commit = replace(commit, store=usual, stores=others)
         if not await self._is_gazette():
@@ -65,7 +68,7 @@ class Commits:
 
     async def went_here(self, earlier: Commit) -> bool:
         """A selector can come to mean other journals, or mean others in another cluster."""
-        usual = _place(await self._cluster_store())
+        usual = place_of(await self._cluster_store())
 
         def is_same(spec: JournalSpec) -> bool:
             if not earlier.ends:  # A receipt of the first format names no store.
@@ -73,7 +76,7 @@ class Commits:
             # The cluster's store may have been moved, with its receipts.
             was = earlier.stores.get(spec.name)
             places = {was} if was else {earlier.store, usual}
-            return not places.isdisjoint(map(_place, spec.fragment.stores))
+            return not places.isdisjoint(map(place_of, spec.fragment.stores))
 
         named = (spec for spec in self._targets if spec.name in earlier.intents)
         return not earlier.intents or any(map(is_same, named))
@@ -157,7 +160,3 @@ class Commits:
                 raise UnavailableError("the broker runs an older release: upgrade it.") from None
 
         return await connection.retry(attempt)
-
-
-def _place(store: str) -> str:
-    return store.partition("?")[0]

@@ -10,7 +10,15 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, BinaryIO, ClassVar, Final
 
 from ..protocol.errors import InvalidError, NotFoundError, StoreError
-from .interface import Entry, TransientStoreError, check_prefix, copy_through, guarded, not_found
+from .interface import (
+    DeniedStoreError,
+    Entry,
+    TransientStoreError,
+    check_prefix,
+    copy_through,
+    guarded,
+    not_found,
+)
 from .remote import (
     ATTEMPTS_MAX,
     CONNECT_WAIT_S,
@@ -172,6 +180,8 @@ class AzureStore(RemoteStore[Any]):
             code = getattr(error, "error_code", None)
             if code == "BlobNotFound":
                 raise not_found(self, key) from None
+            if getattr(error, "status_code", None) == 403:
+                kind = DeniedStoreError
             if code == "ContainerNotFound":
                 remedy = "Create the container, or correct its name."
             elif code == "AuthorizationPermissionMismatch":

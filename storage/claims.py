@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from ..protocol.errors import DamagedError, NotFoundError, UnavailableError
+from ..protocol.errors import DamagedError, NotFoundError, TidingsError, UnavailableError
 from ..protocol.fragments import object_name
 from .counts import counted
 from .stores import open_store
@@ -55,10 +55,15 @@ class Claims(NamedTuple):
 
     store: str
     name: str
+    within: str = ""  # A folder of the store, if the record is that of a store which begins there.
 
     def read(self) -> Title:
         with counted(self.store, "list"):
-            keys = [entry.key for entry in open_store(self.store).list(self.folder)]
+            return self.peek()
+
+    def peek(self) -> Title:
+        """For a store that is not ours, whose refusal must raise no alert."""
+        keys = [entry.key for entry in open_store(self.store).list(self.folder)]
         found = sorted(filter(None, map(self._parse, keys)))
         generation, owner = max(
             ((g, by) for g, by, kind in found if kind == "owner"), default=(0, "")
@@ -76,16 +81,28 @@ class Claims(NamedTuple):
             return msgspec.json.decode(file.read(DEED_BYTES_MAX), type=Deed)
         return Deed()
 
-    def claim(self, seen: Title, cluster: str, deed: Deed) -> Title:
-        """Succeed `seen`, which no cluster holds, unless another does. Returns how it ends."""
-        title = self._bid(cluster, lambda _: seen.generation + 1, seen)
-        if title.generation == seen.generation and not title.rival(cluster):
-            return self.settle(title, cluster, deed)
-        return title
+    def claim(
+        self, seen: Title, cluster: str, deed: Deed, check: Callable[[], None] = lambda: None
+    ) -> Title:
+        """Succeed `seen`, which no cluster holds, unless another does. Returns how it ends.
+
+        `check` runs while others can see the bid, and withdraws it by raising.
+        """
+        title, bid = self._bid(cluster, lambda _: seen.generation + 1, seen)
+        if title.generation != seen.generation or title.rival(cluster):
+            return title
+        try:
+            check()
+        except TidingsError:
+            open_store(self.store).delete(bid)
+            raise
+        return self.settle(title, cluster, deed)
 
     def ask(self, seen: Title, cluster: str) -> Title:
         """Outbid all others. An owner that sees this stops, stores what it has, and leaves."""
-        title = self._bid(cluster, lambda t: max([t.generation, *(g for g, _ in t.bids)]) + 1, seen)
+        title, _ = self._bid(
+            cluster, lambda t: max([t.generation, *(g for g, _ in t.bids)]) + 1, seen
+        )
         if title.rival(cluster) or not title.bids:
             raise UnavailableError(f"another cluster is taking {self.name} over too: try again")
         return title
@@ -100,7 +117,9 @@ class Claims(NamedTuple):
     def leave(self, title: Title) -> None:
         self._put(self._key(title.generation, title.owner, "left"), b"")
 
-    def _bid(self, cluster: str, generation_after: Callable[[Title], int], seen: Title) -> Title:
+    def _bid(
+        self, cluster: str, generation_after: Callable[[Title], int], seen: Title
+    ) -> tuple[Title, str]:
         title = seen
         for _ in range(BIDS_MAX):
             # Another process of ours may have won by its own bid, which must then stay.
@@ -111,11 +130,11 @@ class Claims(NamedTuple):
                 break
             open_store(self.store).delete(key)
             time.sleep(secrets.randbelow(BACK_OFF_MS_MAX) / 1000)
-        return title
+        return title, key
 
     @property
     def folder(self) -> str:
-        return f"{OWNERS}{object_name(self.name)}/"
+        return f"{self.within}{OWNERS}{object_name(self.name)}/"
 
     def _key(self, generation: int, cluster: str, kind: str) -> str:
         return f"{self.folder}v{VERSION}-{generation:08x}-{cluster}.{kind}"

@@ -11,6 +11,7 @@ from typing import BinaryIO, Final
 from ..protocol.errors import InvalidError, StoreError
 from .interface import (
     PARTIAL_PREFIX,
+    DeniedStoreError,
     Entry,
     check_key,
     check_prefix,
@@ -128,7 +129,8 @@ class FileStore:
         try:
             yield
         except OSError as error:
-            raise StoreError(
+            kind = DeniedStoreError if isinstance(error, PermissionError) else StoreError
+            raise kind(
                 f"cannot {verb} {key or 'the files'} in the store {self.url}: "
                 f"{error.strerror or error}. Check the folder, its permissions and its free space."
             ) from error

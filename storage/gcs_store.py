@@ -10,7 +10,14 @@ from typing import Any, BinaryIO, Final, NamedTuple
 from urllib.parse import quote
 
 from ..protocol.errors import InvalidError, NotFoundError, StoreError
-from .interface import Entry, TransientStoreError, check_prefix, guarded, not_found
+from .interface import (
+    DeniedStoreError,
+    Entry,
+    TransientStoreError,
+    check_prefix,
+    guarded,
+    not_found,
+)
 from .remote import (
     CONNECT_WAIT_S,
     CONNECTIONS_MAX,
@@ -204,6 +211,8 @@ class GcsStore(RemoteStore[_Client]):
             raise kind(f"{failed}: {cause_of(error)}. {_CREDENTIALS}") from None
         except (GoogleAPIError, InvalidResponse, DataCorruption, HTTPError, OSError) as error:
             status = getattr(getattr(error, "response", None), "status_code", 0)
+            if status == 403:
+                kind = DeniedStoreError
             remedy = _REMEDIES.get(status, "Check the store, the URL's arguments and the network.")
             raise kind(f"{failed}: {cause_of(error)}. {remedy}") from None
 

@@ -57,6 +57,10 @@ class TransientStoreError(StoreError):
     retryable = True
 
 
+class DeniedStoreError(StoreError):
+    """The store has answered that these credentials do not allow the request."""
+
+
 def copy_within(store: Store, source_key: str, key: str, encoding: str) -> None:
     if copy := getattr(store, "copy", None):
         copy(source_key, key, encoding=encoding)

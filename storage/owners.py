@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Final, NamedTuple
 from urllib.parse import unquote
 
@@ -15,8 +16,9 @@ from ..protocol.specs import JournalSpec
 from .bucket import list_markers, take_inventory
 from .claims import Claims, Deed, Title
 from .counts import counted
-from .stores import open_store
-from .urls import parse_url
+from .interface import DeniedStoreError
+from .stores import is_built_in, open_store
+from .urls import parse_url, place_of
 
 CLUSTERS: Final = "_tidings/clusters/"
 AT_ONCE_MAX: Final = 16
@@ -27,6 +29,10 @@ RECORD_BYTES_MAX: Final = 1 << 16
 class Claimant(NamedTuple):
     cluster: str  # Its id.
     where: str = ""  # Its host and folder, which others' errors show.
+
+
+class AliasError(NotOwnerError):
+    """The journal's folder is another journal's, by way of another store URL."""
 
 
 class _Start(msgspec.Struct):
@@ -52,21 +58,40 @@ def claims_of(store: str, journal: str) -> list[Claims]:
 
 def alias_of(store: str, journal: str) -> str:
     """Says whose files those in the journal's folder are, if Tidings has another name for them."""
-    levels = journal.split("/")
-    for at in range(1, len(levels)):
-        outer, inner = "/".join(levels[:at]), "/".join(levels[at:])
-        if any(open_store(store).list(f"{outer}/{marker_directory(inner)}")):
-            return f"journal {inner}, whose store is the folder {outer}/ in it"
-        if "=" in levels[at] and list_markers([store], outer):
-            return f"journal {outer}, to which {levels[at]} is a partition"
-    for claims, owner in _enclosing(store, journal):
-        whose = f" of cluster {owner}" if owner else ""
-        return f"journal {claims.name}{whose}, whose store is {claims.store.partition('?')[0]}"
+    for inner in _inner_claims(store, journal):
+        if any(open_store(store).list(inner.within + marker_directory(inner.name))):
+            return _describe(inner)
+        outer = inner.within.removesuffix("/")
+        if "=" in (level := inner.name.partition("/")[0]) and list_markers([store], outer):
+            return f"journal {outer}, to which {level} is a partition"
+    for claims, title in _outer_titles(store, journal):
+        if title.owner or list_markers([claims.store], claims.name):
+            return _describe(claims, title.owner)
     return ""
 
 
-def _enclosing(store: str, journal: str) -> Iterator[tuple[Claims, str]]:
-    """Tidings' records of the same folder in stores that contain this one, with any owner."""
+def refuse_claimed_alias(store: str, journal: str) -> None:
+    """Raise if the journal's folder is claimed, or being claimed, by way of another store URL."""
+    inner = ((claims, claims.read()) for claims in _inner_claims(store, journal))
+    for claims, title in chain(inner, _outer_titles(store, journal)):
+        for cluster in filter(None, (title.owner, *(bidder for _, bidder in title.bids))):
+            if _read(claims.store, claims.within + cluster_key(cluster, "ended")) is None:
+                raise AliasError(
+                    f"the folder of journal {journal} in {place_of(store)} is that of "
+                    f"{_describe(claims, cluster)}. Give it another name or store. If that journal "
+                    f"has gone for good, delete {claims.folder} from {place_of(claims.store)}."
+                )
+
+
+def _inner_claims(store: str, journal: str) -> Iterator[Claims]:
+    """Where the same folder would be on record for stores that begin inside this one."""
+    levels = journal.split("/")
+    for at in range(1, len(levels)):
+        yield Claims(store, "/".join(levels[at:]), "/".join(levels[:at]) + "/")
+
+
+def _outer_titles(store: str, journal: str) -> Iterator[tuple[Claims, Title]]:
+    """Its records in stores that contain this one, as far as our credentials reach."""
     place, mark, query = store.partition("?")
     place = place.removesuffix("/")
     for _ in range(parse_url(store).path.count("/") - 1):
@@ -74,12 +99,20 @@ def _enclosing(store: str, journal: str) -> Iterator[tuple[Claims, str]]:
         journal = f"{unquote(level)}/{journal}"
         claims = Claims(f"{place}/{mark}{query}", journal)
         try:
-            owner = claims.read().owner
-            is_known = owner or list_markers([claims.store], journal)
-        except (InvalidError, StoreError):
-            return  # It is no store, or our credentials do not reach so far.
-        if is_known:
-            yield claims, owner
+            title = claims.peek()
+        except (InvalidError, DeniedStoreError):
+            return
+        except StoreError:
+            if is_built_in(store):
+                raise
+            return  # Another kind of store has no way to tell a refusal from a failure.
+        yield claims, title
+
+
+def _describe(claims: Claims, owner: str = "") -> str:
+    whose = f" of cluster {owner}" if owner else ""
+    store = f"the folder {claims.within} in it" if claims.within else place_of(claims.store)
+    return f"journal {claims.name}{whose}, whose store is {store}"
 
 
 def owner_of(store: str, journal: str) -> str:
@@ -90,11 +123,11 @@ def owner_of(store: str, journal: str) -> str:
 def refuse_owned(stores: Sequence[str], journal: str) -> None:
     """For those that are no cluster, and would change the journal's files."""
     for claims in (each for store in stores for each in claims_of(store, journal)):
-        for record, owner in ((claims, claims.read().owner), *_enclosing(*claims)):
-            if owner and not has_ended(record.store, owner):
+        for record, title in ((claims, claims.read()), *_outer_titles(claims.store, claims.name)):
+            if (owner := title.owner) and not has_ended(record.store, owner):
                 raise NotOwnerError(
                     f"the files of {journal} belong to the Tidings cluster {owner}. If it has gone "
-                    f"for good, delete {record.folder} from {record.store.partition('?')[0]}."
+                    f"for good, delete {record.folder} from {place_of(record.store)}."
                 )
 
 

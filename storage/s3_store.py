@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, Final, cast
 
 from ..protocol.errors import InvalidError, StoreError
-from .interface import Entry, TransientStoreError, check_prefix, guarded, not_found
+from .interface import (
+    DeniedStoreError,
+    Entry,
+    TransientStoreError,
+    check_prefix,
+    guarded,
+    not_found,
+)
 from .remote import (
     ATTEMPTS_MAX,
     CONNECT_WAIT_S,
@@ -147,6 +154,8 @@ class S3Store(RemoteStore["S3Client"]):
             code, message = detail.get("Code", ""), detail.get("Message", "").rstrip(".")
             if code == "NoSuchKey" or (code, verb) == ("404", "copy"):
                 raise not_found(self, key) from None
+            if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 403:
+                kind = DeniedStoreError
             remedy = _REMEDIES.get(code, "Check the store's health and the URL's arguments.")
             raise kind(f"{failed}: {message} ({code}). {remedy}") from error
         except NoCredentialsError as error:

@@ -22,6 +22,7 @@ __all__ = [
     "Store",
     "check_store_url",
     "copy_object",
+    "is_built_in",
     "open_store",
     "probe_delete",
     "probe_store",
@@ -34,13 +35,18 @@ ENTRY_POINTS: Final = "tidings.stores"
 
 Factory = Callable[[str], Store]
 
-_factories: Final[dict[str, Factory]] = {
+_BUILT_IN: Final[dict[str, Factory]] = {
     "file": FileStore,
     "s3": S3Store,
     "gs": GcsStore,
     "azure": AzureStore,
     "azure-ad": AzureAdStore,
 }
+_factories: Final = dict(_BUILT_IN)
+
+
+def is_built_in(url: str) -> bool:
+    return parse_url(url).scheme in _BUILT_IN
 
 
 def register_store(scheme: str, factory: Factory) -> None:

@@ -61,3 +61,8 @@ def parse_url(url: str) -> StoreUrl:
             raise InvalidError(f"a store's URL repeats the argument {name[:40]!r}: give it once")
         arguments[name.lower()] = value
     return StoreUrl(parts.scheme, parts.netloc, path, arguments)
+
+
+def place_of(url: str) -> str:
+    """The URL without its arguments, which is also how messages show it."""
+    return url.partition("?")[0]

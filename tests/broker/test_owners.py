@@ -190,6 +190,21 @@ async def test_files_are_not_adopted_by_way_of_a_folder_inside_their_store(site,
         owners.refuse_owned([inside], inner)
 
 
+@pytest.mark.parametrize("inner_first", [False, True])
+async def test_an_empty_folder_is_not_begun_under_two_urls(site, first, second, inner_first):
+    folder, inner = uuid.uuid4().hex, uuid.uuid4().hex
+    specs = [spec(f"{folder}/deep/{inner}"), spec(inner, stores=[f"{site.store}{folder}/deep/"])]
+    ours, theirs = reversed(specs) if inner_first else specs
+    await first.apply(ours)
+    await first.append(ours.name, b"only in spools")
+    await second.apply(theirs)
+    for change in (second.append(theirs.name, b"intruder"), second.reset_head(theirs.name)):
+        with pytest.raises(NotOwnerError, match=f"that of journal {ours.name} of cluster first"):
+            await change
+    await first.flush(ours.name)
+    assert await read_all(first, ours.name) == b"only in spools"
+
+
 async def test_a_running_owner_hands_over_all_it_acknowledged_and_stops(site, first, second, name):
     await first.append(name, b" spooled")
     await second.apply(spec(name))

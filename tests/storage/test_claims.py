@@ -1,15 +1,18 @@
 """Claims under every order in which two clusters' requests can reach the store."""
 
+import errno
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
-from tidings.protocol.errors import DamagedError, NotOwnerError
+from tidings.protocol.errors import DamagedError, NotOwnerError, StoreError
 from tidings.storage import claims as module
 from tidings.storage import owners
 from tidings.storage.claims import Claims, Deed
+from tidings.storage.counts import store_counts
 from tidings.storage.interface import Entry
 
 
@@ -74,6 +77,48 @@ def test_two_clusters_never_both_win_however_their_requests_interleave(monkeypat
         assert recorded == {f"{winner}.owner" for winner in winners}, f"seed {seed}"
         outcomes.add("".join(sorted(winners)))
     assert outcomes - {""} == {"a", "b"}
+
+
+def test_of_two_that_claim_one_folder_by_two_urls_at_once_only_one_wins(tmp_path):
+    store = tmp_path.as_uri() + "/"
+    outer, inner = Claims(store, "logs/web"), Claims(store + "logs/", "web")
+
+    def claim(claims, cluster, meanwhile=lambda: None):
+        def check():
+            meanwhile()
+            owners.refuse_claimed_alias(claims.store, claims.name)
+
+        return claims.claim(claims.read(), cluster, Deed(), check)
+
+    def the_other_is_refused():
+        with pytest.raises(NotOwnerError, match=r"logs/web of cluster a.*delete _tidings/owners"):
+            claim(inner, "b")
+
+    assert claim(outer, "a", the_other_is_refused).owner == "a"
+    assert inner.read() == ("", 0, False, ())
+    owners.end_cluster(store, "a")
+    assert claim(inner, "b").owner == "b"
+
+
+def test_a_store_above_that_fails_is_not_taken_for_one_that_refuses(tmp_path, monkeypatch):
+    store = tmp_path.as_uri() + "/"
+    outer = Claims(store, "logs/web")
+    outer.claim(outer.read(), "a", Deed())
+    scandir, code = os.scandir, errno.EIO
+
+    def failing(path):
+        if path == tmp_path / outer.folder:
+            raise OSError(code, os.strerror(code))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", failing)
+    looks = (owners.alias_of, owners.refuse_claimed_alias)
+    for look in looks:
+        with pytest.raises(StoreError, match="Input/output error"):
+            look(store + "logs/", "web")
+    code = errno.EACCES
+    assert not any(look(store + "logs/", "web") for look in looks)
+    assert [each for each in store_counts() if (each.store, each.status) == (store, "error")] == []
 
 
 def test_the_bid_of_a_dead_cluster_holds_up_a_claim_but_not_a_take_over(tmp_path, monkeypatch):

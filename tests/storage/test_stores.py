@@ -18,6 +18,7 @@ from tests.storage.streams import Stream
 from tidings.protocol.errors import InvalidError, StoreError
 from tidings.storage import s3_store as s3
 from tidings.storage.file_store import FileStore
+from tidings.storage.interface import DeniedStoreError
 from tidings.storage.signed import open_signed
 from tidings.storage.stores import check_store_url, copy_object, open_store, probe_store
 from tidings.storage.uploads import PART_BYTES
@@ -262,7 +263,7 @@ def test_a_missing_bucket_is_never_taken_for_a_missing_key(s3_server):
 def test_wrong_credentials_are_named_but_not_shown(s3_store, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-hunter2")
     store = open_store(s3_store)
-    with pytest.raises(StoreError, match="Check the credentials") as refusal:
+    with pytest.raises(DeniedStoreError, match="Check the credentials") as refusal:
         store.put("key", b"x")
     assert "wrong-hunter2" not in str(refusal.value)
     with pytest.raises(StoreError, match="403") as refusal:
