@@ -113,8 +113,19 @@ def attach(way: Way) -> str:
                 f"cannot attach to Ray at {way.client or way.head}: {error}. Check that this "
                 "machine can reach that port, and see `tidings status`."
             ) from error
+        if not way.client:
+            stop_listening()
         _attached = way.head
     return way.head
+
+
+def stop_listening() -> None:
+    """A driver's thread that prints Ray's errors would take a whole core while the head is away."""
+    from ray._private.worker import global_worker
+
+    worker: Any = global_worker
+    worker.threads_stopped.set()
+    worker.gcs_error_subscriber.close()
 
 
 def session() -> object:

@@ -25,6 +25,7 @@ from ..runtime import control
 from ..runtime.settings import RAY_NAMESPACE, Settings
 from .folder import HOST
 from .processes import python_module
+from .ray_attach import stop_listening
 from .ray_node import SYSTEM_CONFIG
 
 OBJECT_STORE_BYTES: Final = 256 << 20  # Only large query results pass through it.
@@ -77,10 +78,7 @@ def _start_node(scratch: Path, user_home: str) -> Any:
 
 def attach_quietly(address: str, **where: Any) -> None:
     ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, **where)
-    # The thread that prints the cluster's errors would take a whole core while the head is away.
-    worker: Any = ray._private.worker.global_worker
-    worker.threads_stopped.set()
-    worker.gcs_error_subscriber.close()
+    stop_listening()
 
 
 def broker_orders(node: Any, options: Mapping[str, object]) -> control.Handlers:

@@ -117,6 +117,8 @@ def test_a_dead_head_is_replaced_and_this_attached_script_lives_on(abused, folde
         old = [p for p in family(folder) if p.pid in actors]
         kill(pids(before, "ray")["head"])
         wait_for(lambda: not living(old))
+        # With no head to wait on, that thread would spin.
+        assert not ray._private.worker.global_worker.listener_thread.is_alive()
     wait_for(lambda: not abused.status().warnings)
     assert pids(abused.processes(), "broker").keys() == pids(before, "broker").keys()
     replica = wait_for(lambda: abused.replicas("faults/head"))[0]
