@@ -29,12 +29,12 @@ class Dialect:
     @functools.cached_property
     def _field(self) -> str:
         ends, indent = re.escape(self.separator) + r"\r\n", " " * self.spaced
-        quoted = r'"[^"]*+(?:""[^"]*+)*+"'
+        quoted = r'"[^"]*+(?>""[^"]*+)*+"'
         if self.escape != "quote":
-            quoted = r'"[^"\\]*+(?:(?:\\.|"")[^"\\]*+)*+"'
+            quoted = r'"[^"\\]*+(?>(?:\\.|"")[^"\\]*+)*+"'
         bare = rf'[^"{indent}{ends}][^{ends}]*+'
         if self.escape == "backslash":
-            bare = rf'(?:\\.|[^"\\{indent}{ends}])(?:\\.|[^\\{ends}])*+'
+            bare = rf'(?:\\.|[^"\\{indent}{ends}])(?>\\.|[^\\{ends}])*+'
         if self.escape == "none":
             quoted = bare = rf"[^{indent}{ends}][^{ends}]*+"
         return rf"{' *+' * self.spaced}({quoted}|{bare}|)"
@@ -42,7 +42,7 @@ class Dialect:
     @functools.cached_property
     def record(self) -> re.Pattern[str]:
         field = self._field.replace("(", "(?:", 1)
-        return re.compile(rf"(?s:{field}(?:{re.escape(self.separator)}{field})*+{LINE_END})")
+        return re.compile(rf"(?s:{field}(?>{re.escape(self.separator)}{field})*+{LINE_END})")
 
     @functools.cached_property
     def _fields(self) -> re.Pattern[str]:
@@ -52,7 +52,8 @@ class Dialect:
         """The length of the well-formed records at the start. Arrow's parser would take any."""
         if '"' not in lines and self.escape != "backslash":
             return len(lines)
-        pattern = rf"\A{self.record.pattern}*\z".replace("*+", "*")  # RE2 never backtracks.
+        # RE2 never backtracks, so it has no way to forbid that.
+        pattern = rf"\A{self.record.pattern}*\z".replace("*+", "*").replace("(?>", "(?:")
         if pc.match_substring_regex(pa.scalar(lines), pattern).as_py():
             return len(lines)
         end = 0

@@ -25,7 +25,8 @@ LINES: Final = msgspec.json.Encoder()
 
 _SPACE: Final = b" \t\r\n"
 # What lies around the objects, with a brace for each. The last group is an array still open.
-_OUTLINE: Final = re.compile(rb"(?:\{|\[(?:\{(?:,\{)*+)?\])*+(\[\{(?:,\{)*+)?")
+# Before Python 3.11.5, `*+` misreads a group that is not atomic.
+_OUTLINE: Final = re.compile(rb"(?>\{|\[(?:\{(?>,\{)*+)?\])*+(\[\{(?>,\{)*+)?")
 _ITEMS: Final = msgspec.json.Decoder(list[msgspec.Raw])
 _TEXTS: Final = msgspec.json.Decoder(msgspec.Raw)
 _WHOLE: Final = msgspec.json.Decoder(float_hook=str)

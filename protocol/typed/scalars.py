@@ -91,7 +91,7 @@ def all_match(pattern: str, texts: list[str]) -> bool:
 
 @functools.cache
 def _repeated(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?:(?:{pattern})\n)*+", re.ASCII)
+    return re.compile(rf"(?>(?:{pattern})\n)*+", re.ASCII)
 
 
 def read_scalars(type: Type, values: list[Any], kinds: set[type], exact: bool) -> list[Any]:

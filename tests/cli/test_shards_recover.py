@@ -2,7 +2,6 @@
 
 import shutil
 import sqlite3
-import tarfile
 from collections import Counter
 from contextlib import closing
 
@@ -12,7 +11,7 @@ import rocksdict
 from msgspec.structs import replace
 
 from tests.conftest import call_tidings
-from tests.released.archives import RECORDINGS
+from tests.released.archives import RECORDINGS, extract
 from tests.released.contents import sales
 from tidings.consumer.keys import FIRST, decode_key
 from tidings.consumer.sources import log_spec
@@ -25,8 +24,7 @@ from tidings.storage.spec_copies import write_copy
 
 @pytest.fixture
 def store(tmp_path):
-    with tarfile.open(min(RECORDINGS.iterdir()) / "stopped.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="tar")
+    extract(min(RECORDINGS.iterdir()) / "stopped.tar.xz", tmp_path)
     return shutil.move(tmp_path / "cluster" / "store", tmp_path / "moved")
 
 

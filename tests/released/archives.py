@@ -44,9 +44,14 @@ def pack(path):
         archive.add(ROOT, ".", filter=anonymous)
 
 
-def unpack(path, *, rebooted=False):
+def extract(path, folder):
     with tarfile.open(path) as archive:
-        archive.extractall(ROOT, filter="tar")
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # New in Python 3.11.4.
+        archive.extractall(folder)
+
+
+def unpack(path, *, rebooted=False):
+    extract(path, ROOT)
     if not rebooted:
         _change_boot(OTHER_BOOT, _this_boot())
 
