@@ -22,6 +22,7 @@ LOOK_S: Final = 5.0
 RETRY_S: Final = 1.0
 HANDOVER_S: Final = 3.0  # A broker that is replaced keeps its spools, so it need not finish.
 DRAIN_S: Final = 300.0
+REST_S: Final = 5.0  # For journals to take a new broker in, and for the appends that waited.
 
 
 class BrokerKeeper:
@@ -105,7 +106,7 @@ class BrokerKeeper:
         """Nodes take turns, so appends go on. One that fails keeps its turn, to spare the rest."""
         context = self._context
         cluster = await self._scribe.admit_broker()
-        if self._is_running():
+        if takes_turn := self._is_running():
             if not await self._presence.take_turn():
                 raise UnavailableError(f"it awaits its turn, after {self._presence.roster.turn}")
             if not await asyncio.to_thread(head_answers, node.address):
@@ -121,6 +122,8 @@ class BrokerKeeper:
         self._on = node
         self._presence.update(state="ready", head=self._rays.head)
         await self._presence.synced()
+        if takes_turn:  # Or an append that needs every node could wait through several turns.
+            await asyncio.sleep(REST_S)
 
     async def _stop(self, *, drain: bool, timeout_s: float) -> str:
         """Returns why some bytes may not be in the store."""
