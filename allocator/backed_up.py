@@ -8,7 +8,7 @@ import msgspec
 
 from ..protocol.errors import DamagedError, UnavailableError
 from ..runtime.settings import ETCD_ROOT
-from .etcd import Etcd
+from .etcd import RETRY_PAUSE_S, Etcd
 from .keyspace import Check, KeyValue, Put
 
 PROGRESS_KEY: Final = ETCD_ROOT + "backup/progress"
@@ -49,21 +49,16 @@ async def backed_up(etcd: Etcd, revision: int) -> None:
     be behind, of which `tidings status` warns.
     """
     with contextlib.suppress(UnavailableError, DamagedError):
-        entry = await etcd.get(PROGRESS_KEY)
-        if entry is None or _is_settled(entry, revision):
-            return
-        watch = etcd.watch(PROGRESS_KEY, max(entry.mod_revision, revision))
         try:
-            async with asyncio.timeout(WAIT_S), contextlib.aclosing(watch) as batches:
-                async for writes in batches:
-                    for write in writes:
-                        if write.after is None or _is_settled(entry := write.after, revision):
-                            return
+            async with asyncio.timeout(WAIT_S):
+                while not await _settles(etcd, revision):  # noqa: ASYNC110
+                    await asyncio.sleep(RETRY_PAUSE_S)
         except TimeoutError:
-            trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
-            # With no writer named, one that is alive writes everything again, and clears this.
-            late = msgspec.structs.replace(decode_progress(entry), trouble=trouble, writer="")
-            await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
+            if (entry := await etcd.get(PROGRESS_KEY)) and not _is_settled(entry, revision):
+                trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
+                # With no writer named, one that is alive writes everything again, and clears this.
+                late = msgspec.structs.replace(decode_progress(entry), trouble=trouble, writer="")
+                await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
 
 
 async def require_backup(etcd: Etcd, revision: int) -> None:
@@ -71,6 +66,20 @@ async def require_backup(etcd: Etcd, revision: int) -> None:
     if (progress := await read_progress(etcd)) and progress.revision < revision:
         cause = progress.trouble or "it is under way."
         raise UnavailableError(f"etcd is yet to be backed up to the store: {cause}")
+
+
+async def _settles(etcd: Etcd, revision: int) -> bool:
+    """False if etcd fails first, as it does while it elects a leader."""
+    with contextlib.suppress(UnavailableError):
+        entry = await etcd.get(PROGRESS_KEY)
+        if entry is None or _is_settled(entry, revision):
+            return True
+        watch = etcd.watch(PROGRESS_KEY, max(entry.mod_revision, revision))
+        async with contextlib.aclosing(watch) as batches:
+            async for writes in batches:
+                if any(w.after is None or _is_settled(w.after, revision) for w in writes):
+                    return True
+    return False
 
 
 def _is_settled(entry: KeyValue, revision: int) -> bool:

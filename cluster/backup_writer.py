@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Final
+from typing import Any, Final, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,11 +22,13 @@ from ..consumer.specs import HINTS_PREFIX
 from ..protocol.errors import DamagedError, StoreError, TidingsError, UnavailableError
 from ..runtime.settings import ETCD_ROOT
 from ..runtime.tasks import Signal
-from ..storage.backups import Backup, Changes, write_backup, write_changes
+from ..storage.backups import Backup, Changes, holds_whole, read_backup, write_backup, write_changes
 from .folder import NODE_KEY
 from .roster import ROSTER
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 GATHER_S: Final = 2.0  # For hints, on which no caller waits. Within the grace of log pruning.
 RETRY_S_MIN: Final = 0.25
@@ -66,7 +68,7 @@ class BackupWriter:
         self._mirror = Mirror(etcd, ETCD_ROOT)
         self._due = math.inf
         self._woken = Signal()
-        self._flight: concurrent.futures.Future[None] | None = None
+        self._flight: concurrent.futures.Future[Any] | None = None
         self.writing = asyncio.Lock()
         self.emptied = asyncio.Event()  # etcd has lost its keys under `follow`.
 
@@ -99,6 +101,21 @@ class BackupWriter:
                     await self._note_trouble(mirror, str(error))
                     await asyncio.sleep(pause_s)
                     self._due, pause_s = 0.0, min(2 * pause_s, RETRY_S_MAX)
+
+    async def audit(self) -> bool:
+        """Whether the store has what we wrote. If not, `follow` writes it all. Hold `writing`.
+
+        The last write of a node that was killed or paused can land after ours, unannounced.
+        """
+        if whole := self._whole:
+            with contextlib.suppress(DamagedError):
+                stored = await self._store(partial(read_backup, whole.store, whole.cluster))
+                written = (whole.keys | self._changes).items()
+                if stored and stored.keys == {k: v for k, v in written if v is not None}:
+                    return True
+        self._whole, self._due = None, 0.0
+        self._woken.fire()
+        return False
 
     async def write_last_seen(self) -> None:
         """Once etcd is lost, `follow` may have seen changes that the store has yet to take."""
@@ -141,13 +158,18 @@ class BackupWriter:
         revision, whole, changed = mirror.revision, self._whole, self._changed
         self._changed = set()
         self._changes |= {key: kept_value(mirror.get(key)) for key in changed}
-        if whole is None or len(self._changes) > max(CHANGES_MIN, math.isqrt(len(whole.keys))):
+        if not (whole and await self._write_changes(whole, mark)):
             await self._write_whole(kept_keys(mirror), mark, final=False)
-        else:
-            serial, keys = decode_progress(mark).serial + 1, dict(self._changes)
-            changes = Changes(stamp=whole.stamp, time=int(time.time()), serial=serial, keys=keys)
-            await self._store(partial(write_changes, whole.store, whole.cluster, changes))
         await self._note_written(mark, revision)
+
+    async def _write_changes(self, whole: Backup, mark: KeyValue) -> bool:
+        """False if a whole copy is due, or ours has been displaced, which voids its changes."""
+        if len(self._changes) > max(CHANGES_MIN, math.isqrt(len(whole.keys))):
+            return False
+        serial, keys = decode_progress(mark).serial + 1, dict(self._changes)
+        changes = Changes(stamp=whole.stamp, time=int(time.time()), serial=serial, keys=keys)
+        await self._store(partial(write_changes, whole.store, whole.cluster, changes))
+        return await self._store(partial(holds_whole, whole.store, whole))
 
     async def _write_whole(self, keys: dict[str, bytes], mark: KeyValue, final: bool) -> None:
         progress = decode_progress(mark)
@@ -165,24 +187,24 @@ class BackupWriter:
         await self._store(partial(write_backup, backup.store, backup))
         self._whole = None if final else backup
 
-    async def _store(self, write: Callable[[], None]) -> None:
+    async def _store(self, call: Callable[[], T]) -> T:
         """One at a time, even if a caller gave up. A stalled store must not hold up an exit."""
 
-        def work(flight: concurrent.futures.Future[None]) -> None:
+        def work(flight: concurrent.futures.Future[T]) -> None:
             try:
-                write()
+                result = call()
             except Exception as error:
                 flight.set_exception(error)
             else:
-                flight.set_result(None)
+                flight.set_result(result)
 
         try:
             async with asyncio.timeout(WRITE_WAIT_S):
                 await self._settle()
-                self._flight = flight = concurrent.futures.Future[None]()
+                self._flight = flight = concurrent.futures.Future[T]()
                 flight.set_running_or_notify_cancel()
                 threading.Thread(target=work, args=[flight], name="backup", daemon=True).start()
-                await asyncio.wrap_future(flight)
+                return await asyncio.wrap_future(flight)
         except TimeoutError:
             raise StoreError(
                 f"the store did not take the backup of etcd within {WRITE_WAIT_S:.0f} s"
@@ -201,5 +223,7 @@ class BackupWriter:
         with contextlib.suppress(TidingsError):
             if (mark := mirror.get(PROGRESS_KEY)) and decode_progress(mark).trouble != trouble:
                 log.warning("cannot back up etcd, and will try again: %s", trouble)
-                troubled = replace(decode_progress(mark), trouble=trouble)
+                # With no writer named, another that is well writes again, and clears this.
+                writer = self._name if self._is_ours(mark) else ""
+                troubled = replace(decode_progress(mark), trouble=trouble, writer=writer)
                 await self._etcd.txn([Check(PROGRESS_KEY, mark.mod_revision)], [troubled.put()])

@@ -91,9 +91,10 @@ class Scribe:
                         await self._look(voters())
                     except TidingsError as error:
                         log.warning("cannot keep the store's record of the cluster: %s", error)
-                        await asyncio.sleep(LOOK_S)
-                    await self._presence.changed.wait(LOOK_S)
-                following.cancel()
+                    if self._is_scribe():
+                        await self._presence.changed.wait(LOOK_S)
+                async with self._backups.writing:  # The next scribe must hear of our last write.
+                    following.cancel()
 
     async def seal(self) -> None:
         """Once every broker has stopped, leave a backup from which the cluster can go on whole."""
@@ -130,9 +131,14 @@ class Scribe:
             # An earlier release left no record of its progress, and a store may have been wiped.
             if not (founding.sealed or (stored and await self._etcd.get(PROGRESS_KEY))):
                 await self._back_up(founding)
+            elif not founding.sealed:
+                await self._backups.audit()
         self._voters, self._looked = voters, time.monotonic()
 
     async def _may_back_up(self) -> bool:
+        await self._presence.synced()
+        if not self._is_scribe():
+            return False
         founding = await self._founding()
         await self._own_charter(founding)
         self._backups.owner = founding.cluster_id

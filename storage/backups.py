@@ -21,12 +21,15 @@ NODES: Final = "nodes"  # The name of a cluster of nodes' backup. A store has on
 WHOLE: Final = "etcd.json.gz"
 CHANGES: Final = "changes.json.gz"
 _LOCAL: Final = f"{RESERVED_FOLDER}/backups/"
+_HEAD_BYTES: Final = 64  # Of a whole copy: enough for its version and stamp.
+_NOT_GZIP: Final = (OSError, EOFError, zlib.error)
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 
 class Backup(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
+    stamp: str = ""  # Tells one whole copy from any other. Early, for `holds_whole`.
     cluster: str = NODES  # Its name: a local cluster's id.
     owner: str = msgspec.field(default="", name="founding")  # The cluster's id, of either kind.
     time: int = 0  # Unix seconds.
@@ -38,7 +41,6 @@ class Backup(msgspec.Struct, frozen=True, kw_only=True):
     succeeds: tuple[str, ...] = ()  # The ids of the clusters from which it was restored.
     heirs: tuple[str, ...] = ()  # Those that began to be restored from it, and may own journals.
     serial: int = 0  # Rises with each write.
-    stamp: str = ""  # Tells one whole copy from any other.
 
 
 class Changes(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,6 +67,16 @@ def write_backup(store: str, backup: Backup) -> None:
 
 def write_changes(store: str, cluster: str, changes: Changes) -> None:
     _write(store, folder_of(cluster) + CHANGES, changes)
+
+
+def holds_whole(store: str, backup: Backup) -> bool:
+    """Whether changes to this copy would count. It reads little, however large the copy is."""
+    key = folder_of(backup.cluster) + WHOLE
+    try:
+        with open_store(store).get(key) as file, gzip.open(file) as plain:
+            return backup.stamp.encode() in plain.read(_HEAD_BYTES)
+    except (NotFoundError, *_NOT_GZIP):
+        return False
 
 
 def read_backup(store: str, cluster: str) -> Backup | None:
@@ -115,7 +127,7 @@ def _read(store: str, key: str, kind: type[T]) -> T | None:
         plain = gzip.decompress(content)
         if (version := msgspec.json.decode(plain, type=_Versioned).version) in (1, VERSION):
             return msgspec.json.decode(plain, type=kind)
-    except (OSError, EOFError, zlib.error, msgspec.DecodeError, UnicodeError) as error:
+    except (*_NOT_GZIP, msgspec.DecodeError, UnicodeError) as error:
         raise DamagedError(
             f"{key} in {store} is damaged ({error}). Put back an earlier version of it."
         ) from None

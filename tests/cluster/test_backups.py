@@ -19,7 +19,7 @@ from tidings.cluster.backup_choice import choose_backup, plan_restore
 from tidings.cluster.backup_keys import SPECS, moved_url, specs_in
 from tidings.cluster.folder import FROM_COPIES, HOST, NODE_KEY, Folder
 from tidings.cluster.layout import Request, plan_layout
-from tidings.cluster.local_etcd import LocalEtcd, seal
+from tidings.cluster.local_etcd import LocalEtcd, backup_writer, seal
 from tidings.cluster.programs import program
 from tidings.protocol import errors
 from tidings.protocol.fragments import Marker
@@ -33,6 +33,7 @@ from tidings.storage.claims import Claims
 from tidings.storage.file_store import FileStore
 from tidings.storage.owners import Claimant, owner_of, take_over
 from tidings.storage.spec_copies import write_copy
+from tidings.storage.stores import open_store
 
 KEY = ETCD_ROOT + "anything"
 
@@ -129,6 +130,87 @@ async def test_the_store_has_a_change_once_it_returns_and_is_asked_for_nothing_e
         assert await seal(site.local.backups) == []
         assert site.backup.keys == kept | {KEY: b"2", LEDGERS + "j": b"end"}
         assert site.backup.final
+
+
+def late_whole(store, cluster):
+    write_backup(store, Backup(cluster=cluster, stamp="a former writer's"))
+
+
+def late_changes(store, cluster):
+    changes = backups.Changes(stamp="a former writer's", time=0, serial=0, keys={})
+    backups.write_changes(store, cluster, changes)
+
+
+def wiped(store, cluster):
+    open_store(store).delete(backups.folder_of(cluster) + backups.WHOLE)
+
+
+def damaged(store, cluster):
+    open_store(store).put(backups.folder_of(cluster) + backups.WHOLE, b"garbage")
+
+
+@pytest.mark.parametrize("displace", [late_whole, late_changes, wiped, damaged])
+async def test_a_displaced_backup_is_made_good_by_the_next_change(tmp_path, store, displace):
+    async with Site(tmp_path / "a", store).running() as site:
+        await site.change(Put(KEY, b"0"))
+        await site.change(Put(KEY, b"1"))
+        displace(store, "a")
+        await site.change(Put(KEY + "-next", b"2"))
+        assert site.backup.keys == {KEY: b"1", KEY + "-next": b"2"}
+
+
+@pytest.mark.parametrize("displace", [late_whole, late_changes, wiped, damaged])
+async def test_an_audit_rewrites_a_displaced_backup_and_no_other(tmp_path, store, displace):
+    async def audit(site):
+        async with site.local.backups.writing:
+            return await site.local.backups.audit()
+
+    async with Site(tmp_path / "a", store).running() as site:
+        await site.change(Put(KEY, b"0"))
+        await site.change(Put(KEY, b"1"))
+        assert await audit(site)
+        displace(store, "a")
+        noted = await read_progress(site.etcd)
+        assert not await audit(site)
+        while await read_progress(site.etcd) == noted:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        assert site.backup.keys == {KEY: b"1"}
+
+
+async def test_the_writer_clears_the_trouble_that_a_former_one_reports(tmp_path, store):
+    async with Site(tmp_path / "a", store).running() as site:
+        await site.change(Put(KEY, b"1"))
+        noted, refused = await read_progress(site.etcd), asyncio.Event()
+
+        async def refuse_once():
+            if refused.is_set():
+                return False
+            refused.set()
+            raise errors.StoreError("it is cut off from the store")
+
+        former = backup_writer(site.etcd, site.folder, site.layout)
+        following = asyncio.create_task(former.follow(refuse_once))
+        async with asyncio.timeout(30):
+            while (now := await read_progress(site.etcd)).serial == noted.serial:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        following.cancel()
+        assert (now.trouble, now.writer) == ("", noted.writer)
+
+
+async def test_a_change_waits_for_its_backup_through_a_broken_watch(tmp_path, store, monkeypatch):
+    async with Site(tmp_path / "a", store).running(follow=False) as site:
+
+        async def broken(*_):
+            monkeypatch.undo()
+            raise errors.UnavailableError("etcd is electing a leader")
+            yield
+
+        monkeypatch.setattr(site.etcd, "watch", broken)
+        changing = asyncio.create_task(site.change(Put(KEY, b"1")))
+        assert not (await asyncio.wait([changing], timeout=0.3))[0]
+        await site.local.backups.write_whole()
+        await changing
+        assert site.backup.keys == {KEY: b"1"}
 
 
 async def test_a_lost_etcd_restores_itself_and_never_overwrites_its_backup(tmp_path, store):
