@@ -13,6 +13,7 @@ from .keyspace import Check, KeyValue, Put
 
 PROGRESS_KEY: Final = ETCD_ROOT + "backup/progress"
 WAIT_S: Final = 5.0
+REPORT_WAIT_S: Final = 2.0  # The two together end before a client gives up on its call.
 
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,17 +49,14 @@ async def backed_up(etcd: Etcd, revision: int) -> None:
     The change has been made, so this never fails. Nor does it wait for a backup that is known to
     be behind, of which `tidings status` warns.
     """
-    with contextlib.suppress(UnavailableError, DamagedError):
+    with contextlib.suppress(UnavailableError, DamagedError, TimeoutError):
         try:
             async with asyncio.timeout(WAIT_S):
                 while not await _settles(etcd, revision):  # noqa: ASYNC110
                     await asyncio.sleep(RETRY_PAUSE_S)
         except TimeoutError:
-            if (entry := await etcd.get(PROGRESS_KEY)) and not _is_settled(entry, revision):
-                trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
-                # With no writer named, one that is alive writes everything again, and clears this.
-                late = msgspec.structs.replace(decode_progress(entry), trouble=trouble, writer="")
-                await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
+            async with asyncio.timeout(REPORT_WAIT_S):
+                await _report_late(etcd, revision)
 
 
 async def require_backup(etcd: Etcd, revision: int) -> None:
@@ -80,6 +78,14 @@ async def _settles(etcd: Etcd, revision: int) -> bool:
                 if any(w.after is None or _is_settled(w.after, revision) for w in writes):
                     return True
     return False
+
+
+async def _report_late(etcd: Etcd, revision: int) -> None:
+    if (entry := await etcd.get(PROGRESS_KEY)) and not _is_settled(entry, revision):
+        trouble = f"it took over {WAIT_S:.0f} s. Check the store and the supervisor."
+        # With no writer named, one that is alive writes everything again, and clears this.
+        late = msgspec.structs.replace(decode_progress(entry), trouble=trouble, writer="")
+        await etcd.txn([Check(PROGRESS_KEY, entry.mod_revision)], [late.put()])
 
 
 def _is_settled(entry: KeyValue, revision: int) -> bool:

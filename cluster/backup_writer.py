@@ -52,6 +52,15 @@ def kept_keys(entries: Iterable[KeyValue], final: bool = False) -> dict[str, byt
     return {e.key: value for e in entries if (value := kept_value(e, final)) is not None}
 
 
+def _store_has(whole: Backup, changes: dict[str, bytes | None]) -> bool:
+    try:
+        stored = read_backup(whole.store, whole.cluster)
+    except DamagedError:
+        return False
+    keys = {key: value for key, value in (whole.keys | changes).items() if value is not None}
+    return stored is not None and (stored.stamp, stored.keys) == (whole.stamp, keys)
+
+
 async def _always() -> bool:
     return True
 
@@ -103,17 +112,21 @@ class BackupWriter:
                     self._due, pause_s = 0.0, min(2 * pause_s, RETRY_S_MAX)
 
     async def audit(self) -> bool:
-        """Whether the store has what we wrote. If not, `follow` writes it all. Hold `writing`.
+        """False if the store lacks what we wrote, or a write was put off. `follow` then writes.
 
         The last write of a node that was killed or paused can land after ours, unannounced.
         """
-        if whole := self._whole:
-            with contextlib.suppress(DamagedError):
-                stored = await self._store(partial(read_backup, whole.store, whole.cluster))
-                written = (whole.keys | self._changes).items()
-                if stored and stored.keys == {k: v for k, v in written if v is not None}:
-                    return True
-        self._whole, self._due = None, 0.0
+        async with self.writing:
+            whole, changes = self._whole, dict(self._changes)
+        # With no lock, so that no change waits for this read.
+        holds = whole is not None and await asyncio.to_thread(_store_has, whole, changes)
+        if self._whole is not whole or self._changes != changes:
+            return True  # A write has begun since, and checks for itself.
+        if not holds:
+            self._whole = None
+        elif not self._changed:
+            return True
+        self._due = 0.0
         self._woken.fire()
         return False
 
@@ -158,18 +171,17 @@ class BackupWriter:
         revision, whole, changed = mirror.revision, self._whole, self._changed
         self._changed = set()
         self._changes |= {key: kept_value(mirror.get(key)) for key in changed}
-        if not (whole and await self._write_changes(whole, mark)):
+        if whole is None or len(self._changes) > max(CHANGES_MIN, math.isqrt(len(whole.keys))):
             await self._write_whole(kept_keys(mirror), mark, final=False)
+        else:
+            serial, keys = decode_progress(mark).serial + 1, dict(self._changes)
+            changes = Changes(stamp=whole.stamp, time=int(time.time()), serial=serial, keys=keys)
+            await self._store(partial(write_changes, whole.store, whole.cluster, changes))
+            if not await self._store(partial(holds_whole, whole.store, whole)):
+                # The other copy may be our successor's, so `follow` must ask again if we may write.
+                self._whole, self._due = None, 0.0
+                return
         await self._note_written(mark, revision)
-
-    async def _write_changes(self, whole: Backup, mark: KeyValue) -> bool:
-        """False if a whole copy is due, or ours has been displaced, which voids its changes."""
-        if len(self._changes) > max(CHANGES_MIN, math.isqrt(len(whole.keys))):
-            return False
-        serial, keys = decode_progress(mark).serial + 1, dict(self._changes)
-        changes = Changes(stamp=whole.stamp, time=int(time.time()), serial=serial, keys=keys)
-        await self._store(partial(write_changes, whole.store, whole.cluster, changes))
-        return await self._store(partial(holds_whole, whole.store, whole))
 
     async def _write_whole(self, keys: dict[str, bytes], mark: KeyValue, final: bool) -> None:
         progress = decode_progress(mark)

@@ -131,8 +131,8 @@ class Scribe:
             # An earlier release left no record of its progress, and a store may have been wiped.
             if not (founding.sealed or (stored and await self._etcd.get(PROGRESS_KEY))):
                 await self._back_up(founding)
-            elif not founding.sealed:
-                await self._backups.audit()
+        if not founding.sealed:
+            await self._backups.audit()
         self._voters, self._looked = voters, time.monotonic()
 
     async def _may_back_up(self) -> bool:

@@ -1,7 +1,6 @@
-"""A folder's etcd and its backup, with no Ray: what is kept, and how it is lost and regained."""
+"""A folder's etcd and its backup, with no Ray: how it is lost and regained."""
 
 import asyncio
-import contextlib
 import gzip
 import json
 import shutil
@@ -9,76 +8,28 @@ from pathlib import Path
 
 import pytest
 
-from tests.ports import free_port
-from tidings.allocator.backed_up import backed_up, read_progress
-from tidings.allocator.etcd import Delete, Etcd, Put
+from tests.cluster.sites import KEY, Site
+from tidings.allocator.etcd import Delete, Put
 from tidings.broker.catalog import LEDGERS
 from tidings.broker.ledger import RESET_DISTANCE, Ledger, decode_ledger, encode_ledger
-from tidings.cluster import processes, restoring
+from tidings.cluster import restoring
 from tidings.cluster.backup_choice import choose_backup, plan_restore
 from tidings.cluster.backup_keys import SPECS, moved_url, specs_in
-from tidings.cluster.folder import FROM_COPIES, HOST, NODE_KEY, Folder
-from tidings.cluster.layout import Request, plan_layout
-from tidings.cluster.local_etcd import LocalEtcd, backup_writer, seal
-from tidings.cluster.programs import program
+from tidings.cluster.folder import FROM_COPIES, HOST
+from tidings.cluster.local_etcd import seal
 from tidings.protocol import errors
 from tidings.protocol.fragments import Marker
 from tidings.protocol.specs import FragmentSpec, JournalSpec, encode_spec
-from tidings.runtime import certificates
-from tidings.runtime.settings import ETCD_ROOT
-from tidings.storage import backups
 from tidings.storage.backups import Backup, read_backup, write_backup
 from tidings.storage.bucket import list_markers, write_marker
 from tidings.storage.claims import Claims
-from tidings.storage.file_store import FileStore
 from tidings.storage.owners import Claimant, owner_of, take_over
 from tidings.storage.spec_copies import write_copy
-from tidings.storage.stores import open_store
-
-KEY = ETCD_ROOT + "anything"
 
 
 @pytest.fixture
 def store(tmp_path):
     return (tmp_path / "store").as_uri() + "/"
-
-
-class Site:
-    """A folder, and what its supervisor does with etcd."""
-
-    def __init__(self, path, store, restore=False):
-        self.folder = folder = Folder(path)
-        self.layout = layout = plan_layout(folder, None, Request(store))
-        if restore:
-            layout.fill_from = plan_restore(folder, layout, restore)
-        layout.id, layout.etcd_port, layout.etcd_peer_port = path.name, free_port(), free_port()
-        for each in (folder.logs, folder.brokers):
-            each.mkdir(parents=True)
-        certificates.issue(folder.etcd_certificates, [HOST])
-
-    @contextlib.asynccontextmanager
-    async def running(self, follow=True):
-        async with Etcd([self.layout.etcd], self.folder.etcd_tls) as self.etcd:
-            self.local = LocalEtcd(program("etcd"), self.folder, self.layout, self.etcd)
-            following = None
-            try:
-                await self.local.open()
-                following = follow and asyncio.create_task(self.local.backups.follow())
-                yield self
-            finally:
-                if following:
-                    following.cancel()
-                await processes.kill(self.local.server.process)
-
-    async def change(self, *ops):
-        await backed_up(self.etcd, (await self.etcd.txn([], ops)).revision)
-
-    async def value(self, key=KEY):
-        return (entry := await self.etcd.get(key)) and entry.value
-
-    @property
-    def backup(self):
-        return read_backup(self.layout.store, self.layout.id)
 
 
 def journal(store, name, owner=""):
@@ -88,129 +39,6 @@ def journal(store, name, owner=""):
     if owner:
         take_over([spec], Claimant(owner))
     return spec
-
-
-async def test_the_store_has_a_change_once_it_returns_and_is_asked_for_nothing_else(
-    tmp_path, store, monkeypatch
-):
-    async with Site(tmp_path / "a", store).running() as site:
-        many = [Put(f"{KEY}/{number}", b"x" * 100) for number in range(100)]
-        await site.change(*many)
-        calls, put, broken = [], FileStore.put, False
-
-        def spy(self, key, content):
-            if broken:
-                raise errors.StoreError("the disk is full")
-            calls.append(Path(key).name)
-            put(self, key, content)
-
-        monkeypatch.setattr(FileStore, "put", spy)
-        leased = Put(KEY + "-leased", b"", await site.etcd.grant(60))
-        await site.etcd.txn([], [leased, Put(LEDGERS + "j", b"end"), Put(NODE_KEY, b"")])
-        await site.change(Put(KEY, b"1"), Delete(many[0].key))
-        assert calls == [backups.CHANGES]
-        kept = {each.key: each.value for each in many[1:]} | {KEY: b"1"}
-        assert (site.backup.keys, site.backup.final) == (kept, False)
-
-        broken = True
-        await site.change(Put(KEY, b"2"))
-        assert "the disk is full" in (await read_progress(site.etcd)).trouble
-        broken = False
-        while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        assert site.backup.keys[KEY] == b"2"
-
-        # A caller that gives up on the backup leaves a warning, which a live writer clears.
-        monkeypatch.setattr("tidings.allocator.backed_up.WAIT_S", 0.05)
-        await backed_up(site.etcd, 1 << 40)
-        while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        assert calls[-1] == backups.WHOLE
-
-        assert await seal(site.local.backups) == []
-        assert site.backup.keys == kept | {KEY: b"2", LEDGERS + "j": b"end"}
-        assert site.backup.final
-
-
-def late_whole(store, cluster):
-    write_backup(store, Backup(cluster=cluster, stamp="a former writer's"))
-
-
-def late_changes(store, cluster):
-    changes = backups.Changes(stamp="a former writer's", time=0, serial=0, keys={})
-    backups.write_changes(store, cluster, changes)
-
-
-def wiped(store, cluster):
-    open_store(store).delete(backups.folder_of(cluster) + backups.WHOLE)
-
-
-def damaged(store, cluster):
-    open_store(store).put(backups.folder_of(cluster) + backups.WHOLE, b"garbage")
-
-
-@pytest.mark.parametrize("displace", [late_whole, late_changes, wiped, damaged])
-async def test_a_displaced_backup_is_made_good_by_the_next_change(tmp_path, store, displace):
-    async with Site(tmp_path / "a", store).running() as site:
-        await site.change(Put(KEY, b"0"))
-        await site.change(Put(KEY, b"1"))
-        displace(store, "a")
-        await site.change(Put(KEY + "-next", b"2"))
-        assert site.backup.keys == {KEY: b"1", KEY + "-next": b"2"}
-
-
-@pytest.mark.parametrize("displace", [late_whole, late_changes, wiped, damaged])
-async def test_an_audit_rewrites_a_displaced_backup_and_no_other(tmp_path, store, displace):
-    async def audit(site):
-        async with site.local.backups.writing:
-            return await site.local.backups.audit()
-
-    async with Site(tmp_path / "a", store).running() as site:
-        await site.change(Put(KEY, b"0"))
-        await site.change(Put(KEY, b"1"))
-        assert await audit(site)
-        displace(store, "a")
-        noted = await read_progress(site.etcd)
-        assert not await audit(site)
-        while await read_progress(site.etcd) == noted:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        assert site.backup.keys == {KEY: b"1"}
-
-
-async def test_the_writer_clears_the_trouble_that_a_former_one_reports(tmp_path, store):
-    async with Site(tmp_path / "a", store).running() as site:
-        await site.change(Put(KEY, b"1"))
-        noted, refused = await read_progress(site.etcd), asyncio.Event()
-
-        async def refuse_once():
-            if refused.is_set():
-                return False
-            refused.set()
-            raise errors.StoreError("it is cut off from the store")
-
-        former = backup_writer(site.etcd, site.folder, site.layout)
-        following = asyncio.create_task(former.follow(refuse_once))
-        async with asyncio.timeout(30):
-            while (now := await read_progress(site.etcd)).serial == noted.serial:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-        following.cancel()
-        assert (now.trouble, now.writer) == ("", noted.writer)
-
-
-async def test_a_change_waits_for_its_backup_through_a_broken_watch(tmp_path, store, monkeypatch):
-    async with Site(tmp_path / "a", store).running(follow=False) as site:
-
-        async def broken(*_):
-            monkeypatch.undo()
-            raise errors.UnavailableError("etcd is electing a leader")
-            yield
-
-        monkeypatch.setattr(site.etcd, "watch", broken)
-        changing = asyncio.create_task(site.change(Put(KEY, b"1")))
-        assert not (await asyncio.wait([changing], timeout=0.3))[0]
-        await site.local.backups.write_whole()
-        await changing
-        assert site.backup.keys == {KEY: b"1"}
 
 
 async def test_a_lost_etcd_restores_itself_and_never_overwrites_its_backup(tmp_path, store):
