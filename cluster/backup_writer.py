@@ -22,7 +22,15 @@ from ..consumer.specs import HINTS_PREFIX
 from ..protocol.errors import DamagedError, StoreError, TidingsError, UnavailableError
 from ..runtime.settings import ETCD_ROOT
 from ..runtime.tasks import Signal
-from ..storage.backups import Backup, Changes, holds_whole, read_backup, write_backup, write_changes
+from ..storage.backups import (
+    Backup,
+    Changes,
+    holds_whole,
+    keys_after,
+    read_backup,
+    write_backup,
+    write_changes,
+)
 from .folder import NODE_KEY
 from .roster import ROSTER
 
@@ -57,7 +65,7 @@ def _store_has(whole: Backup, changes: dict[str, bytes | None]) -> bool:
         stored = read_backup(whole.store, whole.cluster)
     except DamagedError:
         return False
-    keys = {key: value for key, value in (whole.keys | changes).items() if value is not None}
+    keys = keys_after(whole, changes)
     return stored is not None and (stored.stamp, stored.keys) == (whole.stamp, keys)
 
 

@@ -136,10 +136,10 @@ class Scribe:
         self._voters, self._looked = voters, time.monotonic()
 
     async def _may_back_up(self) -> bool:
-        await self._presence.synced()
+        roster = await self._presence.synced()
         if not self._is_scribe():
             return False
-        founding = await self._founding()
+        founding = await self._joined(roster.founding)
         await self._own_charter(founding)
         self._backups.owner = founding.cluster_id
         return not founding.sealed
@@ -151,8 +151,11 @@ class Scribe:
         return stored
 
     async def _founding(self) -> Founding:
+        return await self._joined((await self._presence.synced()).founding)
+
+    async def _joined(self, founding: Founding | None) -> Founding:
         """Raises unless etcd is the one that this node has joined."""
-        context, founding = self._context, (await self._presence.synced()).founding
+        context = self._context
         if context.plan.etcd and founding and founding.id != context.standing.founding:
             stored = await charter.read_charter(self._store)  # It may have been restored.
             context.stand(founding=stored.founding if stored else context.standing.founding)

@@ -92,8 +92,12 @@ def read_backup(store: str, cluster: str) -> Backup | None:
         raise damage
     if not (backup and changes and changes.stamp == backup.stamp):
         return backup
-    keys = {key: value for key, value in (backup.keys | changes.keys).items() if value is not None}
+    keys = keys_after(backup, changes.keys)
     return replace(backup, keys=keys, time=changes.time, serial=changes.serial)
+
+
+def keys_after(backup: Backup, changes: dict[str, bytes | None]) -> dict[str, bytes]:
+    return {key: value for key, value in (backup.keys | changes).items() if value is not None}
 
 
 def possible_names(store: str) -> list[str]:

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
+from tests.broker.support import until
 from tests.cluster.sites import KEY, Site
 from tidings.allocator.backed_up import backed_up, read_progress
 from tidings.allocator.etcd import Delete, Put
@@ -26,7 +27,14 @@ def store(tmp_path):
     return (tmp_path / "store").as_uri() + "/"
 
 
-async def test_the_store_has_a_change_once_it_returns_and_is_asked_for_nothing_else(
+async def progress_when(site, check, timeout_s=30):
+    async def reached():
+        return check(progress := await read_progress(site.etcd)) and progress
+
+    return await until(reached, timeout_s)
+
+
+async def test_the_store_has_a_change_once_it_returns_and_is_sent_nothing_else(
     tmp_path, store, monkeypatch
 ):
     async with Site(tmp_path / "a", store).running() as site:
@@ -52,15 +60,13 @@ async def test_the_store_has_a_change_once_it_returns_and_is_asked_for_nothing_e
         await site.change(Put(KEY, b"2"))
         assert "the disk is full" in (await read_progress(site.etcd)).trouble
         broken = False
-        while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await progress_when(site, lambda progress: not progress.trouble)
         assert site.backup.keys[KEY] == b"2"
 
         # A caller that gives up on the backup leaves a warning, which a live writer clears.
         monkeypatch.setattr("tidings.allocator.backed_up.WAIT_S", 0.05)
         await backed_up(site.etcd, 1 << 40)
-        while (await read_progress(site.etcd)).trouble:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await progress_when(site, lambda progress: not progress.trouble)
         assert calls[-1] == backups.WHOLE
 
         assert await seal(site.local.backups) == []
@@ -108,8 +114,7 @@ async def test_an_audit_rewrites_a_displaced_backup_and_no_other(tmp_path, store
         displace(store, "a")
         noted = await read_progress(site.etcd)
         assert not await site.local.backups.audit()
-        while await read_progress(site.etcd) == noted:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await progress_when(site, lambda progress: progress != noted)
         assert (site.backup.keys, site.backup.owner) == ({KEY: b"1"}, "a")
 
 
@@ -169,9 +174,7 @@ async def test_an_audit_takes_up_a_write_that_was_put_off(tmp_path, store):
         await refused.wait()
         allowed = True
         await site.local.backups.audit()
-        async with asyncio.timeout(10):
-            while (await read_progress(site.etcd)).revision < put_off.revision:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
+        await progress_when(site, lambda progress: progress.revision >= put_off.revision, 10)
         following.cancel()
         assert site.backup.keys == {KEY: b"1"}
 
@@ -189,9 +192,7 @@ async def test_the_writer_clears_the_trouble_that_a_former_one_reports(tmp_path,
 
         former = backup_writer(site.etcd, site.folder, site.layout)
         following = asyncio.create_task(former.follow(refuse_once))
-        async with asyncio.timeout(30):
-            while (now := await read_progress(site.etcd)).serial == noted.serial:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
+        now = await progress_when(site, lambda progress: progress.serial != noted.serial)
         following.cancel()
         assert (now.trouble, now.writer) == ("", noted.writer)
 
