@@ -22,6 +22,7 @@ from .follower import fenced_failure
 from .gate import no_such_journal
 from .gauging import Gauger
 from .primary import Session
+from .remains import own_remains
 from .replica import Replica
 from .tails import Pieces
 
@@ -261,7 +262,7 @@ class Node:
         match request:
             case f.Trace():
                 leader.step_down()
-                return f.Traced(tuple(spool.remains() for spool in held.spools.values())), ()
+                return f.Traced(await own_remains(held)), ()
             case f.Salvage():
                 return f.Salvaged(await salvage.stage_piece(held, request)), ()
             case f.Read():

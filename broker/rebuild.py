@@ -14,6 +14,7 @@ from .ledger import Ledger
 from .ledger_copies import FORGOTTEN
 from .ownership import Ownership
 from .remains import Findings, trace
+from .salvage import stage_tail
 from .titles import Need
 
 log = logging.getLogger(__name__)
@@ -142,4 +143,7 @@ class Rebuilder:
             inventory = await held.refresh()
             # With no spec there is no store to ask, and its silence proves nothing.
             return findings.prove_unused(inventory) if stores and stores == held.stores() else None
-        return findings.prove(latest, await held.refresh()) if is_news and not absent else None
+        proved = findings.prove(latest, await held.refresh()) if is_news and not absent else None
+        if proved and latest.open:
+            return await stage_tail(held, findings, latest.open, proved)
+        return proved

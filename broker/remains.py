@@ -1,6 +1,7 @@
 """What is left of a journal in spools, and what that proves when its ledger cannot be trusted."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,9 @@ from ..runtime.link import expect
 from . import ledger as ledgers
 from .holdings import Holdings
 from .ledger import Ledger
+from .syncer import Syncer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,19 @@ class Findings:
 
 def _is_awaited(closed: Closed, inventory: Inventory) -> bool:
     return any(ledgers.gaps(inventory, (), closed.begin, closed.end))
+
+
+async def own_remains(held: Holdings) -> tuple[Remains, ...]:
+    """A rebuild commits all that they report, and a killed process may not have synced it."""
+    spools = list(held.spools.values())
+    remains = tuple(spool.remains() for spool in spools)
+    for spool in spools:
+        try:
+            if spool.segments:
+                await Syncer(held.context, spool).wait()
+        except OSError as error:  # What it holds may still be all that is left.
+            log.error("the spool of %s may not outlast a power cut: %s", held.name, error)
+    return remains
 
 
 async def trace(held: Holdings) -> Findings:

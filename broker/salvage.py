@@ -1,14 +1,17 @@
-"""Before a reset gives a range up, putting into it whatever the spools' checksums vouch for.
+"""Keeping what the spools' checksums vouch for, when a ledger is reset or rebuilt.
 
-Each piece is staged in the store, and the reset's own swap commits it as it would a large append.
+Each piece is staged in the store, and the ledger's own swap commits it as it would a large append.
 """
 
 import asyncio
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from ..protocol.epochs import Closed, Grade, Remains, Staged
-from ..protocol.errors import DamagedError, UnavailableError
+from msgspec.structs import replace
+
+from ..protocol.epochs import Closed, Epoch, Grade, Remains, Staged
+from ..protocol.errors import DamagedError, TidingsError, UnavailableError
 from ..protocol.fragments import Inventory
 from ..protocol.frames import Salvage, Salvaged
 from ..runtime.link import expect
@@ -17,6 +20,8 @@ from . import ledger as ledgers
 from .holdings import Holdings
 from .ledger import Ledger
 from .remains import Findings
+
+log = logging.getLogger(__name__)
 
 STAGE_WAIT_S: Final = 120.0
 LATE_UPLOAD_S: Final = 2.0  # A process that has died may have had a whole file on its way.
@@ -87,6 +92,23 @@ async def salvage(
             id = held.context.machine.random.getrandbits(63)
             closed.append(Closed(id, gap.begin, gap.end, (), staged))
     return inventory, sorted(closed, key=lambda each: each.begin)
+
+
+async def stage_tail(held: Holdings, findings: Findings, epoch: Epoch, proved: Ledger) -> Ledger:
+    """Bytes that a member lacks go to the store, so that one disk is not their only copy."""
+    reports = {seat: spool.report for seat, spool in findings.of(epoch.id).items()}
+    shared = max(min(r.end for r in reports.values()), *(r.mark for r in reports.values()))
+    if shared >= proved.head:
+        return proved
+    holder = max(reports, key=lambda seat: reports[seat].end)
+    cut = (replace(c, end=shared) if c.epoch == epoch.id else c for c in proved.closed)
+    tail = Piece(holder, epoch.id, shared, proved.head, is_whole=True)
+    try:
+        _, closed = await salvage(held, [tail], [c for c in cut if c.begin < c.end])
+    except TidingsError as error:  # Readers must not wait for a store that takes no writes.
+        log.warning("the last bytes of %s stay on %s alone for now: %s", held.name, holder, error)
+        return proved
+    return replace(proved, closed=tuple(closed))
 
 
 async def stage_piece(held: Holdings, request: Salvage) -> Staged:

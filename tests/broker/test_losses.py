@@ -1,7 +1,9 @@
 """Reboots, power cuts and the loss of etcd's data, on real etcd and real spools."""
 
 import asyncio
+import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,7 +15,7 @@ from tidings.broker import rebuild, salvage, service
 from tidings.broker.catalog import Catalog
 from tidings.broker.ledger import RESET_DISTANCE
 from tidings.client.core import AsyncClient
-from tidings.protocol.errors import GapError, HeadLostError, UnavailableError
+from tidings.protocol.errors import GapError, HeadLostError, StoreError, UnavailableError
 from tidings.protocol.frames import Terms
 from tidings.storage import spool_disk
 from tidings.storage.spool_sync import sync_abandoned
@@ -132,6 +134,63 @@ async def test_after_a_power_cut_a_reset_keeps_the_longest_sound_prefix(
         assert gap.value.resume == head
     await aside(brokers.stop, *ALL)
     assert bool(orphans(brokers)) == etcd_too
+
+
+async def lose_etcd_in_mid_append(brokers, client, reached):
+    """Returns the spec, and each spool's size before an append that reached only those."""
+    name = await create(client)
+    spec = (await client.journal(name)).spec
+    await client.append(name, b"first ")
+    before = [(path, path.stat().st_size) for path in sorted(spools(brokers))]
+    await client.append(name, b"second")
+    await lose_etcd(brokers)
+    for index, (path, size) in enumerate(before):
+        if index not in reached:
+            os.truncate(path, size)
+    return spec, before
+
+
+async def rebuilt_head(brokers, spec):
+    await aside(brokers.start, *ALL)
+    async with AsyncClient.connect(brokers.address) as again:
+        await again.apply(spec)
+        return await again.head(spec.name)
+
+
+@pytest.mark.parametrize("reached", [(0,), (0, 1)])
+async def test_a_rebuild_syncs_what_it_commits_and_needs_no_staging(
+    brokers, client, monkeypatch, reached
+):
+    spec, before = await lose_etcd_in_mid_append(brokers, client, reached)
+    sync, synced = spool_disk.LocalDisk.sync, set()
+
+    def spy(disk, name, folder):
+        sync(disk, name, folder)
+        synced.add(disk.folder / name)
+
+    stage = Mock(side_effect=StoreError("the bucket is full"))
+    monkeypatch.setattr(spool_disk.LocalDisk, "sync", spy)
+    monkeypatch.setattr(salvage.staging, "stage", stage)
+    assert await rebuilt_head(brokers, spec) == len(b"first second")
+    assert synced >= {path for path, _ in before}
+    assert stage.called == (len(reached) == 1)
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+async def test_what_a_rebuild_commits_outlasts_the_one_spool_that_had_it(
+    brokers, client, monkeypatch, holder
+):
+    spec, before = await lose_etcd_in_mid_append(brokers, client, [holder])
+    assert await rebuilt_head(brokers, spec) == len(b"first second")
+    brokers.crash(*ALL)
+    name, (path, size) = spec.name, before[holder]
+    if path.exists():
+        os.truncate(path, size)
+    another_boot(monkeypatch)
+    await aside(brokers.start, *ALL)
+    await until(lambda: in_bucket(brokers, name) == b"first second", 30)
+    await aside(brokers.stop, *ALL)
+    assert not orphans(brokers)
 
 
 @pytest.mark.parametrize("stopped", [True, False])
