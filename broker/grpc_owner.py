@@ -36,22 +36,36 @@ class OwnerOnly(grpc.aio.ServerInterceptor):
         if method not in self._handlers:
             if (handler := await continuation(handler_call_details)) is None:
                 return None
-            kind = next(kind for kind in _KINDS if getattr(handler, kind))
-            self._handlers[method] = handler._replace(**{kind: self._guard(getattr(handler, kind))})
+            self._handlers[method] = self._guard(handler)
         return self._handlers[method]
 
-    def _guard(self, serve: Any) -> Any:
-        async def call(request: object, context: Context) -> object:
-            await self._admit(context)
-            return await serve(request, context)
+    def _guard(self, handler: Any) -> Any:
+        """Each request is declared as a stream, or gRPC would read it before `_admit` runs."""
+        serve = next(filter(None, (getattr(handler, kind) for kind in _KINDS)))
 
-        async def stream(request: object, context: Context) -> AsyncIterator[object]:
+        async def admitted(requests: object, context: Context) -> object:
             await self._admit(context)
-            async with aclosing(serve(request, context)) as replies:
+            if handler.request_streaming:
+                return requests
+            if (request := await context.read()) is grpc.aio.EOF:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
+            return request
+
+        async def call(requests: object, context: Context) -> object:
+            return await serve(await admitted(requests, context), context)
+
+        async def stream(requests: object, context: Context) -> AsyncIterator[object]:
+            async with aclosing(serve(await admitted(requests, context), context)) as replies:
                 async for reply in replies:
                     yield reply
 
-        return stream if inspect.isasyncgenfunction(serve) else call
+        declare: Any = (
+            grpc.stream_stream_rpc_method_handler
+            if handler.response_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )
+        guarded = stream if inspect.isasyncgenfunction(serve) else call
+        return declare(guarded, handler.request_deserializer, handler.response_serializer)
 
     async def _admit(self, context: Context) -> None:
         family, _, address = context.peer().partition(":")
@@ -64,7 +78,8 @@ class OwnerOnly(grpc.aio.ServerInterceptor):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, STRANGER)
         elif holder.id not in self._known:
             # The call may have come on an earlier connection from that address, which another
-            # user has reset since. Then nothing can be sent, and it ends here.
+            # user has reset since. A write makes gRPC notice that, though it may report success.
+            # The call's request can then no longer be read.
             await context.send_initial_metadata(())
             if len(self._known) >= CONNECTIONS_KEPT:
                 self._known.clear()

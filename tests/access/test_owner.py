@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import select
 import socket
 import struct
 import threading
@@ -12,6 +13,7 @@ import urllib.request
 from types import SimpleNamespace
 
 import grpc
+import psutil
 import pytest
 
 import tidings
@@ -87,40 +89,105 @@ def test_grpc_admits_no_one_for_an_address_that_the_owner_had_before(bare_cluste
             describe(b"", timeout=60)
 
 
-async def test_grpc_drops_a_call_whose_connection_was_reset_and_its_address_taken_by_the_owner():
+KINDS = ["unary_unary", "unary_stream", "stream_unary", "stream_stream"]
+
+
+def http2_call(request):
     def frame(kind, flags, stream, body):
         return struct.pack("!IBI", len(body) << 8 | kind, flags, stream) + body
 
-    def holder(*_):
+    fields = {":method": "POST", ":scheme": "http", ":path": "/any/Call", ":authority": "any"}
+    fields |= {"content-type": "application/grpc", "te": "trailers"}
+    head = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
+    message = struct.pack("!BI", 0, len(request)) + request
+    opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"")
+    return opening + frame(1, 4, 1, head) + frame(0, 1, 1, message)
+
+
+def accepted_end(caller):
+    """A second handle on the socket that this process has accepted from `caller`."""
+    ports = caller.getpeername()[1:], caller.getsockname()[1:]
+    [fd] = [c.fd for c in psutil.Process().net_connections() if (c.laddr[1:], c.raddr[1:]) == ports]
+    return socket.socket(fileno=os.dup(fd))
+
+
+def reset(caller):
+    with accepted_end(caller) as accepted:
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         caller.close()
+        hung_up = select.poll()
+        hung_up.register(accepted, select.POLLHUP)
+        assert hung_up.poll(60_000)
+
+
+def reset_unnoticed(caller):
+    """As when gRPC's reading thread is behind: it learns of the reset from its next write."""
+    with accepted_end(caller) as accepted:
+        accepted.shutdown(socket.SHUT_WR)
+
+
+class CancelledLate(grpc.aio.ServerInterceptor):
+    """gRPC cancels the handler of a lost call from another thread, which may be behind."""
+
+    def __init__(self):
+        self.handlers = []
+
+    async def intercept_service(self, continuation, details):
+        handler = await continuation(details)
+        [kind] = [kind for kind in KINDS if getattr(handler, kind)]
+
+        async def whole(request, context):
+            replies = getattr(handler, kind)(request, context)
+            if not handler.response_streaming:
+                return await replies
+            async for reply in replies:
+                await context.write(reply)
+            return None
+
+        async def shielded(request, context):
+            self.handlers.append(asyncio.create_task(whole(request, context)))
+            return await asyncio.shield(self.handlers[-1])
+
+        return handler._replace(**{kind: shielded})
+
+
+@pytest.mark.parametrize("end", [reset, reset_unnoticed])
+@pytest.mark.parametrize("kind", KINDS)
+async def test_grpc_drops_a_call_whose_connection_was_reset_and_its_address_taken_by_the_owner(
+    kind, end
+):
+    def holder(*_):
+        if not asked.is_set():
+            end(caller)
         asked.set()
         return peers.Holder(os.geteuid(), next(ids))
 
-    async def serve(request, context):
-        served.append(request)
+    async def answer(request, context):
+        served.extend([request] if kind.startswith("unary") else [each async for each in request])
         return b""
+
+    async def stream(request, context):
+        yield await answer(request, context)
 
     served, asked, ids = [], asyncio.Event(), itertools.count()
     guard = OwnerOnly("127.0.0.1", secure=False)
     guard._sockets = SimpleNamespace(holder=holder)
-    server = grpc.aio.server(interceptors=[guard])
-    handlers = {"Call": grpc.unary_unary_rpc_method_handler(serve)}
+    server = grpc.aio.server(interceptors=[late := CancelledLate(), guard])
+    serve = stream if kind.endswith("stream") else answer
+    handlers = {"Call": getattr(grpc, f"{kind}_rpc_method_handler")(serve)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("any", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    fields = {":method": "POST", ":scheme": "http", ":path": "/any/Call", ":authority": "any"}
-    fields |= {"content-type": "application/grpc", "te": "trailers"}
-    head = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
-    call = frame(4, 0, 0, b"") + frame(1, 4, 1, head) + frame(0, 1, 1, b"\0\0\0\0\5other")
-    for _ in range(200):
-        asked.clear()
-        caller = socket.create_connection(("127.0.0.1", port))
-        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        caller.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + call)
-        await asked.wait()
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        await channel.unary_unary("/any/Call")(b"owner")
+    with contextlib.ExitStack() as callers:
+        for _ in range(25):
+            asked.clear()
+            caller = callers.enter_context(socket.create_connection(("127.0.0.1", port)))
+            caller.sendall(http2_call(b"other"))
+            await asyncio.wait_for(asked.wait(), 60)
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            assert [reply async for reply in channel.unary_stream("/any/Call")(b"owner")] == [b""]
     await server.stop(60)
+    await asyncio.gather(*late.handlers, return_exceptions=True)
     assert served == [b"owner"]
 
 
