@@ -56,6 +56,7 @@ class Context:
     persisted: int = 0  # Files that have left the disk, having been seen in the store.
     hurry: bool = False
     stopping: bool = False
+    closed: bool = False  # Its tasks are cancelled, and nothing would end a new one.
     _shares: WeakValueDictionary[Hashable, asyncio.Semaphore] = field(
         default_factory=WeakValueDictionary
     )

@@ -97,7 +97,7 @@ class Node:
     async def close(self) -> None:
         for replica in self.replicas.values():
             replica.leader.step_down()
-        self.context.stopping = True
+        self.context.stopping = self.context.closed = True
         await self.context.tasks.close()
         await self.context.dialer.close()
         for spool in self.context.spools.values():

@@ -33,6 +33,8 @@ class Replica:
 
     def review(self) -> None:
         """Act on how things stand. Safe to call at any time, for any reason."""
+        if self._context.closed:
+            return
         held = self.held
         held.reconcile()
         self.leader.steer()
