@@ -110,7 +110,7 @@ class Stream:
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(request):
     make_network()
     folder = Path(tempfile.mkdtemp(prefix="hosts-"))  # Short, for Ray's sockets.
     key, s3 = make_key(folder / "key"), S3Server(folder / "s3", OUTSIDE)
@@ -127,7 +127,7 @@ def site():
         for host in site.hosts:
             host.close()
         s3.stop()
-        if os.environ.get("KEEP"):
+        if os.environ.get("KEEP") or request.session.testsfailed:
             print(f"\nThe hosts' files are in {folder}")
         else:
             shutil.rmtree(folder)
@@ -144,7 +144,11 @@ def settle(site, head=None, count=3):
         led = head is None or now.head.node == head.name
         return led and len(ready) == count == sum(node.votes for node in now.nodes.values())
 
-    wait_for(settled, SETTLE_S)
+    try:
+        wait_for(settled, SETTLE_S)
+    except AssertionError as error:
+        error.add_note(f"The roster: {roster(site)}")
+        raise
 
 
 def pids(site):
